@@ -1,0 +1,1 @@
+"""Feature extractors, each with its own preprocessing."""

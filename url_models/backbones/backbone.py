@@ -1,0 +1,90 @@
+"""A network together with its preprocessing and its history."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from url_models.data.domain import Domain, Pixels
+from url_models.data.preprocessing import Preprocess, batched, prefetched
+from url_models.errors import UserError
+from url_models.progress import progress
+
+
+class Backbone(nn.Module):
+    """Maps a preprocessed (n, 3, h, w) batch to (n, d) features.
+
+    `preprocess` makes that batch from images. `trained_on` has each training domain's class names, where they are
+    known, and `classifiers` its classifier. `origin` says how to build the network again, and is empty for a
+    caller's own.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocess: Preprocess,
+        *,
+        trained_on: Mapping[str, Sequence[str]] | None = None,
+        classifiers: Mapping[str, nn.Module] | None = None,
+        origin: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.preprocess = preprocess
+        self.trained_on = dict(trained_on or {})
+        self.classifiers = dict(classifiers or {})
+        self.origin = dict(origin or {})
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    def forward(self, batch: Tensor) -> Tensor:
+        features = self.network(batch.to(next(self.parameters(), batch).dtype))
+        if not isinstance(features, Tensor) or features.ndim < 2:
+            raise UserError(f"A backbone must return an (n, d) tensor, but returned {type(features).__name__}.")
+        return features.flatten(1)
+
+    def embed(self, images: Iterable[Pixels]) -> Tensor:
+        """Features of one batch of images, in eval mode."""
+        return self._embed(self.preprocess(images))
+
+    def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64) -> Tensor:
+        """Features of a domain's images, a batch at a time."""
+        batches = prefetched(lambda job: self.preprocess(domain.read(job)), batched(numbers, batch_size), self.device)
+        total = -(-len(numbers) // batch_size)
+        return torch.cat([self._embed(batch) for batch in progress(batches, f"embedding {domain.name}", total=total)])
+
+    def _embed(self, batch: Tensor) -> Tensor:
+        with torch.no_grad(), eval_mode(self):
+            # A copy, since a class token is a view that would keep all its neighbours alive.
+            return self(batch.to(self.device)).to(torch.float32, copy=True)  # type: ignore[no-any-return]
+
+    def width(self) -> int:
+        return self.embed([np.zeros((64, 64, 3), np.uint8)]).shape[1]
+
+
+@contextmanager
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Eval mode, after which every submodule has the mode that it had."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def fingerprint(network: nn.Module) -> str:
+    """A hash of the weights' shapes and values. Their names are left out, as libraries rename them."""
+    digests = sorted(
+        hashlib.sha256(repr(tuple(tensor.shape)).encode() + tensor.double().numpy(force=True).tobytes()).digest()
+        for tensor in network.state_dict().values()
+        if isinstance(tensor, Tensor)
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest()

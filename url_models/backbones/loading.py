@@ -1,0 +1,59 @@
+"""Backbones from whatever names one."""
+
+import copy
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor, nn
+
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.checkpoints import read_checkpoint
+from url_models.backbones.pretrained import load_pretrained, timm_transform
+from url_models.data.preprocessing import PillowTransform
+from url_models.devices import DeviceLike, choose_device
+from url_models.errors import UserError
+from url_models.files import PathLike
+
+BackboneLike = PathLike | nn.Module
+Transform = Callable[[Image.Image], Tensor]
+_CHECKPOINT_NAMES = ("best.pt", "model_best.pth.tar")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt")
+
+
+def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Backbone:
+    """A backbone on the CPU, in eval mode.
+
+    `source` is our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision
+    model's name or folder. `network` receives the weights of a checkpoint trained from the caller's own network.
+    """
+    path = Path(source).expanduser()
+    for candidate in (path, *(path / name for name in _CHECKPOINT_NAMES)):
+        if candidate.is_file():
+            return read_checkpoint(candidate, network)
+    if (path / "config.json").is_file():
+        return load_pretrained(str(path.resolve()))
+    name = os.fspath(source)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix not in _CHECKPOINT_SUFFIXES and not path.exists():
+        return load_pretrained(name)
+    raise UserError(
+        f"There is no checkpoint at {name}. Give a checkpoint file, a run folder with a best.pt, "
+        "timm/NAME, or a Hugging Face model as OWNER/NAME."
+    )
+
+
+def as_backbone(source: BackboneLike, transform: Transform | None = None, device: DeviceLike = None) -> Backbone:
+    """`source` ready to use. A caller's module stays on its device, or is copied to the one asked for."""
+    if not isinstance(source, nn.Module):
+        backbone = load_backbone(source).to(choose_device(device))
+    elif isinstance(source, Backbone):
+        backbone = source
+    else:
+        backbone = Backbone(source, PillowTransform(transform) if transform else timm_transform(source))
+    if transform:
+        backbone = Backbone(backbone.network, PillowTransform(transform), trained_on=backbone.trained_on)
+    if device is not None and backbone.device != choose_device(device):
+        backbone = copy.deepcopy(backbone).to(choose_device(device))
+    return backbone

@@ -1,0 +1,66 @@
+"""The networks that `train` and `distill` build, and the classifiers on top of them."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from url_models.errors import UserError
+
+
+def resnet18() -> nn.Module:
+    """The papers' ResNet-18: a 5×5 first convolution, and no max-pool, for 84-pixel images."""
+    from torchvision import models
+
+    network: nn.Module = models.resnet18()
+    first = nn.Conv2d(3, 64, 5, stride=2, padding=1, bias=False)
+    nn.init.kaiming_normal_(first.weight, mode="fan_out", nonlinearity="relu")
+    network.conv1, network.maxpool, network.fc = first, nn.Identity(), nn.Identity()
+    return network
+
+
+def conv4() -> nn.Module:
+    """Four 3×3 blocks with 128 features at any image size. Pooling precedes the ReLU, which saves work."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((3, 32), (32, 64), (64, 64), (64, 128)):
+        pool = nn.MaxPool2d(2, ceil_mode=True) if outputs < 128 else nn.Identity()
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), pool, nn.BatchNorm2d(outputs), nn.ReLU(True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+ARCHITECTURES = {"resnet18": resnet18, "conv4": conv4}
+
+
+def build_network(architecture: str) -> nn.Module:
+    """An untrained network: ours by name, or any of timm's as `timm/NAME`."""
+    if architecture in ARCHITECTURES:
+        return ARCHITECTURES[architecture]()
+    if architecture.startswith("timm/"):
+        import timm
+
+        if timm.is_model(name := architecture.removeprefix("timm/")):
+            network: nn.Module = timm.create_model(name, num_classes=0)
+            return network
+    raise UserError(f"Unknown backbone {architecture!r}. Choose {', '.join(ARCHITECTURES)} or timm/NAME.")
+
+
+class CosineClassifier(nn.Module):
+    """Scaled cosine to one learned direction per class, laid out as in the authors' checkpoints."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(width, classes) * (2 / classes) ** 0.5)
+        self.scale = nn.Parameter(torch.tensor(10.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * functional.normalize(features, dim=1) @ functional.normalize(self.weight, dim=0)
+
+
+CLASSIFIERS = {"linear": nn.Linear, "cosine": CosineClassifier}
+
+
+def classifier_from(state: dict[str, Tensor]) -> nn.Module:
+    """The classifier, of either kind, that has these weights."""
+    shape = state["weight"].shape
+    classifier = CosineClassifier(shape[0], shape[1]) if "scale" in state else nn.Linear(shape[1], shape[0])
+    classifier.load_state_dict(state)
+    return classifier

@@ -1,0 +1,1 @@
+"""Domains from folders, stores and records, and the episodes drawn from them."""

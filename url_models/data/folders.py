@@ -1,0 +1,132 @@
+"""Image folders: [split/][group/]class/image."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels, splits_by_name
+from url_models.data.images import IMAGE_SUFFIXES, read_image, readable_only
+from url_models.errors import UserError, some_of
+
+_SPLIT_FOLDERS = {
+    **{split: split for split in SPLITS},
+    "valid": "val",
+    "validation": "val",
+    "images_background": "train",
+    "images_evaluation": "test",
+}
+_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+_GROUPS_TO_SPLIT_WHOLE = 7  # with fewer, 15% is less than one group
+
+
+def clean_name(path: Path) -> str:
+    """macOS decomposes accents, and the same name must sort and split alike everywhere."""
+    return unicodedata.normalize("NFC", path.name)
+
+
+@dataclass
+class Folder:
+    path: Path
+    images: list[Path]
+    children: list["Folder"]  # only those with an image somewhere below
+    empty: list[Path]
+
+    @property
+    def name(self) -> str:
+        return clean_name(self.path)
+
+    def all_images(self) -> Iterator[Path]:
+        yield from self.images
+        for child in self.children:
+            yield from child.all_images()
+
+
+def scan(path: Path) -> Folder:
+    """The images below `path`, in an order that depends on their names alone."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
+    folder = _scan(path, frozenset())
+    if not folder.images and not folder.children:
+        raise UserError(f"The folder {path} holds no images (JPEG, PNG, BMP, PPM, TIFF, WebP or GIF).")
+    return folder
+
+
+def _scan(path: Path, ancestors: frozenset[Path]) -> Folder:
+    folder = Folder(path, [], [], [])
+    ancestors |= {path.resolve()}
+    for entry in sorted(path.iterdir(), key=lambda entry: clean_name(entry).rsplit(".", 1)):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
+            continue
+        if entry.is_dir():
+            if entry.resolve() in ancestors:  # a link back up the tree
+                continue
+            child = _scan(entry, ancestors)
+            if child.images or child.children:
+                folder.children.append(child)
+            else:
+                folder.empty.append(entry)
+        elif entry.suffix.lower() in IMAGE_SUFFIXES:
+            folder.images.append(entry)
+    return folder
+
+
+def class_folders(folder: Folder) -> list[Folder]:
+    """The folder's children, with a warning for what belongs to none of them."""
+    if not folder.children:
+        raise UserError(f"{folder.path} holds images but no class folders. Put each class in a folder of its own.")
+    if folder.images:
+        warnings.warn(f"Ignoring images outside any class folder: {some_of(folder.images)}.", stacklevel=2)
+    if folder.empty:
+        warnings.warn(f"Ignoring folders with no images: {some_of(folder.empty)}.", stacklevel=2)
+    return folder.children
+
+
+def _split_folders(root: Folder) -> list[tuple[str | None, Folder]]:
+    # A folder named "train" that holds images itself is a class of trains.
+    named = [child for child in root.children if child.name.lower() in _SPLIT_FOLDERS and child.children]
+    if not named:
+        wrapper = len(root.children) == 1 and root.children[0].children  # as unpacking an archive leaves
+        return _split_folders(root.children[0]) if wrapper else [(None, root)]
+    if others := [child.name for child in class_folders(root) if child not in named]:
+        raise UserError(
+            f"{root.path} has the split folder {named[0].name!r} beside {some_of(others)}, which is not a split with "
+            "class folders in it. Move that away, or give the path of one split."
+        )
+    return [(_SPLIT_FOLDERS[child.name.lower()], child) for child in named]
+
+
+def _classes_in(split_folder: Folder) -> Iterator[tuple[str | None, Folder]]:
+    children = class_folders(split_folder)
+    parents = [child for child in children if child.children]
+    for child in children:
+        if not parents:
+            yield None, child
+        elif child.images or any(inner.children for inner in child.children):
+            raise UserError(
+                f"Can't tell the classes in {split_folder.path}: {parents[0].name!r} has folders of images in it, but "
+                f"{child.name!r} is not a plain group of classes. Use [split/][group/]class/image throughout."
+            )
+        else:
+            yield from ((child.name, inner) for inner in class_folders(child))
+
+
+def load_folder(path: Path, name: str, *, skip_unreadable: bool = False) -> Domain:
+    root = scan(path)
+    found = [(split, *entry) for split, folder in _split_folders(root) for entry in _classes_in(folder)]
+    names = [f"{group}/{folder.name}" if group else folder.name for _, group, folder in found]
+    whole_groups = len({group for _, group, _ in found}) >= _GROUPS_TO_SPLIT_WHOLE
+    units = [str(group) for _, group, _ in found] if whole_groups else names
+    undeclared = splits_by_name(units)
+    readable = readable_only(list(root.all_images())) if skip_unreadable else None
+    classes, files = [], []
+    for (split, group, folder), class_name, unit in zip(found, names, units, strict=True):
+        images = [str(image) for image in folder.images if readable is None or image in readable]
+        classes.append(ImageClass(class_name, split or undeclared[unit], len(images), group))
+        files += images
+
+    def read(numbers: Iterable[int]) -> Iterator[Pixels]:
+        return (read_image(files[number]) for number in numbers)
+
+    return Domain(name, classes, read, declared_splits=found[0][0] is not None)

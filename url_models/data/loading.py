@@ -1,0 +1,51 @@
+"""Domains from the paths that users give."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from url_models.data import store
+from url_models.data.domain import Domain
+from url_models.data.folders import clean_name, load_folder
+from url_models.data.specification import SPECIFICATION
+from url_models.errors import UserError
+from url_models.files import PathLike
+
+DomainLike = Domain | PathLike
+
+
+def name_and_path(source: PathLike) -> tuple[str | None, Path]:
+    """Split `name=path`. A path that exists is a path, even with an equals sign in it."""
+    name, equals, path = os.fspath(source).partition("=")
+    if equals and name and os.sep not in name and not Path(source).exists():
+        return name, Path(path).expanduser()
+    return None, Path(source).expanduser()
+
+
+def load_domain(source: DomainLike, name: str | None = None, *, skip_unreadable: bool = False) -> Domain:
+    """The domain in an image folder or a store, given as `path` or `name=path`."""
+    if isinstance(source, Domain):
+        return replace(source, name=name) if name else source
+    given_name, path = name_and_path(source)
+    name = name or given_name
+    if store.is_store(path):
+        return load_domain(store.load_store(path), name)
+    if (path / SPECIFICATION).exists() or any(path.glob(f"*/{SPECIFICATION}")):
+        raise UserError(f"{path} holds Meta-Dataset records. Convert them once: url-models prepare {path} --out STORE")
+    return load_folder(path, name or clean_name(Path(os.path.abspath(path))), skip_unreadable=skip_unreadable)
+
+
+def load_domains(sources: DomainLike | Iterable[DomainLike], *, skip_unreadable: bool = False) -> list[Domain]:
+    """One domain per source, or several from a folder of stores. Two of one name are refused."""
+    domains = []
+    for source in [sources] if isinstance(sources, Domain | str | os.PathLike) else sources:
+        inner = [] if isinstance(source, Domain) else sorted(filter(store.is_store, Path(source).glob("*")))
+        domains += [load_domain(each, skip_unreadable=skip_unreadable) for each in inner or [source]]
+    if not domains:
+        raise UserError("No data was given. Name at least one image folder or store.")
+    name, count = Counter(domain.name for domain in domains).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{count} domains are named {name!r}. Name them apart with --data name=path.")
+    return domains

@@ -1,0 +1,104 @@
+"""Folders, records and torchvision's data sets into stores."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from url_models.data import records
+from url_models.data.domain import Domain, Pixels
+from url_models.data.loading import DomainLike, load_domain, name_and_path
+from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
+from url_models.data.specification import SPECIFICATION, read_specification
+from url_models.data.store import write_store
+from url_models.data.torchvision_sets import load_torchvision
+from url_models.errors import UserError, require_at_least, require_choice
+from url_models.files import PathLike
+
+_ClassReader = Callable[[int, np.ndarray], Iterable[Pixels]]  # (class number, which of its images) to pixels
+
+
+def prepare(
+    source: DomainLike,
+    out: PathLike,
+    *,
+    split: str = "all",
+    max_per_class: int | None = None,
+    image_size: int = 84,
+    resize: str = "paper",
+    invert: bool = False,
+    skip_unreadable: bool = False,
+    download_to: PathLike = "~/.cache/url-models",
+) -> list[Path]:
+    """Decode `source` into a store at `out`, and return the stores' paths. Run it again to carry on.
+
+    `source` is an image folder, one data set's records, `torchvision:NAME`, or a whole records folder, which gives
+    one store per data set inside `out`. Images larger than `image_size` shrink to it; smaller ones keep their size.
+    """
+    require_at_least(1, max_per_class=max_per_class, image_size=image_size)
+    require_choice("resize method", resize, RESIZE_METHODS)
+    preprocessing = Preprocessing(image_size, resize)
+    found = _sources(source, Path(out), skip_unreadable, Path(download_to).expanduser())
+    found = [entry for entry in found if entry[1].class_numbers(split)]
+    if not found:
+        raise UserError(f"{source} has no classes in the {split} split. Choose another --split.")
+    for path, domain, read_class in found:
+        _write(path, domain, read_class, split, max_per_class, preprocessing, invert)
+    return [path for path, _, _ in found]
+
+
+def _sources(
+    source: DomainLike, out: Path, skip_unreadable: bool, download_to: Path
+) -> list[tuple[Path, Domain, _ClassReader]]:
+    if isinstance(source, str) and source.startswith("torchvision:"):
+        source = load_torchvision(source.removeprefix("torchvision:"), download_to)
+    if isinstance(source, str | os.PathLike):
+        name, path = name_and_path(source)
+        if (path / SPECIFICATION).exists():
+            return [(out, *_from_records(path, name))]
+        if folders := sorted(spec.parent for spec in path.glob(f"*/{SPECIFICATION}")):
+            return [(out / folder.name, *_from_records(folder, None)) for folder in folders]
+    domain = load_domain(source, skip_unreadable=skip_unreadable)
+    return [(out, domain, lambda number, wanted: domain.read(domain.starts[number] + np.flatnonzero(wanted)))]
+
+
+def _from_records(folder: Path, name: str | None) -> tuple[Domain, _ClassReader]:
+    domain = load_domain(read_specification(folder / SPECIFICATION), name)
+    return domain, lambda number, wanted: records.read_records(records.record_file(folder, number), wanted)
+
+
+def _write(
+    path: Path,
+    domain: Domain,
+    read_class: _ClassReader,
+    split: str,
+    cap: int | None,
+    preprocessing: Preprocessing,
+    invert: bool,
+) -> None:
+    numbers = domain.class_numbers(split)
+    classes = [asdict(domain.classes[number]) for number in numbers]
+
+    def images_of(position: int) -> Iterator[Pixels]:
+        size = classes[position]["size"]
+        # A random subset, since neighbouring files are often frames of one video.
+        wanted = np.random.default_rng(numbers[position]).permutation(size) < (cap or size)
+        for image in read_class(numbers[position], wanted):
+            if image.shape[0] * image.shape[1] > preprocessing.size**2:
+                image = preprocessing.resized([image])[0].round().byte().permute(1, 2, 0).numpy()
+            yield 255 - image if invert else image
+
+    plan = {
+        "name": domain.name,
+        "source": hashlib.sha256(repr(classes).encode()).hexdigest(),
+        "split": split,
+        "max_per_class": min(filter(None, (cap, domain.max_per_class)), default=None),
+        "preprocessing": {"image_size": preprocessing.size, "resize": preprocessing.resize, "invert": invert},
+        "declared_splits": domain.declared_splits,
+        "hierarchy": domain.hierarchy,
+        "classes": classes,
+    }
+    write_store(path, plan, images_of)

@@ -1,0 +1,80 @@
+"""From pixels to a network's input."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from url_models.data.domain import Pixels
+
+Job = TypeVar("Job")
+Loaded = TypeVar("Loaded")
+Preprocess = Callable[[Iterable[Pixels]], Tensor]  # images to a (n, 3, h, w) batch
+
+RESIZE_METHODS = {"paper": {"align_corners": True}, "antialias": {"antialias": True}}
+_PIXELS_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Bilinear resize to a square, then [-1, 1]. `paper` aligns corners and doesn't antialias, as Meta-Dataset."""
+
+    size: int = 84
+    resize: str = "paper"
+
+    def __call__(self, images: Iterable[Pixels]) -> Tensor:
+        return self.normalise(self.resized(images))
+
+    def resized(self, images: Iterable[Pixels]) -> Tensor:
+        """(n, 3, size, size) on the 0..255 scale. Small images of one shape go together, and large ones singly."""
+        parts = []
+        for shape, run in groupby(images, np.shape):
+            for group in batched(run, max(1, _PIXELS_AT_ONCE // (shape[0] * shape[1]))):
+                batch = torch.from_numpy(np.stack(group)).permute(0, 3, 1, 2).float()
+                if shape[:2] != (self.size, self.size):
+                    batch = functional.interpolate(batch, self.size, None, "bilinear", **RESIZE_METHODS[self.resize])
+                parts.append(batch)
+        return torch.cat(parts)
+
+    @staticmethod
+    def normalise(batch: Tensor) -> Tensor:
+        return batch / 127.5 - 1
+
+
+@dataclass(frozen=True)
+class PillowTransform:
+    """A torchvision-style transform of one Pillow image, applied to each."""
+
+    transform: Callable[[Image.Image], Tensor]
+
+    def __call__(self, images: Iterable[Pixels]) -> Tensor:
+        return torch.stack([self.transform(Image.fromarray(image)) for image in images])
+
+
+def batched(items: Iterable[Job], size: int) -> Iterator[list[Job]]:
+    remaining = iter(items)
+    for first in remaining:
+        yield list(chain([first], islice(remaining, size - 1)))
+
+
+def prefetched(load: Callable[[Job], Loaded], jobs: Iterable[Job], device: torch.device) -> Iterator[Loaded]:
+    """`map(load, jobs)`. Threads keep a few batches ahead of a GPU; on the CPU they would only take its cores."""
+    if device.type == "cpu":
+        yield from map(load, jobs)
+        return
+    ahead = min(8, max(2, torch.get_num_threads()))
+    with ThreadPoolExecutor(ahead) as pool:
+        pending: deque[Future[Loaded]] = deque()
+        for job in jobs:
+            pending.append(pool.submit(load, job))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

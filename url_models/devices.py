@@ -1,0 +1,58 @@
+"""Which device to use, and this process's place among several."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from url_models.errors import UserError
+
+Item = TypeVar("Item")
+DeviceLike = str | torch.device | None
+
+
+def choose_device(device: DeviceLike = None) -> torch.device:
+    """The named device, or the best one present. Under torchrun, each process takes its own GPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+        if chosen.type == "cuda" and chosen.index is None:
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.empty(0, device=chosen).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Can't use the device {str(device)!r}: {str(error).splitlines()[0]}. Try 'cpu'.") from error
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(item: Item) -> list[Item]:
+    """Every process's item, in rank order."""
+    items = [item] * world_size()
+    if len(items) > 1:
+        dist.all_gather_object(items, item)
+    return items
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join torchrun's other processes, unless there are none or the caller has joined them already."""
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
