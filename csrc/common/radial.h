@@ -1,0 +1,117 @@
+// Kernel functions of a squared distance D, for scalars and for vectors.
+//
+// Every statistic is unchanged by adding a constant to a kernel, and scales with it. So the tiles hold
+//     K' = gain · (k − shift),    shift = k(mean D),    gain = 1 / (1 − shift),
+// which is of order one at any bandwidth, and is evaluated without the cancellation of k − shift.
+// For the linear kernel the tile holds the Gram matrix in place of D, and for labels [same class].
+#pragma once
+
+#include <type_traits>
+
+#include "common/indexing.h"
+
+namespace fk::FK_PATH {
+
+template <class T>
+struct Real;
+
+template <>
+struct Real<float> {
+  using Bits = std::int32_t;
+  static constexpr int kMantissa = 23, kBias = 127, kExpDegree = 7;
+  static constexpr float kEpsilon = 0x1p-23f, kHuge = 0x1p100f;
+  // Below this share of the two squared norms, a distance from the Gram product has lost too many digits.
+  static constexpr float kNear = 0x1p-10f;
+};
+
+template <>
+struct Real<double> {
+  using Bits = std::int64_t;
+  static constexpr int kMantissa = 52, kBias = 1023, kExpDegree = 13;
+  static constexpr double kEpsilon = 0x1p-52, kHuge = 0x1p1000, kNear = 0x1p-16;
+};
+
+// What the lanes of V need beyond operators. cpu/vector.h adds the vectors.
+template <class V, class = void>
+struct Lanes {
+  using Bits = typename Real<V>::Bits;
+  static FK_INLINE V root(V value) { return std::sqrt(value); }
+};
+
+template <class V, class T>
+FK_INLINE V filled(T value) {
+  return value - V{};
+}
+
+template <class T>
+struct Radial {
+  T rate, shift, gain;
+  T slope;       // ∂K'/∂D at D = 0
+  T complement;  // 1 − shift², for IMQ
+};
+
+template <class V>
+struct KernelValue {
+  V value, slope;  // K' and ∂K'/∂D
+};
+
+// (2^r − 1) / r by Taylor's series, for |r| ≤ ½.
+template <class T, int kDegree = 1, class V>
+FK_INLINE V exp2_series(V r, double coefficient = 0.6931471805599453) {
+  if constexpr (kDegree == Real<T>::kExpDegree) {
+    return filled<V>(static_cast<T>(coefficient));
+  } else {
+    const double next = coefficient * 0.6931471805599453 / (kDegree + 1);
+    return exp2_series<T, kDegree + 1>(r, next) * r + static_cast<T>(coefficient);
+  }
+}
+
+template <Kernel kKernel, class T, class V>
+FK_INLINE KernelValue<V> evaluate(const Radial<T>& radial, V entry) {
+  if constexpr (kKernel == Kernel::rbf) {
+    // 2^t = power · (1 + excess). Adding `magic` rounds t and leaves its biased exponent in the low bits.
+    constexpr T magic = static_cast<T>((Index{3} << (Real<T>::kMantissa - 1)) + Real<T>::kBias);
+    const V t = greater(entry * radial.rate, filled<V>(static_cast<T>(-Real<T>::kBias)));
+    const V rounded = t + magic, r = t - (rounded - magic);
+    const V power = bits_as<V>(bits_as<typename Lanes<V>::Bits>(rounded) << Real<T>::kMantissa);
+    const V excess = exp2_series<T>(r) * r;
+    return {(power * excess + (power - radial.shift)) * radial.gain, (power * excess + power) * radial.slope};
+  } else if constexpr (kKernel == Kernel::imq) {
+    // With ρ = √(1 + u): 1/ρ − c = (1 − c² − c²u) / (ρ + cρ²).
+    const V u = lesser(entry * radial.rate, filled<V>(Real<T>::kHuge)), square = u + T{1};
+    const V root = Lanes<V>::root(square);
+    const V value = (radial.complement - radial.shift * radial.shift * u) / (root + radial.shift * square);
+    return {value * radial.gain, radial.slope / (root * square)};
+  } else {
+    return {(entry - radial.shift) * radial.gain, filled<V>(radial.slope)};
+  }
+}
+
+// 1 − k at D / s = u, and its derivative in u.
+FK_INLINE KernelValue<double> drop_from_one(Kernel kernel, double u) {
+  if (kernel == Kernel::rbf) return {-expm1(-u / 2), exp(-u / 2) / 2};
+  return {-expm1(-log1p(u) / 2), 0.5 / ((1 + u) * sqrt(1 + u))};
+}
+
+template <class T>
+FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double mean_distance) {
+  const double inverse = lesser(1 / squared_bandwidth, static_cast<double>(Real<T>::kHuge));
+  const double drop = drop_from_one(kernel, mean_distance * inverse).value;
+  const T shift = static_cast<T>(1 - drop), gain = static_cast<T>(drop * Real<T>::kHuge > 1 ? 1 / drop : 1);
+  const double rate = kernel == Kernel::rbf ? -inverse / (2 * 0.6931471805599453) : inverse;
+  return {static_cast<T>(rate), shift, gain, static_cast<T>(-inverse * gain / 2),
+          static_cast<T>((1.0 - shift) * (1.0 + shift))};
+}
+
+// Calls `body` with the kernels of x and y as compile-time constants. Labels use the linear one.
+template <class Body>
+void with_kernels(Kernel kernel, bool labels, Body body) {
+  const std::integral_constant<Kernel, Kernel::rbf> rbf;
+  const std::integral_constant<Kernel, Kernel::imq> imq;
+  const std::integral_constant<Kernel, Kernel::linear> linear;
+  if (kernel == Kernel::linear) return body(linear, linear);
+  if (kernel == Kernel::rbf) return labels ? body(rbf, linear) : body(rbf, rbf);
+  return labels ? body(imq, linear) : body(imq, imq);
+}
+
+}  // namespace fk::FK_PATH

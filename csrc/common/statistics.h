@@ -1,0 +1,167 @@
+// Every statistic, and its gradient's coefficients, from the row sums a = K'1, b = L'1 and p = (K'∘L')1.
+//
+// Both estimators have the form
+//     H(K, L) = (Σp + Σa·Σb / m₂ − 2 a·b / m₁) / m₀,
+// so ∂H/∂K_ij = (L_ij + c_i + c_j) / m₀ with c = Σb / 2m₂ − b / m₁. A statistic f of H(K, L), H(K, K) and H(L, L)
+// therefore has ∂f/∂K_ij = α L_ij + β K_ij + u_i + u_j. docs/derivations.md has the steps.
+//
+// A Group is whoever works on one term together: one CPU thread, or one CUDA block. `group.each(n, body)` gives
+// the same rows to the same thread on every call, and `group.sum` returns the total to all.
+#pragma once
+
+#include "common/terms.h"
+
+namespace fk::FK_PATH {
+
+struct Estimator {
+  double m0, m1, m2;
+
+  FK_INLINE Estimator(double n, bool unbiased)
+      : m0(unbiased ? n * (n - 3) : (n - 1) * (n - 1)),
+        m1(unbiased ? n - 2 : n),
+        m2(unbiased ? (n - 1) * (n - 2) : n * n) {}
+
+  FK_INLINE double hsic(double entries, double totals, double dot) const {
+    return (entries + totals / m2 - 2 * dot / m1) / m0;
+  }
+  FK_INLINE double centring(double total, double row) const { return total / (2 * m2) - row / m1; }
+};
+
+// f and its derivatives in H(K', L'), H(K', K') and H(L', L').
+struct Reduction {
+  double value, by_cross, by_self[2];
+};
+
+template <class T>
+FK_INLINE Reduction reduce(const Options& options, const Term<T>& term, int number, double n, const double* self) {
+  const double units = term.silent ? 0 : term.unit[0] * term.unit[1];
+  if (options.statistic == Statistic::cka) {
+    if (term.silent) return {};
+    const double inverse = 1 / (sqrt(self[0]) * sqrt(self[1])), value = term.hsic * inverse;
+    return {value, inverse, {-value / (2 * self[0]), -value / (2 * self[1])}};
+  }
+  if (options.statistic == Statistic::mokd) {  // the first term carries HSIC(Z, Y), and the last HSIC(Z, Z)
+    const double by_cross = number == 0 ? -n * units : 0;
+    const bool penalised = number == options.terms - 1 && self[0] > 0;
+    const double by_self = penalised ? n * options.gamma * term.unit[0] * term.unit[0] : 0;
+    return {by_cross * term.hsic + by_self * self[0], by_cross, {by_self, 0}};
+  }
+  if (options.statistic == Statistic::ssl_hsic) {
+    const double root = sqrt(self[0]), penalty = n * options.gamma * term.unit[0];
+    return {penalty * root - n * units * term.hsic, -n * units, {root > 0 ? penalty / (2 * root) : 0, 0}};
+  }
+  return {units * term.hsic, units, {0, 0}};
+}
+
+// The cotangent of a term's value (0) or variance (1).
+template <class T>
+FK_INLINE double cotangent(const Dependence& call, Index problem, int number, int which) {
+  const T* weights = static_cast<const T*>(call.weights);
+  if (!weights) return 1;
+  if (call.options.statistic != Statistic::variance) return weights[problem];
+  return weights[(problem * call.options.terms + number) * 3 + which];
+}
+
+template <class T, class Group>
+FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index problem, int number, Index n,
+                                    const T* x_norms, const T* y_norms, TermRows<T> rows, Term<T>& stored) {
+  Term<T> term = stored;
+  const Options& options = call.options;
+  const Estimator estimator(n, options.unbiased);
+  double *a = rows.sum(kSumX), *b = rows.sum(kSumY), *p = rows.sum(kSumCross);
+  double total[2] = {}, squares[2] = {}, row_squares[2] = {}, cross = 0, dot = 0;
+  group.each(n, [&](Index i) {
+    const double k = options.unbiased ? 0 : diagonal_entry(call, term, 0, x_norms, i);
+    const double l = options.unbiased ? 0 : diagonal_entry(call, term, 1, y_norms, i);
+    total[0] += a[i] = rows.fold(kSumX, i) + k;
+    total[1] += b[i] = rows.fold(kSumY, i) + l;
+    cross += p[i] = rows.fold(kSumCross, i) + k * l;
+    squares[0] += rows.fold(kSquaresX, i) + k * k;
+    squares[1] += rows.fold(kSquaresY, i) + l * l;
+    row_squares[0] += a[i] * a[i];
+    row_squares[1] += b[i] * b[i];
+    dot += a[i] * b[i];
+  });
+  double self[2];
+  for (int side = 0; side < 2; ++side) {
+    const double sum = term.total[side] = group.sum(total[side]), energy = group.sum(squares[side]);
+    self[side] = estimator.hsic(energy, sum * sum, group.sum(row_squares[side]));
+    // A centred kernel that is rounding noise counts as zero. Sums of labels' entries are exact.
+    const double epsilon = call.input[side] ? Real<T>::kEpsilon : Real<double>::kEpsilon;
+    const double noise = 4 * epsilon * energy + term.noise[side] * term.noise[side] * n * n;
+    if (self[side] * estimator.m0 <= noise) self[side] = 0;
+  }
+  term.silent = self[0] == 0 || self[1] == 0;
+  term.hsic = estimator.hsic(group.sum(cross), term.total[0] * term.total[1], group.sum(dot));
+
+  const Reduction f = reduce(options, term, number, n, self);
+  const double weight = cotangent<T>(call, problem, number, 0);
+  double alpha = weight * f.by_cross / estimator.m0;
+  double beta[2] = {2 * weight * f.by_self[0] / estimator.m0, 2 * weight * f.by_self[1] / estimator.m0};
+  term.value = f.value;
+  term.value_by_label_unit = options.statistic == Statistic::cka ? 0 : weight * f.by_cross * term.hsic;
+  if (options.statistic == Statistic::centred) {  // the centred kernel is K_ij + u_i + u_j at α = 0 and β = 1
+    term.value = self[0] == 0 ? 0 : term.unit[0] / sqrt(estimator.m0);
+    alpha = 0, beta[0] = 1;
+  }
+  term.cross = static_cast<T>(alpha);
+  for (int side = 0; side < 2; ++side) term.self[side] = static_cast<T>(beta[side]);
+  group.each(n, [&](Index i) {
+    const double x_centre = estimator.centring(term.total[0], a[i]), y_centre = estimator.centring(term.total[1], b[i]);
+    rows.vector(kRowX)[i] = static_cast<T>(a[i]);
+    rows.vector(kRowY)[i] = static_cast<T>(b[i]);
+    rows.vector(kOffsetX)[i] = static_cast<T>(alpha * y_centre + beta[0] * x_centre);
+    rows.vector(kOffsetY)[i] = static_cast<T>(alpha * x_centre + beta[1] * y_centre);
+  });
+  if (group.leads()) stored = term;
+}
+
+// ∂f/∂K_ij for one side, whose own kernel is `own`. The variance adds `variance_gradient`.
+template <class T, class V>
+FK_INLINE V entry_gradient(T cross, T self, V own, V other, T row_offset, V column_offset) {
+  return cross * other + self * own + (row_offset + column_offset);
+}
+
+template <class T>
+FK_INLINE T centred_diagonal(const Dependence& call, const Term<T>& term, const T* norms, const T* offsets, Index i) {
+  return call.options.unbiased ? T{0} : static_cast<T>(diagonal_entry(call, term, 0, norms, i) + 2.0 * offsets[i]);
+}
+
+// `slopes` is (slots, S, 2): parts of Σ W∘D, with W = ∂f/∂D. A kernel depends on D / s, so ∂f/∂ log s = −Σ W∘D.
+template <class T, class Group>
+FK_DEVICE void write_results(Group group, const Dependence& call, Index problem, const Term<T>* terms,
+                             const double* slopes, Index slots) {
+  const Options& options = call.options;
+  T* result = static_cast<T*>(call.result);
+  double value = 0;
+  const bool finite = all_finite(terms, options.terms);
+  for (int number = 0; number < options.terms; ++number) value += terms[number].value;
+  const auto checked = [&](double number) { return static_cast<T>(finite ? number : NAN); };
+  if (options.statistic != Statistic::variance && group.leads()) result[problem] = checked(value);
+  group.each(options.terms, [&](Index number) {
+    const Term<T>& term = terms[number];
+    const Index at = problem * options.terms + number;
+    if (options.statistic == Statistic::variance) {
+      result[3 * at] = checked(term.value);
+      result[3 * at + 1] = checked(term.variance);
+      result[3 * at + 2] = checked(options.scales[number]);
+    }
+    for (int side = 0; side < 2 && call.bandwidth_gradient; ++side) {
+      double slope = 0;
+      if (!call.input[side]) {
+        slope = term.value_by_label_unit * term.label_slope;
+      } else if (options.kernel != Kernel::linear) {
+        for (Index slot = 0; slot < slots; ++slot) slope -= slopes[(slot * options.terms + number) * 2 + side];
+      }
+      static_cast<T*>(call.bandwidth_gradient)[2 * at + side] = checked(slope);
+    }
+  });
+}
+
+FK_INLINE bool wants_weights(const Dependence& call, int side) {
+  return call.input[side] && (call.gradient[side] || call.bandwidth_gradient);
+}
+
+FK_INLINE bool wants_gradient(const Dependence& call) { return wants_weights(call, 0) || wants_weights(call, 1); }
+
+}  // namespace fk::FK_PATH

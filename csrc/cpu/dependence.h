@@ -1,0 +1,74 @@
+// The tile pipeline: distances, median, statistics, gradient.
+#pragma once
+
+#include "cpu/centred.h"
+#include "cpu/gradient.h"
+#include "cpu/statistics.h"
+
+namespace fk::FK_PATH {
+
+template <class T>
+void prepare_side(Team team, Workspace<T>& space, int number) {
+  const Dependence& call = space.call;
+  Side<T>& side = space.sides[number];
+  side.spread = {1, 0, 0, true};
+  side.prepare(team);
+  Index pair = -1;
+  if (side.width && !side.gram && call.options.median[number] && side.spread.finite && side.spread.mean_norm > 0) {
+    side.spread.median = space.median.find(team, side, space.scratch(team, 0));
+    if (call.median_pairs && side.spread.median > 0) pair = space.median.first_pair(team, side, space.scratch(team, 0));
+  }
+  if (call.median_pairs && team.rank == 0) call.median_pairs[2 * space.slice.problem + number] = pair;
+}
+
+template <class T>
+void fill_with_nan(const Workspace<T>& space) {
+  const Index n = space.slice.n;
+  const auto fill = [n](Matrix<T> matrix, Index width) {
+    for (Index i = 0; i < n && matrix.data; ++i) {
+      for (Index k = 0; k < width; ++k) *matrix.at(i, k) = NAN;
+    }
+  };
+  for (int side = 0; side < 2; ++side) fill(space.gradients[side], space.call.width[side]);
+  fill(Matrix<T>::row_major(space.call.centred, space.slice.start, n), n);
+}
+
+template <class T>
+void solve_dependence(Team team, Workspace<T>& space) {
+  const Dependence& call = space.call;
+  const Slice slice = space.slice;
+  const int terms = call.options.terms;
+  for (int side = 0; side < 2; ++side) prepare_side(team, space, side);
+  team.once([&] {
+    const Spread spreads[] = {space.sides[0].spread, space.sides[1].spread};
+    for (int term = 0; term < terms; ++term) space.terms[term] = make_term<T>(call, slice.problem, term, slice.n, spreads);
+    for (Index vector = 0; vector < terms * kRowVectors; ++vector) {  // the padding, which masks multiply by zero
+      std::fill_n(space.vectors + vector * space.stride + slice.n, space.stride - slice.n, T{0});
+    }
+    std::fill_n(space.slopes, space.slots * terms * 2, 0.0);
+  });
+  const bool finite = all_finite(space.terms, terms);
+  if (finite) {
+    with_kernels(call.options.kernel, !call.input[1], [&](auto x, auto y) {
+      compute_statistics<x.value, y.value>(team, space);
+      if (wants_gradient(call)) compute_gradients<x.value, y.value>(team, space);
+      if (call.centred) write_centred<x.value>(team, space);
+    });
+  }
+  team.once([&] {
+    write_results(OneThread{}, call, slice.problem, space.terms, space.slopes, space.slots);
+    if (!finite) fill_with_nan(space);
+    if (call.owner) std::fill_n(call.owner + slice.start, slice.n, slice.problem);
+  });
+}
+
+template <class T>
+void run_dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
+  const double per_pair = call.width[0] + call.width[1] + 64.0 * call.options.terms;
+  run_batch(
+      batch, runtime, [&](double n) { return (n + 32) * (n + 32) * per_pair; },
+      [&](Slice slice, Arena& arena, int threads) { return Workspace<T>(arena, call, slice, threads, runtime.tile_budget); },
+      [](Workspace<T>& space, Team team) { solve_dependence(team, space); });
+}
+
+}  // namespace fk::FK_PATH

@@ -1,0 +1,47 @@
+// The CPU module, which chooses among the builds of entry.cpp at run time.
+#include <string>
+
+#include "common/bindings.h"
+
+FK_DECLARE_ENTRIES(baseline)
+#ifdef FK_X86_PATHS
+FK_DECLARE_ENTRIES(avx2)
+FK_DECLARE_ENTRIES(avx512)
+#endif
+
+namespace {
+
+struct Path {
+  std::string name;
+  fk::Entries entries;
+};
+
+// Those that this processor can run, fastest first.
+std::vector<Path> find_paths() {
+  std::vector<Path> paths;
+#ifdef FK_X86_PATHS
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+    paths.push_back({"avx512", {fk::avx512::dependence, fk::avx512::projection}});
+  }
+  if (avx2) paths.push_back({"avx2", {fk::avx2::dependence, fk::avx2::projection}});
+#endif
+  paths.push_back({"baseline", {fk::baseline::dependence, fk::baseline::projection}});
+  return paths;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_fastkernels_cpu, module) {
+  static const std::vector<Path> paths = find_paths();
+  pybind11::list names;
+  for (const Path& path : paths) names.append(path.name);
+  module.attr("PATHS") = pybind11::tuple(names);
+#ifdef _OPENMP
+  module.attr("THREADED") = true;
+#else
+  module.attr("THREADED") = false;
+#endif
+  fk::define_operations(module, [](const fk::Fields& fields) { return paths.at(fields.get<int>("path")).entries; });
+}

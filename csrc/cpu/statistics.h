@@ -1,0 +1,112 @@
+// Stage 3: row sums of the kernels for every scale, from one visit to each tile.
+#pragma once
+
+#include "cpu/workspace.h"
+
+namespace fk::FK_PATH {
+
+// Adds kCount quantities over a tile to its rows' sums and, off the diagonal, to its columns'. Within a tile they
+// are carried in T, and across tiles in double. `entry(r, c, mask, to_row, to_column)` adds one vector's share.
+template <class T, int kCount, class Entry>
+FK_INLINE void sum_tile(Tile tile, const TileMask<T>& mask, double* const (&sums)[kCount], Entry entry) {
+  using V = Vector<T>;
+  constexpr int lanes = kLanes<T>;
+  V columns[kTile / lanes][kCount] = {};
+  const auto add = [](double* to, V values) {
+    T parts[lanes];
+    store(parts, values);
+    for (int lane = 0; lane < lanes; ++lane) to[lane] += parts[lane];
+  };
+  for (int first = 0; first < tile.rows; first += lanes) {
+    V rows[kCount][lanes];
+    for (int r = first; r < first + lanes; ++r) {
+      V row[kCount] = {};
+      for (int c = 0; c < tile.columns && r < tile.rows; c += lanes) entry(r, c, mask(r, c), row, columns[c / lanes]);
+      for (int which = 0; which < kCount; ++which) rows[which][r - first] = row[which];
+    }
+    for (int which = 0; which < kCount; ++which) add(sums[which] + tile.row + first, sum_each<T>(rows[which]));
+  }
+  for (int c = 0; c < tile.columns && !tile.diagonal(); c += lanes) {
+    for (int which = 0; which < kCount; ++which) add(sums[which] + tile.column + c, columns[c / lanes][which]);
+  }
+}
+
+// Clears the sums `first` to `last`, then calls body(tile, mask, x's entries, y's entries, term, part).
+template <class T, class Body>
+FK_INLINE void sweep(Team team, const Workspace<T>& space, Sum first, Sum last, Body body) {
+  const int terms = space.call.options.terms;
+  team.each(space.parts, [&](Index part) {
+    for (int term = 0; term < terms; ++term) {
+      std::fill(space.rows(term).sum(first, part), space.rows(term).sum(last + 1, part), 0.0);
+    }
+    space.each_tile_of(team, part, [&](Tile tile, const T* x, const T* y) {
+      const TileMask<T> mask(tile);
+      for (int term = 0; term < terms; ++term) body(tile, mask, x, y, term, part);
+    });
+  });
+}
+
+template <Kernel kX, Kernel kY, class T>
+void sum_rows(Team team, const Workspace<T>& space) {
+  using V = Vector<T>;
+  sweep(team, space, kSumX, kSquaresY,
+        [&](Tile tile, const TileMask<T>& mask, const T* x, const T* y, int term, Index part) {
+          const Radial<T> x_radial = space.terms[term].radial[0], y_radial = space.terms[term].radial[1];
+          const TermRows<T> rows = space.rows(term);
+          double* const sums[] = {rows.sum(kSumX, part), rows.sum(kSumY, part), rows.sum(kSumCross, part)};
+          V x_squares{}, y_squares{};
+          sum_tile(tile, mask, sums, [&](int r, int c, V keep, V* row, V* column) {
+            const V k = evaluate<kX>(x_radial, load(x + r * kTile + c)).value * keep;
+            const V l = evaluate<kY>(y_radial, load(y + r * kTile + c)).value * keep;
+            row[0] += k, row[1] += l, row[2] += k * l;
+            column[0] += k, column[1] += l, column[2] += k * l;
+            x_squares += k * k, y_squares += l * l;
+          });
+          // Only the totals of the squares matter, so one row takes the whole tile's.
+          const double copies = tile.diagonal() ? 1 : 2;
+          rows.sum(kSquaresX, part)[tile.row] += copies * sum_lanes<T>(x_squares);
+          rows.sum(kSquaresY, part)[tile.row] += copies * sum_lanes<T>(y_squares);
+        });
+}
+
+// K'·(one row vector) and L'·(another).
+template <Kernel kX, Kernel kY, class T>
+void multiply_rows(Team team, const Workspace<T>& space, RowVector for_x, RowVector for_y) {
+  using V = Vector<T>;
+  sweep(team, space, kProductX, kProductY,
+        [&](Tile tile, const TileMask<T>& mask, const T* x, const T* y, int term, Index part) {
+          const Radial<T> x_radial = space.terms[term].radial[0], y_radial = space.terms[term].radial[1];
+          const TermRows<T> rows = space.rows(term);
+          const T *u = rows.vector(for_x), *v = rows.vector(for_y);
+          double* const sums[] = {rows.sum(kProductX, part), rows.sum(kProductY, part)};
+          sum_tile(tile, mask, sums, [&](int r, int c, V keep, V* row, V* column) {
+            const V k = evaluate<kX>(x_radial, load(x + r * kTile + c)).value * keep;
+            const V l = evaluate<kY>(y_radial, load(y + r * kTile + c)).value * keep;
+            row[0] += k * load(u + tile.column + c), row[1] += l * load(v + tile.column + c);
+            column[0] += k * u[tile.row + r], column[1] += l * v[tile.row + r];
+          });
+        });
+}
+
+template <Kernel kX, Kernel kY, class T>
+void compute_statistics(Team team, const Workspace<T>& space) {
+  const Dependence& call = space.call;
+  const Index problem = space.slice.problem, n = space.slice.n;
+  const auto each_term = [&](auto body) {
+    team.each(call.options.terms, [&](Index term) { body(static_cast<int>(term), space.rows(term), space.terms[term]); });
+  };
+  sum_rows<kX, kY>(team, space);
+  each_term([&](int number, TermRows<T> rows, Term<T>& term) {
+    statistics_from_sums(OneThread{}, call, problem, number, n, space.sides[0].norms, space.sides[1].norms, rows, term);
+  });
+  if (call.options.statistic != Statistic::variance) return;
+  multiply_rows<kX, kY>(team, space, kRowY, kRowX);
+  each_term([&](int number, TermRows<T> rows, Term<T>& term) {
+    variance_from_products(OneThread{}, call, problem, number, n, rows, term);
+  });
+  if (!wants_gradient(call)) return;
+  multiply_rows<kX, kY>(team, space, kInfluence, kInfluence);
+  each_term([&](int, TermRows<T> rows, Term<T>& term) { offsets_from_products(OneThread{}, n, rows, term); });
+}
+
+}  // namespace fk::FK_PATH

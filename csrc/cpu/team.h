@@ -1,0 +1,106 @@
+// Threads: all of them on one large problem, or one each on many small ones.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/vector.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace fk::FK_PATH {
+
+// Every member runs the same code on the same workspace, with its own copy of everything else.
+struct Team {
+  int rank, size;
+
+  // Shares out tasks, then waits for all. No result may depend on who runs which.
+  template <class Body>
+  void each(Index count, Body body) const {
+    if (size == 1) {
+      for (Index task = 0; task < count; ++task) body(task);
+      return;
+    }
+#pragma omp for schedule(dynamic)
+    for (Index task = 0; task < count; ++task) body(task);
+  }
+
+  template <class Body>
+  void once(Body body) const {
+    each(1, [&](Index) { body(); });
+  }
+
+  void wait() const {
+    if (size == 1) return;
+#pragma omp barrier
+  }
+};
+
+// The Group of common/statistics.h.
+struct OneThread {
+  template <class Body>
+  FK_INLINE void each(Index count, Body body) const {
+    for (Index i = 0; i < count; ++i) body(i);
+  }
+  double sum(double value) const { return value; }
+  bool leads() const { return true; }
+};
+
+struct Slice {
+  Index problem, start, n;
+};
+
+constexpr double kLeastSharedWork = 1e6;  // multiply-adds below which waking a thread costs more than it saves
+constexpr Index kMostRowsAlone = 1024;    // each lone thread keeps its own tiles
+
+// `make(slice, arena, threads)` lays out a solver, which `solve(solver, team)` runs. `work(n)` counts multiply-adds.
+template <class Work, class Make, class Solve>
+void run_batch(const Batch& batch, const Runtime& runtime, Work work, Make make, Solve solve) {
+  std::vector<Slice> slices;
+  double remaining = 0;
+  for (Index problem = 0, start = 0; problem < batch.count(); start += batch.size(problem++)) {
+    slices.push_back({problem, start, batch.size(problem)});
+    remaining += work(batch.size(problem));
+  }
+  std::stable_sort(slices.begin(), slices.end(), [](const Slice& a, const Slice& b) { return a.n > b.n; });
+  const int threads = remaining < kLeastSharedWork ? 1 : runtime.threads;
+  const Index count = batch.count();
+  Index shared = 0, shared_bytes = 0, lone_bytes = 0;
+  for (Index at = 0; at < count; ++at) {
+    const double cost = work(slices[at].n);
+    const bool unbalances = cost * threads > remaining && cost >= kLeastSharedWork;
+    const bool share = at == shared && (unbalances || slices[at].n > kMostRowsAlone);
+    Arena measure;
+    make(slices[at], measure, share ? threads : 1);
+    Index& bytes = share ? shared_bytes : lone_bytes;
+    bytes = greater(bytes, measure.bytes());
+    shared += share;
+    remaining -= cost;
+  }
+  const Index loners = lesser<Index>(threads, count - shared);
+  char* memory = static_cast<char*>(runtime.allocate(greater(shared_bytes, loners * lone_bytes)));
+  Index next = shared;
+#pragma omp parallel num_threads(threads)
+  {
+    [[maybe_unused]] const FlushDenormals flush;
+#ifdef _OPENMP
+    const Team team{omp_get_thread_num(), omp_get_num_threads()};
+#else
+    const Team team{0, 1};
+#endif
+    const auto run = [&](const Slice& slice, char* workspace, Team members) {
+      Arena arena(workspace);
+      auto solver = make(slice, arena, members.size);
+      solve(solver, members);
+      members.wait();
+    };
+    for (Index at = 0; at < shared; ++at) run(slices[at], memory, team);
+    for (Index at; team.rank < loners && (at = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
+      run(slices[at], memory + team.rank * lone_bytes, Team{0, 1});
+    }
+  }
+}
+
+}  // namespace fk::FK_PATH

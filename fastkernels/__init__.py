@@ -1,0 +1,37 @@
+"""Fused kernels for CKA and HSIC, as PyTorch autograd operations."""
+
+from fastkernels.backend import use_backend
+from fastkernels.functional import (
+    DEFAULT_SCALES,
+    BandwidthSearch,
+    cka,
+    hsic,
+    hsic_with_variance,
+    mokd_loss,
+    search_bandwidth,
+)
+from fastkernels.independence import IndependenceTest, independence_test
+from fastkernels.loss import CKALoss
+from fastkernels.models import ModelComparison, compare_models
+from fastkernels.projection import ProjectionFit, fit_projection
+from fastkernels.similarity import cka_matrix
+
+__version__ = "0.1.0"
+__all__ = [
+    "DEFAULT_SCALES",
+    "BandwidthSearch",
+    "CKALoss",
+    "IndependenceTest",
+    "ModelComparison",
+    "ProjectionFit",
+    "cka",
+    "cka_matrix",
+    "compare_models",
+    "fit_projection",
+    "hsic",
+    "hsic_with_variance",
+    "independence_test",
+    "mokd_loss",
+    "search_bandwidth",
+    "use_backend",
+]

@@ -1,0 +1,62 @@
+"""`python -m fastkernels`: what was built, what is in use, and a self-check on each device."""
+
+import sys
+
+import torch
+from torch import Tensor
+
+import fastkernels as fk
+from fastkernels import engine
+
+TOLERANCE = 1e-4
+
+
+def _exercise(device: torch.device, backend: str) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(151, 19, generator=generator).to(device).requires_grad_()
+    labels = (x[:, 0] > 0).long() + (x[:, 1] > 0)
+    with fk.use_backend(backend):
+        values = fk.cka(x, x.detach()[:, :7].tanh(), sizes=[120, 31])
+        power = fk.search_bandwidth(x, labels).power
+        weights = [fk.fit_projection(x, labels, loss=loss, steps=2).weight for loss in ("mokd", "centroid")]
+        return [values, power, *torch.autograd.grad(values.sum(), x), fk.cka_matrix([x.detach(), labels.float()]), *weights]
+
+
+def check(device: torch.device) -> bool:
+    """Compare the native kernels with the reference, and print the outcome."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "processor"
+    try:
+        pairs = zip(_exercise(device, "native"), _exercise(device, "reference"), strict=True)
+        errors = torch.stack([((ours - exact).norm() / exact.norm()).detach() for ours, exact in pairs])
+    except engine.UnavailableError as cause:
+        print(f"{device} ({name}): FAILED, only the reference runs: {cause}")
+        return False
+    passed = bool(errors.max() < TOLERANCE)
+    print(f"{device} ({name}): self-check {'passed' if passed else 'FAILED'}, relative error {errors.max():.1e}")
+    return passed
+
+
+def describe(device_type: str) -> str:
+    try:
+        module = engine.load_module(device_type)
+    except engine.UnavailableError as cause:
+        return str(cause)
+    if device_type == "cuda":
+        return f"built for {module.ARCHITECTURES}" + ("" if torch.cuda.is_available() else "; torch sees no GPU")
+    threads = f"{torch.get_num_threads()} threads" if module.THREADED else "1 thread (built without OpenMP)"
+    return f"{engine.cpu_path()} in use, of {', '.join(module.PATHS)}; {threads}"
+
+
+def main() -> int:
+    print(f"fastkernels {fk.__version__}, torch {torch.__version__}")
+    try:
+        print(f"CPU kernels: {describe('cpu')}\nCUDA kernels: {describe('cuda')}")
+    except ValueError as error:
+        sys.exit(str(error))
+    devices = [torch.device("cpu"), *(torch.device("cuda", number) for number in range(torch.cuda.device_count()))]
+    failures = sum(not check(device) for device in devices)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

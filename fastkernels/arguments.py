@@ -1,0 +1,165 @@
+"""Users' arguments, checked and brought to the one form that both backends take."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+KERNELS = ("rbf", "imq", "linear")
+Number = float | Tensor
+Sigma = Number | Sequence[Number | None] | None
+Sizes = Sequence[int] | Tensor | None
+
+
+class Request(NamedTuple):
+    """A side's squared bandwidth in term k is `scales[k] · factors[..., k, side] · bases[side]`."""
+
+    statistic: str
+    kernel: str
+    unbiased: bool
+    scales: Sequence[float]
+    bases: Sequence[float]  # 0 stands for the median
+    gamma: float
+    sizes: Sequence[int] | None
+    median_grad: bool
+
+
+class Problem(NamedTuple):
+    x: Tensor  # (..., n, dx), float32 or float64
+    y: Tensor  # (..., n, dy) likewise, or int64 labels (..., n)
+    factors: Tensor | None  # (*results, terms, 2)
+    request: Request
+
+
+def make_problem(
+    statistic: str,
+    x: Tensor,
+    y: Tensor,
+    kernel: str,
+    sigma: Sigma,
+    scales: Sequence[Number],
+    unbiased: bool,
+    sizes: Sizes = None,
+    median_grad: bool = False,
+    gamma: float = 0.0,
+) -> Problem:
+    require_choice("kernel", kernel, KERNELS)
+    x, y = paired_inputs(x, y)
+    counts = checked_sizes(sizes, x, 4 if unbiased else 2)
+    results = x.shape[:-2] if counts is None else (len(counts),)
+    sigmas = list(sigma) if isinstance(sigma, tuple | list) else [sigma, sigma]
+    if len(sigmas) != 2:
+        raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
+    bases = [0.0 if each is None else _squared_sigma(each) for each in sigmas]
+    numeric = [1.0 if isinstance(each, Tensor) else positive_number("scale", each) for each in scales]
+    factors = None
+    if any(isinstance(each, Tensor) for each in (*sigmas, *scales)):
+        by_side = torch.stack([_per_result("sigma", each, x, results) for each in sigmas], -1)
+        by_term = torch.stack([_per_result("scale", each, x, results) for each in scales], -1)
+        factors = by_term[..., :, None] * by_side.square()[..., None, :]
+    gamma = positive_number("gamma", gamma, or_zero=True)
+    request = Request(statistic, kernel, bool(unbiased), numeric, bases, gamma, counts, bool(median_grad))
+    return Problem(x, y, factors, request)
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(choices)}, but got {value!r}")
+
+
+def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
+    is_number = isinstance(value, float | int | numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (value >= 0 if or_zero else value > 0) and value < math.inf):
+        raise ValueError(f"{name}: expected a finite number {'≥' if or_zero else '>'} 0, but got {value!r}")
+    return float(value)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name}: expected a whole number ≥ {least}, but got {value!r}")
+    return int(value)
+
+
+def as_rows(name: str, value: Tensor) -> Tensor:
+    """A floating tensor as (n, d) or (batch, n, d), in float32 or float64."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name}: expected a tensor, but got {type(value).__name__}")
+    if not value.is_floating_point():
+        raise ValueError(f"{name}: expected a floating tensor, but got {value.dtype}; only y may be class labels")
+    if value.ndim > 3:
+        raise ValueError(
+            f"{name}: expected (n, d) or (batch, n, d), but got {tuple(value.shape)}; use {name}.flatten(1) "
+            "for one row per sample"
+        )
+    rows = value[:, None] if value.ndim == 1 else value
+    if rows.ndim == 0 or rows.shape[-1] == 0:
+        raise ValueError(f"{name}: expected rows of at least one feature, but got {tuple(value.shape)}")
+    return rows if rows.dtype == torch.float64 else rows.float()
+
+
+def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x = as_rows("x", x)
+    if isinstance(y, Tensor) and not y.is_floating_point() and not y.is_complex():
+        if y.shape not in (x.shape[:-1], x.shape[-2:-1]):
+            raise ValueError(
+                f"y: expected class labels of shape {tuple(x.shape[:-1])}, one for each row of x, but got "
+                f"{tuple(y.shape)}; use y.float() if they are features"
+            )
+        y = y.long().expand(x.shape[:-1])
+    else:
+        y = as_rows("y", y)
+        if y.shape[:-1] != x.shape[:-1]:
+            raise ValueError(f"y: expected the same rows as x, {tuple(x.shape[:-1])}, but got {tuple(y.shape[:-1])}")
+        if x.dtype != y.dtype:
+            x, y = x.double(), y.double()
+    _require_device("y", y, x)
+    return x, y
+
+
+def checked_sizes(sizes: Sizes, x: Tensor, least: int) -> list[int] | None:
+    n = x.shape[-2]
+    if sizes is None:
+        if n < least:
+            raise ValueError(f"expected at least {least} rows for this estimator, but got {n}")
+        return None
+    if x.ndim != 2:
+        raise ValueError(f"sizes: expected 2-D inputs to split, but got {tuple(x.shape)}")
+    try:
+        listed = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+        counts = [size if isinstance(size, int) else operator.index(size) for size in listed]
+    except TypeError:
+        raise ValueError(f"sizes: expected a list of whole numbers, but got {sizes!r}") from None
+    if not counts or sum(counts) != n:
+        raise ValueError(f"sizes: expected a sum of {n}, the number of rows, but got {sum(counts)}")
+    if min(counts) < least:
+        raise ValueError(f"sizes: expected at least {least} rows in each problem, but got {min(counts)}")
+    return counts
+
+
+def _squared_sigma(sigma: Any) -> float:
+    if isinstance(sigma, Tensor):
+        return 1.0
+    number = positive_number("sigma", sigma)
+    return positive_number("sigma squared", number * number)
+
+
+def _per_result(name: str, value: Any, x: Tensor, results: Sequence[int]) -> Tensor:
+    """A tensor's value for each result, with NaN for a bad one. Numbers travel in the request, and count as one."""
+    if not isinstance(value, Tensor):
+        return x.new_ones(results)
+    _require_device(name, value, x)
+    if value.numel() != 1 and tuple(value.shape) != tuple(results):
+        raise ValueError(
+            f"{name}: expected one value, or one for each batch item, {tuple(results)}, but got {tuple(value.shape)}"
+        )
+    value = (value.reshape(()) if value.numel() == 1 else value).to(x.dtype)
+    return (value * torch.where((value > 0) & (value < math.inf), 1.0, math.nan)).expand(results)
+
+
+def _require_device(name: str, value: Tensor, x: Tensor) -> None:
+    if value.device != x.device:
+        raise ValueError(f"{name}: expected the device of x, {x.device}, but got {value.device}")

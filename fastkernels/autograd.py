@@ -1,0 +1,110 @@
+"""First derivatives of the native `dependence` operation. Second and forward-mode derivatives raise.
+
+A scalar statistic's gradient is computed with its value, in the same pass, and backward only scales it. The
+variance has several outputs to weigh, so its backward runs the operation again with the cotangent.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastkernels import ops
+from fastkernels.arguments import Problem, Request
+
+
+def dependence(problem: Problem) -> Tensor:
+    x, y, factors, request = problem
+    with_value = torch.is_grad_enabled() and request.statistic != "variance"
+    wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
+    result: Tensor = _Dependence.apply(x, y, factors, _Settings(wanted, request))[0]
+    return result
+
+
+class _Settings:
+    """Opaque to torch, which would otherwise walk through every field on every call."""
+
+    def __init__(self, wanted: list[bool], request: Request) -> None:
+        self.wanted, self.request = wanted, request
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple[Tensor, ...]) -> None:
+    ctx.settings = settings
+    ctx.save_for_backward(*inputs[:3], *outputs[1:])
+    ctx.mark_non_differentiable(*outputs[1:])
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, cotangent: Tensor | None) -> list[Tensor | None]:
+    x, y, factors, *gradients, owner = ctx.saved_tensors
+    request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
+    if cotangent is None:
+        return [None] * 3
+    inputs = [None if each is None else each.detach() for each in (x, y, factors, cotangent)]
+    # Under vmap, a tensor that will need a gradient doesn't say so in forward.
+    if all(have or not need for have, need in zip(ctx.settings.wanted, needed, strict=True)):
+        weight = cotangent.detach()
+        by_row = weight[..., None] if request.sizes is None else weight.flatten()[owner]
+        weights = (by_row[..., None], by_row[..., None], weight[..., None, None])
+        gradients = [each * scale if need else None for each, scale, need in zip(gradients, weights, needed, strict=True)]
+    else:
+        gradients = list(ops.dependence(*inputs, needed, *request)[1:4])
+    if needed[2]:
+        gradients[2] = gradients[2] / inputs[2]
+    if torch.is_grad_enabled():
+        gradients = [each if each is None else _Final.apply(each, x, y, factors, cotangent) for each in gradients]
+    return [each if need else None for each, need in zip(gradients, needed, strict=True)]
+
+
+class _Dependence(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Any:
+        return ops.dependence(x, y, factors, None, settings.wanted, *settings.request)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _save(ctx, inputs, inputs[3], output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
+        return (*_gradients(ctx, cotangent), None)
+
+
+# `apply` inspects this signature on every call, which costs more than a small problem does.
+_Dependence.forward.__signature__ = inspect.signature(_Dependence.forward)  # type: ignore[attr-defined]
+
+
+class _Final(torch.autograd.Function):
+    """A gradient that depends on the inputs, and refuses to be differentiated where it would pass for a constant."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, *_: Any) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        """Nothing is needed."""
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError('The native kernels have no second derivative. Use fastkernels.use_backend("reference").')
+
+
+def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    request = Request(*inputs[5:])
+    unweighted = inputs[3] is None and request.statistic != "variance"
+    _save(ctx, inputs, _Settings([unweighted and each for each in inputs[4]], request), output)
+
+
+def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
+    return (*_gradients(ctx, cotangent), None, None, *[None] * len(Request._fields))
+
+
+# The Function serves torch.func. This serves whatever calls the operation itself, such as an exported graph.
+torch.library.register_autograd(ops.dependence, _operation_backward, setup_context=_setup_operation)

@@ -1,0 +1,176 @@
+"""The formulas in plain PyTorch. They work in float64 where the device has it, and hold whole n×n matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastkernels.arguments import Problem, Request
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() and x.device.type != "mps" else x
+
+
+def centred_rows(x: Tensor) -> Tensor:
+    x = x - x[..., :1, :]  # so that equal rows give exactly zero
+    return x - x.mean(-2, keepdim=True)
+
+
+def squared_distances(x: Tensor) -> Tensor:
+    """Exact values from the rows' differences, with the derivatives of the Gram formula."""
+    centred = centred_rows(x)
+    norms = centred.square().sum(-1)
+    smooth = norms[..., :, None] + norms[..., None, :] - 2 * centred @ centred.mT
+    exact = torch.cdist(x.detach(), x.detach(), compute_mode="donot_use_mm_for_euclid_dist").square()
+    return exact + (smooth - smooth.detach())
+
+
+def median_distance(distances: Tensor, differentiable: bool) -> Tensor:
+    """The lower median of the positive distances above the diagonal, or 1 where there are none."""
+    upper = distances.triu(1).flatten(-2)
+    median = torch.where(upper > 0, upper, math.nan).detach().nanmedian(-1, keepdim=True).values
+    if differentiable:  # through the first pair at that distance
+        median = torch.where(median > 0, upper.gather(-1, (upper == median).byte().argmax(-1, keepdim=True)), median)
+    return torch.where(median > 0, median, 1)[..., 0]
+
+
+def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, request: Request) -> Tensor:
+    """(..., terms, n, n), up to an added constant, which no statistic sees. `scales` is (..., terms)."""
+    scales = scales[..., None, None]
+    if labels:
+        same = (x[..., :, None] == x[..., None, :]).to(scales.dtype)
+    if request.kernel == "linear":
+        return (same if labels else centred_rows(x) @ centred_rows(x).mT)[..., None, :, :] + 0 * scales
+    distances = 2 - 2 * same if labels else squared_distances(x)
+    unit = base or median_distance(distances, request.median_grad)[..., None, None, None]
+    u = distances[..., None, :, :] / (scales * unit)
+    logarithm = -u / 2 if request.kernel == "rbf" else -u.log1p() / 2
+    nearly_one = logarithm.mean((-2, -1), keepdim=True) > -1
+    return torch.where(nearly_one, logarithm.expm1(), logarithm.exp())
+
+
+def without_diagonal(matrix: Tensor) -> Tensor:
+    return matrix * (1 - torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device))
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum((-2, -1))
+
+
+def centre(kernel: Tensor, unbiased: bool) -> Tensor:
+    """The centred kernel, scaled so that HSIC is the dot product of two. Rounding noise counts as zero."""
+    n = kernel.shape[-1]
+    if unbiased:
+        kernel = without_diagonal(kernel)
+        rows = kernel.sum(-1, keepdim=True)
+        total = rows.sum(-2, keepdim=True)
+        centred = without_diagonal(kernel - (rows + rows.mT) / (n - 2) + total / ((n - 1) * (n - 2)))
+    else:
+        rows = kernel.mean(-1, keepdim=True)
+        centred = kernel - rows - rows.mT + rows.mean(-2, keepdim=True)
+    is_noise = dot(centred, centred) <= (64 * torch.finfo(kernel.dtype).eps) ** 2 * dot(kernel, kernel)
+    return centred * ~is_noise[..., None, None] / (n * (n - 3) if unbiased else (n - 1) ** 2) ** 0.5
+
+
+def variance(k: Tensor, l: Tensor) -> Tensor:
+    """Of unbiased HSIC (Song et al. 2012)."""
+    n = k.shape[-1]
+    k, l = without_diagonal(k), without_diagonal(l)
+    a, b, p = (matrix.sum(-1, keepdim=True) for matrix in (k, l, k * l))
+    sum_a, sum_b, sum_p, a_dot_b = (vector.sum(-2, keepdim=True) for vector in (a, b, p, a * b))
+    h = (n - 2) ** 2 * p + (n - 2) * (sum_p - k @ b - l @ a) - n * a * b + sum_b * a + sum_a * b - a_dot_b
+    g = h / (2 * (n - 1) * (n - 2) * (n - 3))
+    return 16 / n * g.var((-2, -1), correction=0)
+
+
+def root(square: Tensor) -> Tensor:
+    """The square root, with a zero gradient at zero."""
+    return torch.where(square == 0, 1, square).sqrt() * (square != 0)
+
+
+def normalised(cross: Tensor, x_self: Tensor, y_self: Tensor) -> Tensor:
+    """CKA from three HSICs. It is zero where either kernel is."""
+    norms = root(x_self) * root(y_self)
+    return cross / torch.where(norms == 0, 1, norms) * (norms != 0)
+
+
+def scales_of(x: Tensor, factors: Tensor | None, request: Request) -> Tensor:
+    """(..., terms, 2)"""
+    scales = torch.tensor(request.scales, dtype=x.dtype, device=x.device)[:, None].expand(-1, 2)
+    return scales if factors is None else scales * factors
+
+
+def split(problem: Problem) -> list[Problem]:
+    """A ragged batch's problems."""
+    x, y, factors, request = problem
+    sizes = list(request.sizes or [])
+    return [
+        Problem(rows, others, None if factors is None else factors[number], request._replace(sizes=None))
+        for number, (rows, others) in enumerate(zip(x.split(sizes), y.split(sizes), strict=True))
+    ]
+
+
+def dependence(problem: Problem) -> Tensor:
+    """The same result as the native operation of this name."""
+    if problem.request.sizes is not None:
+        return torch.stack([dependence(each) for each in split(problem)])
+    x, y, factors, request = widened(problem.x), widened(problem.y), problem.factors, problem.request
+    n, scales = x.shape[-2], scales_of(x, factors, request)
+    k = kernel_matrices(x, False, scales[..., 0], request.bases[0], request)
+    l = kernel_matrices(y, not y.is_floating_point(), scales[..., 1], request.bases[1], request)
+    k_centred, l_centred = centre(k, request.unbiased), centre(l, request.unbiased)
+    cross, x_self, y_self = dot(k_centred, l_centred), dot(k_centred, k_centred), dot(l_centred, l_centred)
+    if request.statistic == "hsic":
+        result = cross[..., 0]
+    elif request.statistic == "cka":
+        result = normalised(cross, x_self, y_self)[..., 0]
+    elif request.statistic == "mokd":
+        result = n * (request.gamma * x_self[..., -1] - cross[..., 0])
+    elif request.statistic == "ssl-hsic":
+        result = n * (request.gamma * root(x_self) - cross)[..., 0]
+    else:
+        spread = variance(k, l) * (x_self != 0) * (y_self != 0)
+        result = torch.stack([cross, spread, scales_of(x, None, request)[:, 0] + 0 * cross.detach()], -1)
+    return result.to(problem.x.dtype)
+
+
+def centred_kernel(x: Tensor, factors: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:
+    x = widened(x)
+    kernel = kernel_matrices(x, False, scales_of(x, factors, request)[..., 0], request.bases[0], request)
+    return centre(kernel, request.unbiased)[..., 0, :, :], x.new_ones(x.shape[:-2])
+
+
+def centroid_loss(z: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy of ten times the cosine to each class's centroid."""
+    classes = labels.unique(return_inverse=True)[1]
+    sums = functional.one_hot(classes).to(z.dtype).T @ z
+    return functional.cross_entropy(10 * functional.normalize(z) @ functional.normalize(sums).T, classes)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def fit_projection(problem: Problem, steps: int, lr: float, decay: float, history: bool) -> tuple[Tensor, Tensor]:
+    x, labels, factors, request = problem
+    if request.sizes is not None or x.ndim > 2:
+        each_factor = [None] * len(x) if factors is None else factors
+        problems = split(problem) if request.sizes else map(Problem, x, labels, each_factor, [request] * len(x))
+        fits = [fit_projection(each, steps, lr, decay, history) for each in problems]
+        return torch.stack([fit[0] for fit in fits]), torch.stack([fit[1] for fit in fits])
+    x, labels = widened(x).clone(), labels.clone()
+    weight = torch.eye(x.shape[1], dtype=x.dtype, device=x.device, requires_grad=True)
+    optimiser = torch.optim.Adadelta([weight], lr=lr, weight_decay=decay)
+    weights, losses = [weight.detach().clone()], x.new_empty(steps)
+    for step in range(steps):
+        z = x @ weight.T
+        if request.statistic == "centroid":
+            loss = centroid_loss(z, labels)
+        else:
+            loss = dependence(Problem(functional.normalize(z), labels, factors, request))
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses[step] = loss.detach()
+        weights += [weight.detach().clone()] * history
+    return (torch.stack(weights) if history else weight.detach()).to(problem.x.dtype), losses.to(problem.x.dtype)

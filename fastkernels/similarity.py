@@ -1,0 +1,91 @@
+"""CKA between every pair of two lists of representations, from one centred kernel each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastkernels import backend, ops, reference
+from fastkernels.arguments import Number, make_problem
+from fastkernels.functional import cka
+
+_MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
+
+
+class CentredKernel(NamedTuple):
+    """HSIC is the dot product of two kernels' `matrix · unit`. Apart, neither factor overflows."""
+
+    matrix: Tensor
+    unit: Tensor
+
+
+def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, unbiased: bool) -> CentredKernel:
+    x, _, factors, request = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
+    x, factors = x.detach(), None if factors is None else factors.detach()
+    if backend.is_native(x.device):
+        return CentredKernel(*ops.centred_kernel(x, factors, *request))
+    return CentredKernel(*reference.centred_kernel(x, factors, request))
+
+
+def hsic_table(xs: Sequence[CentredKernel], ys: Sequence[CentredKernel]) -> tuple[Tensor, Tensor, Tensor]:
+    """HSIC of every pair, of each x with itself and of each y with itself, in float64."""
+    kernels = list(xs) if ys is xs else [*xs, *ys]
+    device, n = kernels[0].matrix.device, len(kernels[0].matrix)
+    table = torch.zeros(len(kernels), len(kernels), dtype=torch.float64, device=device)
+    # A few rows at a time stay in the cache, and are short enough to sum in float32.
+    step = max(1, (1 << 20) // (n * len(kernels)))
+    with torch.autocast(device.type, enabled=False):
+        for start in range(0, n, step):
+            rows = torch.stack([each.matrix[start : start + step].to(device) for each in kernels]).flatten(1)
+            rows = rows if device.type == "cpu" else rows.double()  # a GPU may round a float32 product to TF32
+            table += rows @ rows.T
+    units = torch.stack([each.unit.to(device) for each in kernels]).double()
+    table *= units[:, None] * units
+    return table[: len(xs), -len(ys) :], table.diagonal()[: len(xs)], table.diagonal()[-len(ys) :]
+
+
+def cka_from_table(cross: Tensor, x_self: Tensor, y_self: Tensor) -> Tensor:
+    return reference.normalised(cross, x_self[:, None], y_self)
+
+
+def cka_matrix(
+    xs: Sequence[Tensor],
+    ys: Sequence[Tensor] | None = None,
+    *,
+    kernel: str = "rbf",
+    sigma: Number | None = None,
+    scale: Number = 1.0,
+    unbiased: bool = False,
+    median_grad: bool = False,
+) -> Tensor:
+    """(len(xs), len(ys)): `cka` of every pair, or of `xs` with itself. Each tensor is (n, ...), and is flattened.
+
+    Each kernel is built once. Where a gradient is needed, or the kernels would pass 1 GB, each pair runs by itself.
+    """
+    left = _flattened("xs", xs)
+    right = left if ys is None else _flattened("ys", ys)
+    everything = left if ys is None else [*left, *right]
+    n, device = len(left[0]), left[0].device
+    for each in everything:
+        if len(each) != n or each.device != device:
+            raise ValueError(f"expected {n} rows on {device} in every tensor, but got {len(each)} on {each.device}")
+    needs_gradient = any(isinstance(each, Tensor) and each.requires_grad for each in (*everything, sigma, scale))
+    if (needs_gradient and torch.is_grad_enabled()) or len(everything) * n * n > _MOST_KERNEL_ENTRIES:
+        pairs = [
+            cka(x, y, kernel=kernel, sigma=sigma, scale=scale, unbiased=unbiased, median_grad=median_grad)
+            for x in left
+            for y in right
+        ]
+        return torch.stack(pairs).view(len(left), len(right))
+    x_kernels = [centred_kernel(x, kernel, sigma, scale, unbiased) for x in left]
+    y_kernels = x_kernels if ys is None else [centred_kernel(y, kernel, sigma, scale, unbiased) for y in right]
+    dtype = torch.float64 if any(each.dtype == torch.float64 for each in everything) else torch.float32
+    return cka_from_table(*hsic_table(x_kernels, y_kernels)).to(dtype)
+
+
+def _flattened(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    listed = [] if isinstance(tensors, Tensor) and tensors.ndim < 3 else list(tensors)
+    if not listed or not all(isinstance(each, Tensor) and each.ndim for each in listed):
+        raise ValueError(f"{name}: expected a list of at least one (n, ...) tensor, but got {type(tensors).__name__}")
+    return [each.flatten(1) if each.ndim > 2 else each for each in listed]

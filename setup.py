@@ -1,0 +1,87 @@
+"""Builds the native modules with CMake and Ninja. Neither they nor this file need torch."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+# Machine code also runs on later cards of the same major version, and PTX on any later card.
+DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
+NAMED_ARCHITECTURES = {"Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
+
+
+def find_nvcc() -> str | None:
+    choice = os.environ.get("FASTKERNELS_CUDA", "")
+    if choice not in ("", "0", "1"):
+        raise SystemExit(f"FASTKERNELS_CUDA is 1 to demand the CUDA kernels or 0 to skip them, but is {choice!r}.")
+    home = os.environ.get("CUDA_HOME")
+    nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None)
+    if choice == "1" and not nvcc:
+        raise SystemExit("FASTKERNELS_CUDA=1, but nvcc is not on PATH or in CUDA_HOME/bin.")
+    return None if choice == "0" else nvcc
+
+
+def cuda_architectures() -> str:
+    """TORCH_CUDA_ARCH_LIST in CMake's words, always with PTX for the newest."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+    for name, versions in NAMED_ARCHITECTURES.items():
+        listed = listed.replace(name, versions)
+    entries = [re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry) for entry in re.findall(r"[^\s;,]+", listed)]
+    if not entries or not all(entries):
+        raise SystemExit(f"TORCH_CUDA_ARCH_LIST should read like '8.0;9.0+PTX', but is {listed!r}.")
+    real = sorted({int(entry[1] + entry[2]) for entry in entries})
+    virtual = sorted({int(entry[1] + entry[2]) for entry in entries if entry[3]} | {real[-1]})
+    return ";".join([*(f"{number}-real" for number in real), *(f"{number}-virtual" for number in virtual)])
+
+
+def pybind11_headers() -> Path:
+    """From pybind11 itself or, on an offline machine without it, the copy that torch ships."""
+    package = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
+    return Path(package.origin).parent / "include"
+
+
+class CMakeBuild(build_ext):
+    def build_extensions(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:  # a cache would remember the last build's temporary tools
+            for extension in list(self.extensions):
+                target = Path(self.get_ext_fullpath(extension.name)).resolve()
+                target.unlink(missing_ok=True)
+                try:
+                    self.build_module(extension.name, Path(folder, extension.name), target.parent)
+                except subprocess.CalledProcessError:
+                    if not extension.optional:
+                        raise
+                    self.warn("nvcc failed, so this build has no CUDA kernels. FASTKERNELS_CUDA=1 makes that an error.")
+                    self.extensions.remove(extension)
+            if not NVCC:  # or an earlier build's module would be packed
+                Path(self.get_ext_fullpath("_fastkernels_cuda")).unlink(missing_ok=True)
+
+    def build_module(self, name: str, folder: Path, destination: Path) -> None:
+        options = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": destination,
+            "FK_MODULE_SUFFIX": sysconfig.get_config_var("EXT_SUFFIX"),
+            "FK_PYTHON_INCLUDES": f"{sysconfig.get_path('include')};{pybind11_headers()}",
+            "FK_WERROR": os.environ.get("FASTKERNELS_WERROR", "0"),
+        }
+        if name == "_fastkernels_cuda":
+            options |= {"CMAKE_CUDA_COMPILER": NVCC, "FK_CUDA_ARCHITECTURES": cuda_architectures()}
+        defines = [f"-D{key}={value}" for key, value in options.items()]
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *defines], check=True)
+        subprocess.run(["cmake", "--build", folder, "--target", name], check=True)
+
+
+# The modules lie outside the package, so they are found even where a checkout shadows the installed package.
+NVCC = find_nvcc()
+modules = [Extension("_fastkernels_cpu", [])]
+if NVCC:
+    modules.append(Extension("_fastkernels_cuda", [], optional=os.environ.get("FASTKERNELS_CUDA") != "1"))
+setup(ext_modules=modules, cmdclass={"build_ext": CMakeBuild})
