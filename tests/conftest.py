@@ -1,0 +1,92 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fastkernels as fk
+from fastkernels import engine
+from tests.cuda import emulator
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+GPUS = [f"gpu{number}-cuda" for number in range(torch.cuda.device_count())]
+TARGETS = [*engine.load_module("cpu").PATHS, "emulated-cuda", *GPUS]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes or download a model")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def native_and_seeded():
+    torch.manual_seed(0)
+    with fk.use_backend("native"):
+        yield
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Workspaces and outputs start as NaN, so reading what was never written shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned_empty(self, *shape, **options):
+        tensor = new_empty(self, *shape, **options)
+        return tensor.fill_(float("nan") if tensor.is_floating_point() else -(1 << 40))
+
+    monkeypatch.setattr(engine, "workspace", lambda size, on: torch.full((size,), 255, dtype=torch.uint8, device=on))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned_empty)
+
+
+@pytest.fixture
+def emulated(monkeypatch, poisoned):
+    module = emulator.load()
+    monkeypatch.setattr(engine, "module_for", lambda device: module)
+    return module
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch, poisoned):
+    """Each set of kernels that can run here. New tensors are made on its device."""
+    name = request.param
+    if name == "emulated-cuda":
+        request.getfixturevalue("emulated")
+    elif name not in GPUS:
+        monkeypatch.setenv("FASTKERNELS_CPU", name)
+    with torch.device(f"cuda:{GPUS.index(name)}" if name in GPUS else "cpu"):
+        yield name
+
+
+@pytest.fixture(params=["kept", "recomputed"])
+def tiles(request, monkeypatch):
+    if request.param == "recomputed":
+        monkeypatch.setattr(engine, "TILE_BUDGET", {"cpu": 0, "cuda": 0})
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request):
+    """Each real device."""
+    return torch.device("cpu" if request.param == "cpu" else f"cuda:{GPUS.index(request.param)}")
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return lambda name: json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("URL_MODELS_DATA"):
+        pytest.skip("URL_MODELS_DATA does not name a folder of real images")
+    return Path(os.environ["URL_MODELS_DATA"])

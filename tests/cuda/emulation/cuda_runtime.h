@@ -1,0 +1,190 @@
+// Just enough of CUDA to run csrc/cuda on the host, unchanged.
+//
+// A block's threads are fibers. Each runs until its next barrier or shuffle, and a whole warp runs as far as it can
+// before the next one starts, so a missing barrier gives a wrong result in at least one order. EMULATION_ORDER sets
+// the order of blocks, warps and lanes: forward, reverse or random. A barrier or shuffle that some threads miss, or a
+// launch on the wrong stream or device, is an error. Shared memory starts as NaN in every block.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __syncthreads() emulation::wait_at(__LINE__)
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned count = 1) : x(count) {}
+};
+
+using cudaStream_t = void*;
+using cudaError_t = const char*;
+constexpr cudaError_t cudaSuccess = nullptr;
+
+struct cudaFuncAttributes {};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+inline dim3 threadIdx, blockIdx;
+
+extern "C" {
+__attribute__((visibility("default"), used)) inline long emulated_launches = 0, emulated_device = 0;
+}
+
+namespace emulation {
+
+constexpr int kWarp = 32, kMostThreads = 1024, kStackBytes = 256 << 10;
+constexpr long kDevice = 1, kStream = 1234;  // what the tests pass
+constexpr int kDone = -1, kAtShuffle = -2;  // any other state is a barrier's line
+
+struct Fiber {
+  void* context[5];
+  int state, shuffles;
+  unsigned long long offered[2];  // two, as a lane may reach its next shuffle before its partner reads this one
+};
+
+inline Fiber fibers[kMostThreads];
+inline void* scheduler[5];
+inline std::function<void()> body;
+inline long block_serial = 0;
+inline unsigned started = 0;
+
+__attribute__((noinline, no_sanitize("address"))) inline void jump(void** to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noinline, no_sanitize("address"))) inline void switch_context(void** from, void** to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
+inline void wait_at(int state) {
+  fibers[threadIdx.x].state = state;
+  switch_context(fibers[threadIdx.x].context, scheduler);
+}
+
+inline void fiber_main() {
+  for (;;) {
+    wait_at(kDone);
+    body();
+  }
+}
+
+__attribute__((noinline, no_sanitize("address"))) inline void start_fiber() {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  threadIdx.x = started++;
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+inline std::vector<unsigned> in_order(unsigned count) {
+  static std::mt19937 random;
+  const std::string order = std::getenv("EMULATION_ORDER") ? std::getenv("EMULATION_ORDER") : "random";
+  std::vector<unsigned> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  if (order == "reverse") std::reverse(numbers.begin(), numbers.end());
+  if (order == "random") std::shuffle(numbers.begin(), numbers.end(), random);
+  return numbers;
+}
+
+inline bool agree(const Fiber* first, unsigned count) {
+  return std::all_of(first, first + count, [=](const Fiber& fiber) { return fiber.state == first->state; });
+}
+
+inline cudaError_t run_block(unsigned threads) {
+  ++block_serial;
+  for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].shuffles = 0;
+  const auto lanes = in_order(kWarp);
+  do {
+    for (const unsigned warp : in_order(threads / kWarp)) {
+      do {
+        for (const unsigned lane : lanes) {
+          threadIdx.x = warp * kWarp + lane;
+          switch_context(scheduler, fibers[threadIdx.x].context);
+        }
+        if (!agree(fibers + warp * kWarp, kWarp)) return "a warp diverged at a shuffle or barrier";
+      } while (fibers[warp * kWarp].state == kAtShuffle);
+    }
+    if (!agree(fibers, threads)) return "a block diverged at a barrier";
+  } while (fibers[0].state != kDone);
+  return cudaSuccess;
+}
+
+inline cudaError_t check_target(cudaStream_t stream) {
+  ++emulated_launches;
+  return reinterpret_cast<long>(stream) == kStream && emulated_device == kDevice ? cudaSuccess : "wrong stream or device";
+}
+
+}  // namespace emulation
+
+template <class Storage>
+Storage& shared() {
+  static Storage* const storage = new Storage;  // on the heap, where AddressSanitizer guards its ends
+  static long owner = 0;
+  if (owner != emulation::block_serial) std::memset(static_cast<void*>(storage), 0xff, sizeof(Storage));
+  owner = emulation::block_serial;
+  return *storage;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  if (mask != 0xffffffff || distance >= emulation::kWarp) std::abort();
+  const unsigned thread = threadIdx.x, slot = emulation::fibers[thread].shuffles++ % 2;
+  std::memcpy(&emulation::fibers[thread].offered[slot], &value, sizeof value);
+  emulation::wait_at(emulation::kAtShuffle);
+  std::memcpy(&value, &emulation::fibers[thread ^ distance].offered[slot], sizeof value);
+  return value;
+}
+
+template <class T>
+void atomicAdd(T* to, T value) {
+  *to += value;
+}
+
+template <class T>
+void atomicMax(T* to, T value) {
+  *to = std::max(*to, value);
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* launch, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  if (const cudaError_t error = emulation::check_target(launch->stream)) return error;
+  while (emulation::started < launch->blockDim.x) emulation::start_fiber();
+  emulation::body = [&] { kernel(arguments...); };
+  for (const unsigned block : emulation::in_order(launch->gridDim.x)) {
+    blockIdx.x = block;
+    if (const cudaError_t error = emulation::run_block(launch->blockDim.x)) {
+      emulation::started = 0;  // those fibers are stuck in the kernel
+      return error;
+    }
+  }
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t stream) {
+  std::memset(to, value, bytes);
+  return emulation::check_target(stream);
+}
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = static_cast<int>(emulated_device), cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) { return emulated_device = device, cudaSuccess; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+  return cudaSuccess;
+}

@@ -1,0 +1,71 @@
+"""Builds csrc/cuda with the host compiler, and puts it where the CPU module would be."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HEADERS = Path(__file__).parent / "emulation"
+COMPILER = os.environ.get("CXX", "g++")
+SANITIZERS = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0", "-g1")
+
+
+def _compile(source, sources, flags):
+    """An object file, kept under a hash of all that goes into it."""
+    inputs = sorted([*(sources / "common").iterdir(), *(sources / "cuda").iterdir(), *HEADERS.iterdir()])
+    if source.name == "module.cpp":
+        inputs = [source, sources / "common/bindings.h", sources / "common/problem.h"]
+    key = repr((flags, COMPILER, sysconfig.get_config_var("EXT_SUFFIX"), [path.read_bytes() for path in inputs]))
+    target = ROOT / "build/emulation" / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        pybind11 = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
+        includes = [HEADERS, sources, Path(pybind11.origin).parent / "include", sysconfig.get_path("include")]
+        command = [COMPILER, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none", *flags]
+        command += ["-DFK_PATH=gpu", '-DFK_ARCHITECTURES="host"', *(f"-I{folder}" for folder in includes)]
+        subprocess.run([*command, "-x", "c++", "-c", source, "-o", target.with_suffix(".partial")], check=True)
+        target.with_suffix(".partial").rename(target)
+    return target
+
+
+def build(sources=ROOT / "csrc", flags=()):
+    with ThreadPoolExecutor() as pool:
+        bindings = pool.submit(_compile, sources / "cuda/module.cpp", sources, ())
+        kernels = _compile(sources / "cuda/entry.cu", sources, ("-O1", *flags))
+    library = kernels.with_name(f"{kernels.stem}-{bindings.result().stem}.so")
+    if not library.exists():
+        subprocess.run([COMPILER, "-shared", *flags, kernels, bindings.result(), "-o", library], check=True)
+    return library
+
+
+class Emulator:
+    """The emulated module. Each call names a device and a stream, which every launch checks."""
+
+    def __init__(self, library):
+        spec = importlib.util.spec_from_file_location("emulated._fastkernels_cuda", library)
+        self.module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.module)
+        self._launches = ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "emulated_launches")
+        self._device = ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "emulated_device")
+
+    @property
+    def launches(self):
+        return self._launches.value
+
+    def __getattr__(self, entry):
+        def call(fields, allocate):
+            getattr(self.module, entry)({**fields, "device": 1, "stream": 1234}, allocate)
+            assert self._device.value == 0, "the caller's device was not put back"
+
+        return call
+
+
+@cache
+def load():
+    return Emulator(os.environ.get("EMULATED_LIBRARY") or build())

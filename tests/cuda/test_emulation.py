@@ -1,0 +1,88 @@
+"""What only the emulation can show. The tests in tests/kernels also run on it, as the target `emulated-cuda`."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fastkernels as fk
+from tests.cuda import emulator
+from tests.helpers import related, with_gradients
+
+
+def test_every_order_of_threads_gives_the_same_bits(emulated, tiles, monkeypatch):
+    x, y = related(150, 70, 5)
+    labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
+    runs = []
+    for order in ("forward", "reverse", "random"):
+        monkeypatch.setenv("EMULATION_ORDER", order)
+        runs.append(
+            [
+                *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
+                *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
+                *fk.fit_projection(x, labels, steps=2, sizes=sizes),
+                *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
+                fk.cka_matrix([x, y]),
+            ]
+        )
+    assert all(all(map(torch.equal, runs[0], run)) for run in runs[1:])
+
+
+def test_a_ragged_batch_takes_the_launches_of_one_problem(emulated):
+    x, y = related(128, 4, 3)
+
+    def launches(sizes):
+        before = emulated.launches
+        with_gradients(lambda x: fk.cka(x, y, sizes=sizes), x)
+        return emulated.launches - before
+
+    assert launches(None) == launches([72, *[8] * 7]) == 16
+
+
+def test_more_sizes_than_one_launch_carries(emulated):
+    sizes = [2, 3] * 500
+    x = torch.randn(sum(sizes), 1, dtype=torch.float64)
+    expected = torch.stack([part.var() ** 2 for part in x.split(sizes)])
+    torch.testing.assert_close(fk.hsic(x, x, kernel="linear", unbiased=False, sizes=sizes), expected, rtol=1e-9, atol=0)
+
+
+def run_tests_with(library, selection, sanitized):
+    environment = {**os.environ, "EMULATED_LIBRARY": str(library)}
+    if sanitized:
+        runtimes = [
+            subprocess.check_output([emulator.COMPILER, f"-print-file-name={name}"], text=True).strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    command = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", "tests/kernels", "tests/cuda"]
+    return subprocess.run(
+        [*command, "-k", selection], cwd=emulator.ROOT, env=environment, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.slow
+def test_under_address_sanitizer():
+    run = run_tests_with(emulator.build(flags=emulator.SANITIZERS), "emulated and not reference", sanitized=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("right", "wrong", "sanitized", "sign"),
+    [
+        ("__syncthreads();  // the slabs are free", "", False, "1 failed"),
+        ("i < count && k < depth", "i <= count && k < depth", True, "AddressSanitizer"),
+    ],
+    ids=["barrier", "off-by-one"],
+)
+def test_a_planted_fault_is_caught(tmp_path, right, wrong, sanitized, sign):
+    sources = shutil.copytree(emulator.ROOT / "csrc", tmp_path / "csrc")
+    product = sources / "cuda/product.cuh"
+    assert right in product.read_text()
+    product.write_text(product.read_text().replace(right, wrong))
+    library = emulator.build(sources, ("-O0", *emulator.SANITIZERS * sanitized))
+    run = run_tests_with(library, "every_order_of_threads", sanitized)
+    assert sign in run.stdout + run.stderr

@@ -1,0 +1,59 @@
+"""What only a card can show."""
+
+import pytest
+import torch
+
+import fastkernels as fk
+from fastkernels import engine
+from tests.helpers import related
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def step(x, y, labels):
+    scale = fk.search_bandwidth(x, labels).scale
+    loss = fk.CKALoss(median_grad=True)(x, y, [130, 70]) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=1, gamma=3)
+    loss = loss + fk.hsic_with_variance(x, y)[1]
+    return loss, *torch.autograd.grad(loss, x), fk.fit_projection(x, labels, scale_zy=scale, steps=2).weight
+
+
+@pytest.fixture
+def inputs():
+    x, y = related(200, 33, 5)
+    return x.cuda().requires_grad_(), y.cuda(), torch.arange(200).cuda() % 5
+
+
+@needs_gpu
+def test_side_stream_without_synchronisation(inputs):
+    expected = step(*inputs)
+    late = torch.zeros_like(inputs[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # work on any other stream would see the zeros
+        late.copy_(inputs[0].detach())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = step(late.requires_grad_(), *inputs[1:])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected))
+
+
+@needs_gpu
+def test_graph_capture(inputs):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step(*inputs)
+    with torch.cuda.graph(graph, stream=stream):
+        results = step(*inputs)
+    inputs[0].detach().normal_()
+    graph.replay()
+    assert all(map(torch.equal, results, step(inputs[0].detach().requires_grad_(), *inputs[1:])))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_the_cause_is_named_without_a_card():
+    with pytest.raises(engine.UnavailableError, match=r"was not built|CUDA: .*(driver|device)"):
+        engine.module_for(torch.device("cuda", 0))

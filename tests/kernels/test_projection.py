@@ -1,0 +1,43 @@
+"""Whole head fits against autograd with torch.optim.Adadelta."""
+
+import pytest
+import torch
+
+import fastkernels as fk
+from tests.helpers import assert_close, related
+
+
+def assert_same_fit(x, labels, **options):
+    weight, losses = fk.fit_projection(x, labels, **options)
+    with fk.use_backend("reference"):
+        expected = fk.fit_projection(x, labels, **options)
+    identity = torch.eye(x.shape[-1])
+    assert_close(weight - identity, expected.weight - identity, 1e-8)
+    assert_close(losses, expected.losses, 1e-8)
+
+
+@pytest.mark.parametrize("loss", ["mokd", "ssl-hsic", "centroid"])
+def test_ragged_fits_with_history(target, tiles, loss):
+    x, labels = related(131, 101, 0, torch.float64)
+    scales = {"scale_zy": torch.tensor([0.5, 1, 2]), "scale_zz": 0.8, "kernel": "imq"}
+    assert_same_fit(x, labels, loss=loss, sizes=[13, 101, 17], steps=2, weight_decay=0.1, history=True, **scales)
+
+
+def test_more_classes_than_a_tile(target):
+    x = torch.randn(2, 150, 7, dtype=torch.float64)
+    assert_same_fit(x, torch.randperm(150) % 101 * -3, loss="centroid", steps=2)
+
+
+def test_a_row_of_zeros_and_no_steps(target):
+    x, labels = related(20, 6, 0, torch.float64)
+    x[3] = 0
+    assert_same_fit(x, labels, loss="centroid", steps=3)
+    assert torch.equal(fk.fit_projection(x, labels, steps=0).weight, torch.eye(6, dtype=x.dtype))
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_under_inference_mode(backend):
+    x, labels = related(20, 6, 0)
+    expected = fk.fit_projection(x, labels, steps=3).weight
+    with torch.inference_mode(), fk.use_backend(backend):
+        assert_close(fk.fit_projection(x.clone(), labels.clone(), steps=3).weight, expected, 1e-6)

@@ -1,0 +1,186 @@
+"""The operations under autograd, torch.func, torch.compile, autocast and the backends."""
+
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastkernels as fk
+from fastkernels import backend, engine
+from tests.helpers import assert_close, related, with_gradients
+
+FUNCTIONS = {
+    "cka": lambda x, y, sigma: fk.cka(x, y, sigma=sigma),
+    "ragged": lambda x, y, sigma: fk.hsic(x, y, sigma=(sigma, 2.0), kernel="imq", sizes=[4, 5]),
+    "variance": lambda x, y, sigma: fk.hsic_with_variance(x, y, sigma=sigma)[1],
+    "power": lambda x, y, sigma: fk.search_bandwidth(x, y, sigma=sigma, scales=[0.5, 2]).power,
+    "mokd": lambda x, y, sigma: fk.mokd_loss(x, y, scale_zy=1.0, scale_zz=0.5, gamma=3, sigma=sigma),
+    "median": lambda x, y, sigma: fk.cka(x, y, scale=sigma, median_grad=True),
+}
+EACH = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+@pytest.fixture
+def inputs(device):
+    return [each.to(device) for each in (*related(9, 3, 2, torch.float64), torch.tensor(1.3, dtype=torch.float64))]
+
+
+@EACH
+def test_gradcheck(function, inputs):
+    assert torch.autograd.gradcheck(function, [each.requires_grad_() for each in inputs], atol=1e-9, rtol=1e-5)
+
+
+def test_opcheck(inputs):
+    calls = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "fastkernels":
+                calls.append((op, args))
+            return op(*args, **kwargs or {})
+
+    x, y, _ = inputs
+    with Record():
+        for name in ("ragged", "variance"):
+            with_gradients(FUNCTIONS[name], *inputs)
+        fk.cka_matrix([x])
+        fk.fit_projection(x, (y[:, 0] > 0).long(), steps=2)
+    assert {op.name().removeprefix("fastkernels::") for op, _ in calls} == {"dependence", "centred_kernel", "fit_projection"}
+    for op, args in calls:
+        torch.library.opcheck(op, args)
+
+
+@EACH
+def test_compiles_whole(function, inputs):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    for actual, expected in zip(with_gradients(compiled, *inputs), with_gradients(function, *inputs), strict=True):
+        assert_close(actual, expected, 1e-12)
+
+
+@pytest.mark.slow
+def test_inductor_with_dynamic_shapes(device):
+    def step(x, y, labels):
+        scale = fk.search_bandwidth(x, labels).scale
+        return fk.CKALoss()(x.tanh(), y) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=scale, gamma=3.0)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for n in (20, 33):
+        inputs = [each.to(device) for each in (*related(n, 5, 3), torch.arange(n) % 3)]
+        for actual, expected in zip(with_gradients(compiled, *inputs), with_gradients(step, *inputs), strict=True):
+            assert_close(actual, expected, 1e-4)
+
+
+@EACH
+def test_vmap_and_func_grad(function, inputs):
+    x, y, sigma = inputs
+    xs = torch.stack([x, x.square(), x.sin()], 1)
+
+    def total(x, sigma):
+        return function(x, y, sigma).sum()
+
+    expected = [torch.stack(each) for each in zip(*(with_gradients(total, x, sigma) for x in xs.unbind(1)), strict=True)]
+    per_item = torch.vmap(torch.func.grad(total, (0, 1)), (1, None))(xs, sigma)
+    assert_close(torch.vmap(total, (1, None))(xs, sigma), expected[0], 1e-12)
+    assert_close(per_item[0], expected[1], 1e-12)
+    assert_close(per_item[1], expected[2], 1e-12)
+    outside = with_gradients(lambda xs: torch.vmap(total, (1, None))(xs, sigma).sum(), xs)[1]
+    assert_close(outside.movedim(1, 0), expected[1], 1e-12)
+    jacobian = torch.autograd.functional.jacobian(lambda x: function(x, y, sigma), x)
+    assert_close(torch.func.jacrev(function)(x, y, sigma), jacobian, 1e-12)
+
+
+@EACH
+def test_higher_derivatives_raise(function, inputs):
+    x, y, sigma = inputs
+
+    def total(x):
+        return function(x, y, sigma).sum()
+
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.functional.hessian(total, x)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.func.grad(lambda x: torch.func.grad(total)(x).square().sum())(x)
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(total, (x,), (x,))
+
+
+def test_reference_has_second_derivatives(inputs):
+    with fk.use_backend("reference"):
+        assert torch.autograd.gradgradcheck(FUNCTIONS["cka"], [each.requires_grad_() for each in inputs])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_and_autocast(device, dtype):
+    x, y = (each.to(device, dtype) for each in related(40, 6, 3))
+    with torch.autocast(device.type, dtype):
+        value, gradient = with_gradients(lambda x: fk.cka(x, y), x)
+        matrix = fk.cka_matrix([x], [y])
+    assert (value.dtype, gradient.dtype) == (torch.float32, dtype)
+    assert value == fk.cka(x.float(), y.float())
+    assert_close(matrix[0, 0], value, 1e-5)
+
+
+def test_strided_inputs_and_modes(inputs):
+    x, y, _ = inputs
+    expected = with_gradients(fk.cka, x, y)
+    strided = with_gradients(fk.cka, x.T.contiguous().T, y.repeat_interleave(2, 1)[:, ::2])
+    assert all(map(torch.equal, strided, expected))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            value = fk.cka(x.requires_grad_(), y)
+        assert value == expected[0]
+        assert not value.requires_grad
+
+
+def test_backward_twice(inputs):
+    x = inputs[0].requires_grad_()
+    value = fk.cka(x, inputs[1])
+    first = torch.autograd.grad(value, x, retain_graph=True)[0].mul_(2)
+    assert torch.equal(first, torch.autograd.grad(2 * value, x)[0])
+
+
+def test_calls_from_several_threads():
+    pairs = [related(150 + number, 30, 4) for number in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(torch.stack(list(pool.map(lambda pair: fk.cka(*pair), pairs))), [fk.cka(*p) for p in pairs], 1e-6)
+
+
+def test_loss_module():
+    x, y = related(20, 3, 2)
+    loss = fk.CKALoss(sigma=torch.nn.Parameter(torch.tensor(2.0)), reduction="sum")
+    value = loss(x, y, sizes=[12, 8])
+    value.backward()
+    assert value == (1 - fk.cka(x, y, sigma=2.0, sizes=[12, 8])).sum()
+    assert [parameter.grad != 0 for parameter in loss.parameters()] == [True]
+    assert fk.CKALoss(batched=True, reduction="none")(x.view(2, 10, 3), y.view(2, 10, 2)).shape == (2,)
+
+
+def test_missing_kernels_warn_once_or_raise(monkeypatch):
+    def missing(device):
+        raise engine.UnavailableError("the driver is too old")
+
+    x, y = related(20, 3, 2)
+    expected = fk.cka(x, y)
+    monkeypatch.setattr(engine, "module_for", missing)
+    monkeypatch.setattr(backend, "_warned", set())
+    with pytest.raises(RuntimeError, match="too old"):
+        fk.cka(x, y)
+    with fk.use_backend("auto"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(fk.cka(x, y), expected, 1e-6)
+        fk.hsic(x, y)
+    assert ["too old" in str(warning.message) for warning in caught] == [True]
+
+
+def test_self_check_and_light_import():
+    code = (
+        "import sys, torch; before = set(sys.modules); import fastkernels.__main__ as check\n"
+        "assert not {'matplotlib', 'sklearn', 'PIL', 'torchvision'} & (set(sys.modules) - before)\n"
+        "sys.exit(check.main())"
+    )
+    assert "self-check passed" in subprocess.check_output([sys.executable, "-c", code], text=True)
