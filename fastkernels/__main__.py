@@ -19,7 +19,13 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
         values = fk.cka(x, x.detach()[:, :7].tanh(), sizes=[120, 31])
         power = fk.search_bandwidth(x, labels).power
         weights = [fk.fit_projection(x, labels, loss=loss, steps=2).weight for loss in ("mokd", "centroid")]
-        return [values, power, *torch.autograd.grad(values.sum(), x), fk.cka_matrix([x.detach(), labels.float()]), *weights]
+        return [
+            values,
+            power,
+            *torch.autograd.grad(values.sum(), x),
+            fk.cka_matrix([x.detach(), labels.float()]),
+            *weights,
+        ]
 
 
 def check(device: torch.device) -> bool:

@@ -46,7 +46,9 @@ def _copied(value: Any, like: Tensor) -> Any:
         return {key: _copied(item, like) for key, item in value.items()}
     if not isinstance(value, Tensor):
         return value
-    return value.to(like.device, like.dtype if value.is_floating_point() and like.is_floating_point() else None, copy=True)
+    return value.to(
+        like.device, like.dtype if value.is_floating_point() and like.is_floating_point() else None, copy=True
+    )
 
 
 class LayerReader(Generic[Reduced]):

@@ -46,9 +46,11 @@ def _gradients(ctx: Any, cotangent: Tensor | None) -> list[Tensor | None]:
     # Under vmap, a tensor that will need a gradient doesn't say so in forward.
     if all(have or not need for have, need in zip(ctx.settings.wanted, needed, strict=True)):
         weight = cotangent.detach()
-        by_row = weight[..., None] if request.sizes is None else weight.flatten()[owner]
+        by_row = weight[..., None] if request.sizes is None else weight.gather(-1, owner % len(request.sizes))
         weights = (by_row[..., None], by_row[..., None], weight[..., None, None])
-        gradients = [each * scale if need else None for each, scale, need in zip(gradients, weights, needed, strict=True)]
+        gradients = [
+            each * scale if need else None for each, scale, need in zip(gradients, weights, needed, strict=True)
+        ]
     else:
         gradients = list(ops.dependence(*inputs, needed, *request)[1:4])
     if needed[2]:

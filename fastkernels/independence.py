@@ -66,7 +66,9 @@ def independence_test(
     return IndependenceTest(float(observed) * unit, (1 + reached) / (1 + permutations), scale)
 
 
-def _count_reaching(k: Tensor, l: Tensor, threshold: Tensor, permutations: int, generator: torch.Generator | None) -> int:
+def _count_reaching(
+    k: Tensor, l: Tensor, threshold: Tensor, permutations: int, generator: torch.Generator | None
+) -> int:
     """How many random orders π have Σ K_ij L_πi,πj at or above the threshold. Centring commutes with π."""
     n, entries = len(k), _ENTRIES_AT_ONCE["cpu" if k.device.type == "cpu" else "cuda"]
     orders_at_once, rows_at_once = max(1, entries // (n * n)), max(1, entries // n)

@@ -35,7 +35,10 @@ class ModelComparison:
         figure = Figure(figsize=(7.5, 6.5), layout="constrained")
         axes = figure.subplots()
         image = axes.imshow(self.matrix.numpy(force=True), "magma", vmin=0, vmax=1, origin="lower", aspect="auto")
-        for axis, layers, name, turn in ((axes.yaxis, self.layers_a, names[0], 0), (axes.xaxis, self.layers_b, names[1], 90)):
+        for axis, layers, name, turn in (
+            (axes.yaxis, self.layers_a, names[0], 0),
+            (axes.xaxis, self.layers_b, names[1], 90),
+        ):
             ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
             axis.set_ticks(ticks, [layers[tick] for tick in ticks], rotation=turn, fontsize=7, parse_math=False)
             axis.set_label_text(f"Layers of {name}", parse_math=False)

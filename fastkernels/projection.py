@@ -51,7 +51,9 @@ def fit_projection(
     """
     require_choice("loss", loss, LOSSES)
     scales = distinct_scales(scale_zy, scale_zz) if loss == "mokd" and scale_zz is not None else [scale_zy]
-    x, labels, factors, request = make_problem(loss, x, labels, kernel, sigma, scales, loss == "mokd", sizes, False, gamma)
+    x, labels, factors, request = make_problem(
+        loss, x, labels, kernel, sigma, scales, loss == "mokd", sizes, False, gamma
+    )
     if labels.is_floating_point():
         raise ValueError(f"labels: expected integer class labels, but got {labels.dtype}")
     settings = (

@@ -1,0 +1,46 @@
+"""Cross-domain few-shot classification: URL distillation, MOKD and other heads, and Meta-Dataset's episodes."""
+
+from url_models.adaptation.head import Head, fit_head
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.loading import load_backbone
+from url_models.backbones.networks import build_network
+from url_models.classifier.model import FewShotClassifier
+from url_models.classifier.predictions import write_predictions
+from url_models.data.domain import Domain, ImageClass
+from url_models.data.episodes import Episode, sample_episodes
+from url_models.data.loading import load_domain
+from url_models.data.prepare import prepare
+from url_models.errors import UserError
+from url_models.evaluation.diagnostics import Diagnostics, diagnose
+from url_models.evaluation.evaluate import evaluate
+from url_models.evaluation.report import report
+from url_models.evaluation.retrieval import retrieve
+from url_models.evaluation.tables import format_results
+from url_models.training.runs import distill, train
+from url_models.training.url_loss import URLLoss
+
+__all__ = [
+    "Backbone",
+    "Diagnostics",
+    "Domain",
+    "Episode",
+    "FewShotClassifier",
+    "Head",
+    "ImageClass",
+    "URLLoss",
+    "UserError",
+    "build_network",
+    "diagnose",
+    "distill",
+    "evaluate",
+    "fit_head",
+    "format_results",
+    "load_backbone",
+    "load_domain",
+    "prepare",
+    "report",
+    "retrieve",
+    "sample_episodes",
+    "train",
+    "write_predictions",
+]

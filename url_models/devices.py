@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from url_models.errors import UserError
 
@@ -25,6 +27,17 @@ def choose_device(device: DeviceLike = None) -> torch.device:
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"Can't use the device {str(device)!r}: {str(error).splitlines()[0]}. Try 'cpu'.") from error
+
+
+def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, without waiting for a GPU's earlier work."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def place(network: nn.Module, device: torch.device) -> nn.Module:
+    """On the device, with the channels last in memory, where convolutions are fastest."""
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 
 def rank() -> int:

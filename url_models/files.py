@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from url_models.errors import UserError
+from url_models.errors import UserError, require_choice
 
 PathLike = str | os.PathLike[str]
 
@@ -59,6 +59,17 @@ def write_text(path: PathLike, text: str) -> None:
 
 def write_json(path: PathLike, content: Any) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def picture_format(path: PathLike) -> str:
+    suffix = Path(path).suffix.lower()
+    require_choice("picture suffix", suffix, (".png", ".jpg", ".jpeg", ".svg", ".pdf"))
+    return suffix[1:]
+
+
+def write_figure(path: PathLike, figure: Any) -> None:
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format=picture_format(path), dpi=130)
 
 
 def read_json(path: PathLike) -> Any:

@@ -27,7 +27,7 @@ struct Term {
   bool finite, silent;  // silent: one of the centred kernels is zero
   double value, variance;
   double value_by_label_unit;  // ∂f / ∂ log unit[1]
-  double total[2], hsic;  // Σa and Σb, and HSIC(K', L')
+  double total[2], hsic;       // Σa and Σb, and HSIC(K', L')
   T cross, self[2];            // α and β of `entry_gradient`
 };
 

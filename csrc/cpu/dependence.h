@@ -41,7 +41,8 @@ void solve_dependence(Team team, Workspace<T>& space) {
   for (int side = 0; side < 2; ++side) prepare_side(team, space, side);
   team.once([&] {
     const Spread spreads[] = {space.sides[0].spread, space.sides[1].spread};
-    for (int term = 0; term < terms; ++term) space.terms[term] = make_term<T>(call, slice.problem, term, slice.n, spreads);
+    for (int term = 0; term < terms; ++term)
+      space.terms[term] = make_term<T>(call, slice.problem, term, slice.n, spreads);
     for (Index vector = 0; vector < terms * kRowVectors; ++vector) {  // the padding, which masks multiply by zero
       std::fill_n(space.vectors + vector * space.stride + slice.n, space.stride - slice.n, T{0});
     }
@@ -67,7 +68,9 @@ void run_dependence(const Dependence& call, const Batch& batch, const Runtime& r
   const double per_pair = call.width[0] + call.width[1] + 64.0 * call.options.terms;
   run_batch(
       batch, runtime, [&](double n) { return (n + 32) * (n + 32) * per_pair; },
-      [&](Slice slice, Arena& arena, int threads) { return Workspace<T>(arena, call, slice, threads, runtime.tile_budget); },
+      [&](Slice slice, Arena& arena, int threads) {
+        return Workspace<T>(arena, call, slice, threads, runtime.tile_budget);
+      },
       [](Workspace<T>& space, Team team) { solve_dependence(team, space); });
 }
 

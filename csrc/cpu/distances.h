@@ -140,7 +140,8 @@ class Side {
         for (int c = 0; c < count; c += lanes) {
           const T* column = transposed.at(start, first) + c;
           V sum{};
-          for (int k = 0; k < tile_extent(width, start); ++k) sum += load(column + k * kTile) * load(column + k * kTile);
+          for (int k = 0; k < tile_extent(width, start); ++k)
+            sum += load(column + k * kTile) * load(column + k * kTile);
           totals[c / lanes] += sum;
         }
       }

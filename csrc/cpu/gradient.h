@@ -43,8 +43,8 @@ __attribute__((noinline)) void weigh_tile(const Workspace<T>& space, int side, T
 template <Kernel kX, Kernel kY, class T>
 void weigh(const Workspace<T>& space, int side, Tile tile, const T* x, const T* y, T* out, Index slot, double copies) {
   // y has weights only where it has x's kernel, so the sides can swap.
-  const auto run = space.call.options.statistic == Statistic::variance ? weigh_tile<kX, kY, true, T>
-                                                                       : weigh_tile<kX, kY, false, T>;
+  const auto run =
+      space.call.options.statistic == Statistic::variance ? weigh_tile<kX, kY, true, T> : weigh_tile<kX, kY, false, T>;
   run(space, side, tile, side ? y : x, side ? x : y, out, slot, copies);
 }
 
@@ -114,9 +114,9 @@ void multiply_weights(Team team, const Workspace<T>& space, int side) {
       }
       add_tile_sums(weights, tile, mirrored || tile.diagonal(), totals);
       for (Index panel = begin; panel < end; panel += kTile) {
-        (mirrored ? multiply_tile<true, T> : multiply_tile<false, T>)(product(panel), weights, centred.at(column, panel),
-                                                                      rows, tile_extent(width, panel),
-                                                                      tile_extent(n, column), column > 0, false);
+        (mirrored ? multiply_tile<true, T>
+                  : multiply_tile<false, T>)(product(panel), weights, centred.at(column, panel), rows,
+                                             tile_extent(width, panel), tile_extent(n, column), column > 0, false);
       }
     }
     const T scale = static_cast<T>(4 * own.spread.prescale);

@@ -191,7 +191,8 @@ class ProjectionFit {
       T* step_squares = step_squares_.at(tile.row, tile.column);
       for (int r = 0; r < tile.rows; ++r) {
         for (int at = r * kTile; at < r * kTile + tile.columns; at += kLanes<T>) {
-          auto weight = load(v + at), gradient_square = load(gradient_squares + at), step_square = load(step_squares + at);
+          auto weight = load(v + at), gradient_square = load(gradient_squares + at),
+               step_square = load(step_squares + at);
           adadelta(load(gradient + at), rate, decay, weight, gradient_square, step_square);
           store(v + at, weight);
           store(gradient_squares + at, gradient_square);

@@ -93,7 +93,8 @@ void compute_statistics(Team team, const Workspace<T>& space) {
   const Dependence& call = space.call;
   const Index problem = space.slice.problem, n = space.slice.n;
   const auto each_term = [&](auto body) {
-    team.each(call.options.terms, [&](Index term) { body(static_cast<int>(term), space.rows(term), space.terms[term]); });
+    team.each(call.options.terms,
+              [&](Index term) { body(static_cast<int>(term), space.rows(term), space.terms[term]); });
   };
   sum_rows<kX, kY>(team, space);
   each_term([&](int number, TermRows<T> rows, Term<T>& term) {

@@ -73,7 +73,8 @@ struct Workspace {
 
  private:
   Side<T> make_side(Arena& arena, int side) const {
-    return Side<T>(arena, slice.n, call.width[side], Matrix<T>::row_major(call.input[side], slice.start, call.width[side]),
+    return Side<T>(arena, slice.n, call.width[side],
+                   Matrix<T>::row_major(call.input[side], slice.start, call.width[side]),
                    call.labels ? call.labels + slice.start : nullptr, call.options.kernel == Kernel::linear, keeps);
   }
 };

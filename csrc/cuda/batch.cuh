@@ -11,7 +11,8 @@ struct Slice {
 
   FK_INLINE Index bands() const { return blocks_of(n, kTile); }
   FK_INLINE Slice next(Index size) const {
-    return {problem + 1, size, first_row + n, first_band + bands(), first_tile + triangle(bands()), first_entry + n * n};
+    return {problem + 1,        size, first_row + n, first_band + bands(), first_tile + triangle(bands()),
+            first_entry + n * n};
   }
 };
 
@@ -90,8 +91,11 @@ inline Table take_table(Arena& arena, const Batch& batch) {
 inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table) {
   const Index count = static_cast<Index>(batch.sizes.size());
   for (Index first = 0; first < count; first += Sizes::kMost) {
-    Sizes given{totals_of(batch, first), totals_of(batch, count), batch.repeats,
-                static_cast<int>(lesser<Index>(Sizes::kMost, count - first)), {}};
+    Sizes given{totals_of(batch, first),
+                totals_of(batch, count),
+                batch.repeats,
+                static_cast<int>(lesser<Index>(Sizes::kMost, count - first)),
+                {}};
     for (int at = 0; at < given.count; ++at) given.sizes[at] = static_cast<int>(batch.sizes[first + at]);
     launch(runtime, fill_table, blocks_of(given.count * batch.repeats, kThreads), given, table.slices);
   }

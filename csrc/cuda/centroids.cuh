@@ -49,15 +49,17 @@ FK_KERNEL score_rows(FK_ARGUMENT Fit<T> fit) {
   const Index width = fit.width, classes = fit.classes[band.problem];
   T* cosines = fit.cosines + band.first_entry;
   for (Index column = 0; column < classes; column += kTile) {
-    const auto tile = multiply_tile(Lines<T, true>(fit.z.rows + band.first_row * width, width, band.row, band.n),
-                                    Lines<T, true>(fit.centroids.rows + band.first_row * width, width, column, classes), width);
-    each_inside(band.row, column, band.n, classes, [&](int r, int c, Index i, Index j) { cosines[i * classes + j] = tile(r, c); });
+    const auto tile =
+        multiply_tile(Lines<T, true>(fit.z.rows + band.first_row * width, width, band.row, band.n),
+                      Lines<T, true>(fit.centroids.rows + band.first_row * width, width, column, classes), width);
+    each_inside(band.row, column, band.n, classes,
+                [&](int r, int c, Index i, Index j) { cosines[i * classes + j] = tile(r, c); });
   }
   __syncthreads();
   const Index i = band.row + thread();
   if (thread() >= kTile || i >= band.n) return;
-  fit.row_losses[band.first_row + i] = centroid_loss<T>([&](Index c) -> T& { return cosines[i * classes + c]; }, classes,
-                                                        fit.labels[band.first_row + i], band.n);
+  fit.row_losses[band.first_row + i] = centroid_loss<T>([&](Index c) -> T& { return cosines[i * classes + c]; },
+                                                        classes, fit.labels[band.first_row + i], band.n);
 }
 
 // One tile of the gradient in the unit rows and, where the band reaches the classes, in the unit centroids.
@@ -74,8 +76,9 @@ FK_KERNEL spread_scores(FK_ARGUMENT Fit<T> fit) {
   if (band.row >= classes) return;
   const auto to_centroids = multiply_tile(Lines<T, false>(scores, classes, band.row, classes),
                                           Lines<T, false>(fit.z.rows + first, width, panel, width), band.n);
-  each_inside(band.row, panel, classes, width,
-              [&](int r, int c, Index i, Index k) { fit.centroids.gradient[first + i * width + k] = to_centroids(r, c); });
+  each_inside(band.row, panel, classes, width, [&](int r, int c, Index i, Index k) {
+    fit.centroids.gradient[first + i * width + k] = to_centroids(r, c);
+  });
 }
 
 template <class T>

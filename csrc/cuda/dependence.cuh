@@ -40,7 +40,8 @@ void solve_dependence(const Runtime& runtime, const Workspace<T>& space) {
 
 template <class T>
 void run_dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const auto space = allocate(runtime, [&](Arena& arena) { return Workspace<T>(arena, call, batch, runtime.tile_budget); });
+  const auto space =
+      allocate(runtime, [&](Arena& arena) { return Workspace<T>(arena, call, batch, runtime.tile_budget); });
   write_table(runtime, batch, space.table);
   solve_dependence(runtime, space);
 }

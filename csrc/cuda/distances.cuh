@@ -15,7 +15,8 @@ struct ColumnParts {
 // centre to exactly zero.
 template <class T>
 FK_KERNEL find_means(FK_ARGUMENT Workspace<T> space) {
-  const Index x_groups = blocks_of(space.call.width[0], kWarp), groups = x_groups + blocks_of(space.call.width[1], kWarp);
+  const Index x_groups = blocks_of(space.call.width[0], kWarp),
+              groups = x_groups + blocks_of(space.call.width[1], kWarp);
   const Slice slice = space.table.slices[block() / groups];
   const int side = block() % groups >= x_groups;
   const Index width = space.call.width[side], column = (block() % groups - side * x_groups) * kWarp + lane();
@@ -60,10 +61,12 @@ FK_KERNEL centre_rows(FK_ARGUMENT Workspace<T> space) {
 
 // Zero on the diagonal and outside the matrix. The linear kernel keeps the Gram matrix itself.
 template <class T>
-FK_DEVICE Fragment<T> compute_distances(const Workspace<T>& space, const Slice& slice, int side, Index row, Index column) {
+FK_DEVICE Fragment<T> compute_distances(const Workspace<T>& space, const Slice& slice, int side, Index row,
+                                        Index column) {
   const Index width = space.call.width[side], n = slice.n;
   const T *centred = space.centred[side] + slice.first_row * width, *norms = space.norms[side] + slice.first_row;
-  const auto gram = multiply_tile(Lines<T, true>(centred, width, row, n), Lines<T, true>(centred, width, column, n), width);
+  const auto gram =
+      multiply_tile(Lines<T, true>(centred, width, row, n), Lines<T, true>(centred, width, column, n), width);
   if (space.call.options.kernel == Kernel::linear) return gram;
   Fragment<T> distances{};
   unsigned near = 0;
@@ -95,7 +98,8 @@ FK_DEVICE Fragment<T> entries_of(const Workspace<T>& space, const Slice& slice, 
     Fragment<T> same{};
     if (!space.call.labels) return same;
     const Index* labels = space.call.labels + slice.first_row;
-    each_inside(row, column, slice.n, slice.n, [&](int r, int c, Index i, Index j) { same(r, c) = labels[i] == labels[j]; });
+    each_inside(row, column, slice.n, slice.n,
+                [&](int r, int c, Index i, Index j) { same(r, c) = labels[i] == labels[j]; });
     return same;
   }
   if (!space.keeps) return compute_distances(space, slice, side, row, column);
@@ -120,7 +124,8 @@ struct UpperTile : Slice {
 template <class T>
 FK_KERNEL keep_distances(FK_ARGUMENT Workspace<T> space) {
   const UpperTile tile(space.table, space.sides);
-  store_tile(space.kept[tile.side] + tile.number * kTileArea, compute_distances(space, tile, tile.side, tile.row, tile.column));
+  store_tile(space.kept[tile.side] + tile.number * kTileArea,
+             compute_distances(space, tile, tile.side, tile.row, tile.column));
 }
 
 template <class T>

@@ -10,5 +10,6 @@ void probe(int device);
 PYBIND11_MODULE(_fastkernels_cuda, module) {
   module.attr("ARCHITECTURES") = FK_ARCHITECTURES;
   module.def("probe", fk::gpu::probe);
-  fk::define_operations(module, [](const fk::Fields&) { return fk::Entries{fk::gpu::dependence, fk::gpu::projection}; });
+  fk::define_operations(module,
+                        [](const fk::Fields&) { return fk::Entries{fk::gpu::dependence, fk::gpu::projection}; });
 }

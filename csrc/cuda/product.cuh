@@ -53,7 +53,8 @@ FK_DEVICE void store_tile(T* tile, const Fragment<T>& fragment) {
 
 template <class T>
 FK_DEVICE Fragment<T> load_tile(const T* tile, bool mirrored) {
-  const T* corner = tile + (mirrored ? fragment_column() * kTile + fragment_row() : fragment_row() * kTile + fragment_column());
+  const T* corner =
+      tile + (mirrored ? fragment_column() * kTile + fragment_row() : fragment_row() * kTile + fragment_column());
   Fragment<T> stored, fragment;
 #pragma unroll
   for (int r = 0; r < kQuad; ++r) stored.rows[r] = *reinterpret_cast<const Quad<T>*>(corner + r * kTile);
@@ -94,7 +95,8 @@ struct Lines {
 
   static FK_DEVICE void stage(const T* values, Quad<T> (*slab)[kRowLanes + 1]) {
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load) slab[step(load)][line(load) / kQuad].at[line(load) % kQuad] = values[load];
+    for (int load = 0; load < kLoads; ++load)
+      slab[step(load)][line(load) / kQuad].at[line(load) % kQuad] = values[load];
   }
 };
 

@@ -33,8 +33,9 @@ template <class T>
 FK_KERNEL project_rows(FK_ARGUMENT Fit<T> fit) {
   const Band band(fit.table, fit.panels);
   const Index width = fit.width, first = band.first_row * width, panel = band.way * kTile;
-  const auto z = multiply_tile(Lines<T, true>(fit.x + first, width, band.row, band.n),
-                               Lines<T, true>(fit.weight + band.problem * fit.weight_stride, width, panel, width), width);
+  const auto z =
+      multiply_tile(Lines<T, true>(fit.x + first, width, band.row, band.n),
+                    Lines<T, true>(fit.weight + band.problem * fit.weight_stride, width, panel, width), width);
   each_inside(band.row, panel, band.n, width,
               [&](int r, int c, Index i, Index k) { fit.z.rows[first + i * width + k] = z(r, c); });
 }
@@ -82,8 +83,8 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
       evaluate_centroid_loss(runtime, fit);
     }
     T* updated = fit.weight + (call.history ? fit.width * fit.width : 0);
-    launch(runtime, update_weights<T>, tiles, fit, updated, static_cast<T>(call.rate), static_cast<T>(call.weight_decay),
-           static_cast<T*>(call.losses) + step, call.steps);
+    launch(runtime, update_weights<T>, tiles, fit, updated, static_cast<T>(call.rate),
+           static_cast<T>(call.weight_decay), static_cast<T*>(call.losses) + step, call.steps);
     fit.weight = updated;
   }
 }

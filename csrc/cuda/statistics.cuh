@@ -40,7 +40,8 @@ FK_DEVICE void sweep(const Workspace<T>& space, Sum first, Entry entry) {
     }
   }
   for (Index column = band.way * kTile; column < band.n; column += Index{space.parts} * kTile) {
-    const Fragment<T> x = entries_of(space, band, 0, band.row, column), y = entries_of(space, band, 1, band.row, column);
+    const Fragment<T> x = entries_of(space, band, 0, band.row, column),
+                      y = entries_of(space, band, 1, band.row, column);
     for (int term = 0; term < terms; ++term) {
       const Radial<T> x_radial = space.terms_of(band)[term].radial[0], y_radial = space.terms_of(band)[term].radial[1];
       const TermRows<T> rows = space.rows(band, term);

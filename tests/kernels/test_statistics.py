@@ -96,7 +96,9 @@ def test_labels_stand_for_one_hot_rows(target, kernel):
     one_hot = (labels[:, None] == labels.unique()).double()
     for sigma in (None, 0.7):
         expected = torch.stack(fk.hsic_with_variance(x, one_hot, kernel=kernel, sigma=sigma, scale=2))
-        assert_close(torch.stack(fk.hsic_with_variance(x, labels, kernel=kernel, sigma=sigma, scale=2)), expected, 1e-10)
+        assert_close(
+            torch.stack(fk.hsic_with_variance(x, labels, kernel=kernel, sigma=sigma, scale=2)), expected, 1e-10
+        )
 
 
 @given(st.integers(0, 999), st.integers(4, 140), st.integers(1, 3), st.sampled_from([2, 5, 1000]), st.integers(0, 30))

@@ -49,7 +49,11 @@ def test_opcheck(inputs):
             with_gradients(FUNCTIONS[name], *inputs)
         fk.cka_matrix([x])
         fk.fit_projection(x, (y[:, 0] > 0).long(), steps=2)
-    assert {op.name().removeprefix("fastkernels::") for op, _ in calls} == {"dependence", "centred_kernel", "fit_projection"}
+    assert {op.name().removeprefix("fastkernels::") for op, _ in calls} == {
+        "dependence",
+        "centred_kernel",
+        "fit_projection",
+    }
     for op, args in calls:
         torch.library.opcheck(op, args)
 
@@ -83,7 +87,9 @@ def test_vmap_and_func_grad(function, inputs):
     def total(x, sigma):
         return function(x, y, sigma).sum()
 
-    expected = [torch.stack(each) for each in zip(*(with_gradients(total, x, sigma) for x in xs.unbind(1)), strict=True)]
+    expected = [
+        torch.stack(each) for each in zip(*(with_gradients(total, x, sigma) for x in xs.unbind(1)), strict=True)
+    ]
     per_item = torch.vmap(torch.func.grad(total, (0, 1)), (1, None))(xs, sigma)
     assert_close(torch.vmap(total, (1, None))(xs, sigma), expected[0], 1e-12)
     assert_close(per_item[0], expected[1], 1e-12)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from torch import Tensor, nn
@@ -53,7 +54,8 @@ def as_backbone(source: BackboneLike, transform: Transform | None = None, device
     else:
         backbone = Backbone(source, PillowTransform(transform) if transform else timm_transform(source))
     if transform:
-        backbone = Backbone(backbone.network, PillowTransform(transform), trained_on=backbone.trained_on)
+        history: dict[str, Any] = {"trained_on": backbone.trained_on, "origin": backbone.origin}
+        backbone = Backbone(backbone.network, PillowTransform(transform), **history)
     if device is not None and backbone.device != choose_device(device):
         backbone = copy.deepcopy(backbone).to(choose_device(device))
     return backbone

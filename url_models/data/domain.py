@@ -44,6 +44,10 @@ class Domain:
     def class_names(self, split: str) -> list[str]:
         return list(dict.fromkeys(self.classes[number].name for number in self.class_numbers(split)))
 
+    def training_classes(self) -> list[str]:
+        """The name of each training label."""
+        return [self.classes[number].name for number in self.class_numbers("train")]
+
     def evaluation_split(self) -> str:
         """The test split, or all classes where an undeclared test split would have under five."""
         return "test" if self.declared_splits or len(self.class_numbers("test")) >= 5 else "all"

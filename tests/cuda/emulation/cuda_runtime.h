@@ -48,7 +48,7 @@ namespace emulation {
 
 constexpr int kWarp = 32, kMostThreads = 1024, kStackBytes = 256 << 10;
 constexpr long kDevice = 1, kStream = 1234;  // what the tests pass
-constexpr int kDone = -1, kAtShuffle = -2;  // any other state is a barrier's line
+constexpr int kDone = -1, kAtShuffle = -2;   // any other state is a barrier's line
 
 struct Fiber {
   void* context[5];
@@ -124,7 +124,8 @@ inline cudaError_t run_block(unsigned threads) {
 
 inline cudaError_t check_target(cudaStream_t stream) {
   ++emulated_launches;
-  return reinterpret_cast<long>(stream) == kStream && emulated_device == kDevice ? cudaSuccess : "wrong stream or device";
+  return reinterpret_cast<long>(stream) == kStream && emulated_device == kDevice ? cudaSuccess
+                                                                                 : "wrong stream or device";
 }
 
 }  // namespace emulation

@@ -1,0 +1,1 @@
+"""Few-shot heads, and the adaptation of a backbone to one task."""

@@ -1,0 +1,110 @@
+"""A fitted head on the caller's own features and label values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from url_models.adaptation.methods import Method
+from url_models.adaptation.projection import Centroids
+from url_models.adaptation.task import Scorer, Task
+from url_models.adaptation.teachers import combined
+from url_models.errors import UserError
+
+Features = Tensor | np.ndarray | Sequence[Tensor]  # (n, d), or one such matrix for each teacher
+
+
+@dataclass
+class Head:
+    """Column c of `logits` belongs to `classes[c]`. `scorer` holds what the method learned."""
+
+    scorer: Scorer = field(repr=False)
+    classes: Tensor | np.ndarray
+    widths: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    teachers: str = "concat"
+
+    def logits(self, query: Features) -> Tensor:
+        parts = [part.to(self.device, self.dtype) for part in feature_matrices(query)]
+        if (widths := tuple(part.shape[1] for part in parts)) != self.widths:
+            raise UserError(f"The head was fitted on features of width {self.widths}, but the query has {widths}.")
+        with torch.autocast(self.device.type, enabled=False):
+            return self.scorer(combined(parts, self.teachers))
+
+    def predict_proba(self, query: Features) -> Tensor:
+        return self.logits(query).softmax(1)
+
+    def predict(self, query: Features) -> Any:
+        """The caller's label values: a tensor if they were one, and otherwise an array."""
+        best = self.logits(query).argmax(1)
+        return self.classes[best] if isinstance(self.classes, Tensor) else self.classes[best.numpy(force=True)]
+
+    @property
+    def weight(self) -> Tensor:
+        """W, for ncc, pa, mokd and ssl-hsic."""
+        if not isinstance(self.scorer, Centroids):
+            raise AttributeError("Only ncc, pa, mokd and ssl-hsic heads have a weight.")
+        weight, means = self.scorer.weight, self.scorer.means
+        return torch.eye(means.shape[1]).to(means) if weight is None else weight
+
+
+def feature_matrices(features: Features) -> list[Tensor]:
+    several = isinstance(features, list | tuple) and features and getattr(features[0], "ndim", 0) == 2
+    parts = [_as_tensor(part) for part in (features if several else [features])]
+    if any(part.ndim != 2 or len(part) != len(parts[0]) or not part.shape[1] for part in parts):
+        raise UserError(f"Features are (n, d), but got {', '.join(str(tuple(part.shape)) for part in parts)}.")
+    return [part if part.dtype == torch.float64 else part.float() for part in parts]
+
+
+def _as_tensor(values: Any) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, Tensor]:
+    """The distinct label values in order, and each row's place among them."""
+    labels = labels.to(device) if isinstance(labels, Tensor) else np.asarray(labels)
+    if tuple(labels.shape) != (rows,):
+        raise UserError(
+            f"Give one label for each of the {rows} examples, but the labels have shape {tuple(labels.shape)}."
+        )
+    classes, numbers = (torch.unique if isinstance(labels, Tensor) else np.unique)(labels, return_inverse=True)
+    if len(classes) < 2:
+        raise UserError(f"A classifier needs examples of at least 2 classes, but got {len(classes)}.")
+    return classes, torch.as_tensor(numbers, device=device)
+
+
+def require_finite(features: Tensor, owner: str) -> None:
+    if not features.isfinite().all():
+        rows = (~features.isfinite().all(1)).sum()
+        raise UserError(
+            f"{owner} hold NaN or infinity in {rows} of {len(features)} rows. Check the backbone's weights."
+        )
+
+
+def fit_head(features: Features, labels: Any, method: str = "auto", **options: Any) -> Head:
+    """Fit a method on a support set. `labels` may be any integers or strings."""
+    chosen = Method.parse(method, **options)
+    parts = [part.detach() for part in feature_matrices(features)]
+    widths = tuple(part.shape[1] for part in parts)
+    if chosen.teachers == "best":
+        raise UserError("teachers=best compares query accuracies, so only evaluate has it.")
+    require_combinable(chosen, widths)
+    x = combined(parts, chosen.teachers)
+    classes, numbers = numbered_labels(labels, len(x), x.device)
+    require_finite(x, "The features")
+    with torch.autocast(x.device.type, enabled=False):
+        scorer = chosen.fit([Task(x, numbers, len(classes), widths)])[0]
+    return Head(scorer, classes, widths, x.dtype, x.device, chosen.teachers)
+
+
+def require_combinable(method: Method, widths: Sequence[int]) -> None:
+    if method.name == "sur" and (len(widths) < 2 or method.teachers != "concat"):
+        raise UserError("sur selects among teachers side by side. Give several backbones, and no teachers option.")
+    if method.tunes_backbone and len(widths) > 1:
+        raise UserError(f"{method.name} adapts one backbone, but {len(widths)} were given.")
+    if method.teachers == "sum" and len(set(widths)) > 1:
+        raise UserError(f"teachers=sum needs features of one width, but they have {tuple(widths)}. Use concat.")

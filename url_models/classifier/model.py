@@ -1,0 +1,156 @@
+"""FewShotClassifier."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from url_models.adaptation.head import numbered_labels, require_combinable, require_finite
+from url_models.adaptation.methods import Method
+from url_models.adaptation.task import Scorer, Task
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.classifier import storage
+from url_models.classifier.estimate import AccuracyEstimate, cross_validate
+from url_models.data.folders import class_folders, scan
+from url_models.data.images import ImageLike, read_image, readable_only
+from url_models.data.preprocessing import batched
+from url_models.devices import DeviceLike
+from url_models.errors import UserError, require_at_least, some_of
+from url_models.files import PathLike
+from url_models.progress import progress
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+ImagesLike = ImageLike | Iterable[ImageLike]
+
+
+class FewShotClassifier:
+    """A backbone's features and a few-shot head.
+
+    `backbone` is anything that `load_backbone` takes, or the caller's own module, whose input `transform` makes from
+    a Pillow image. After `fit`, `classes_` names the columns of `predict_proba`, and `estimate_` is a cross-validated
+    accuracy, or None where the support set is too small or the method adapts the backbone.
+    """
+
+    classes_: np.ndarray
+    estimate_: AccuracyEstimate | None
+
+    def __init__(
+        self,
+        backbone: BackboneLike = DEFAULT_BACKBONE,
+        method: str = "auto",
+        transform: Transform | None = None,
+        *,
+        device: DeviceLike = None,
+        batch_size: int = 32,
+        **options: Any,
+    ) -> None:
+        require_at_least(1, batch_size=batch_size)
+        self.method, self.batch_size = Method.parse(method, **options), batch_size
+        require_combinable(self.method, [0])
+        self.backbone = as_backbone(backbone, transform, device)
+        self._fitted: tuple[Backbone, Scorer] | None = None
+
+    def fit(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> "FewShotClassifier":
+        """From a folder with one folder per class, or from images and their labels."""
+        if labels is None:
+            if not isinstance(images, str | os.PathLike):
+                raise UserError("Give a folder with one folder per class, or images together with their labels.")
+            images, labels = read_support_folder(images, skip_unreadable)
+        listed = list(each_image(images))
+        values = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
+        classes, numbers = numbered_labels(values, len(listed), self.backbone.device)
+        if self.method.tunes_backbone:
+            batch = self.backbone.preprocess(map(read_image, listed)).to(self.backbone.device)
+            self._fitted, self.estimate_ = self.method.tune(self.backbone, batch, numbers, len(classes)), None
+        else:
+            groups = progress(list(batched(listed, self.batch_size)), "embedding")
+            task = Task(torch.cat([_embed(self.backbone, group) for group in groups]), numbers, len(classes))
+            self._fitted, self.estimate_ = (
+                (self.backbone, self.method.fit([task])[0]),
+                cross_validate(self.method, task),
+            )
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, images: ImagesLike) -> np.ndarray:
+        """(images, classes). A folder stands for the images below it, in the order of their names."""
+        rows = list(self.stream_proba(images))
+        return np.concatenate([np.empty((0, len(self.classes_))), *rows])
+
+    def predict(self, images: ImagesLike) -> np.ndarray:
+        best = [rows.argmax(1) for rows in self.stream_proba(images)]
+        return self.classes_[np.concatenate([np.empty(0, int), *best])]
+
+    def stream_proba(self, images: ImagesLike) -> Iterator[np.ndarray]:
+        """`predict_proba` a batch at a time. Each image is shrunk to the backbone's size before the next is read."""
+        backbone, scorer = self._parts()
+        remaining = each_image(images)
+        for first in remaining:
+            features = _embed(backbone, chain([first], islice(remaining, self.batch_size - 1)))
+            yield scorer(features).double().softmax(1).numpy(force=True)
+
+    def save(self, path: PathLike) -> None:
+        tuned, scorer = self._parts()
+        storage.write(path, storage.Stored(self.backbone, tuned, self.method, scorer, self.classes_, self.estimate_))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        backbone: BackboneLike | None = None,
+        transform: Transform | None = None,
+        *,
+        device: DeviceLike = None,
+    ) -> "FewShotClassifier":
+        """The caller's own `backbone` and `transform` are not stored. They are given again, and checked."""
+        stored = storage.read(Path(path), backbone, transform, device)
+        model = cls(stored.backbone)
+        model.method, model._fitted = stored.method, (stored.tuned, stored.scorer)
+        model.classes_, model.estimate_ = stored.classes, stored.estimate
+        return model
+
+    def _parts(self) -> tuple[Backbone, Scorer]:
+        if self._fitted is None:
+            raise UserError("The classifier is not fitted yet. Call fit first.")
+        return self._fitted
+
+
+def _embed(backbone: Backbone, images: Iterable[ImageLike]) -> Tensor:
+    features = backbone.embed(map(read_image, images))
+    require_finite(features, "The images' features")
+    return features
+
+
+def each_image(images: ImagesLike) -> Iterator[Any]:
+    """One image, or those in a folder or a collection. An array of three dimensions is one image if it has channels."""
+    if isinstance(images, str | os.PathLike):
+        yield from scan(Path(images)).all_images() if Path(images).is_dir() else [images]
+    elif isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3):
+        single = images.ndim == 2 or images.shape[0 if isinstance(images, Tensor) else 2] in (1, 3, 4)
+        yield from [images] if single else images
+    elif isinstance(images, Image.Image) or not isinstance(images, Iterable):
+        yield images
+    else:
+        for each in images:
+            yield from each_image(each) if isinstance(each, str | os.PathLike) else [each]
+
+
+def read_support_folder(path: PathLike, skip_unreadable: bool = False) -> tuple[list[Path], list[str]]:
+    """Each top-level folder is a class, whatever is nested in it."""
+    folders = class_folders(scan(Path(path).expanduser()))
+    if len(folders) < 2:
+        raise UserError(f"{path} has only the class folder {folders[0].name!r}, and a classifier needs at least 2.")
+    pairs = [(image, folder.name) for folder in folders for image in folder.all_images()]
+    if skip_unreadable:
+        readable = readable_only([image for image, _ in pairs])
+        pairs = [pair for pair in pairs if pair[0] in readable]
+        if lost := {folder.name for folder in folders} - {label for _, label in pairs}:
+            raise UserError(f"No image of {some_of(sorted(lost))} is readable. Add one, or remove the folder.")
+    return [image for image, _ in pairs], [label for _, label in pairs]

@@ -1,0 +1,51 @@
+"""`fit` and `predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import url_models as um
+from url_models.classifier.model import DEFAULT_BACKBONE, read_support_folder
+from url_models.cli.shared import BACKBONE_HELP, Device, SkipUnreadable
+from url_models.files import prepare_output
+from url_models.progress import note
+
+
+def fit(
+    support: Annotated[Path, Argument(help="A folder with one folder of examples for each class.")],
+    out: Annotated[Path, Option(help="The classifier's file.")],
+    backbone: Annotated[str, Option(help=BACKBONE_HELP)] = DEFAULT_BACKBONE,
+    method: Annotated[str, Option(help="A head, tsa or finetune, with any options, as in mokd:gamma=1.")] = "auto",
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Fit a classifier on a few labelled images."""
+    images, labels = read_support_folder(support, skip_unreadable)
+    if out.resolve() == Path(backbone).resolve():
+        raise um.UserError(f"{out} is the backbone, which the classifier would replace. Give another --out.")
+    model = um.FewShotClassifier(backbone, method, device=device)
+    prepare_output(out)
+    model.fit(images, labels).save(out)
+    print(f"Fitted {len(model.classes_)} classes on {len(images)} images, and saved {out}")
+    if found := model.estimate_:
+        interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
+        print(f"Estimated accuracy: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} images)")
+    elif model.method.tunes_backbone:
+        print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
+    else:
+        print("No accuracy estimate: that takes at least 6 images in classes with 2 or more.")
+
+
+def predict(
+    model: Annotated[Path, Argument(help="A file from fit.")],
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    out: Annotated[Path, Option(help="A CSV of path, label and confidence.")] = Path("predictions.csv"),
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Classify images."""
+    classifier = um.FewShotClassifier.load(model, device=device)
+    if out.resolve() == model.resolve():
+        raise um.UserError(f"{out} is the classifier, which the predictions would replace. Give another --out.")
+    note(f"Wrote {um.write_predictions(classifier, images, out, skip_unreadable=skip_unreadable)} predictions to {out}")

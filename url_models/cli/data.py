@@ -1,0 +1,26 @@
+"""`prepare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import url_models as um
+from url_models.cli.shared import SkipUnreadable
+
+
+def prepare(
+    source: Annotated[str, Argument(help="An image folder, Meta-Dataset records, or torchvision:NAME.")],
+    out: Annotated[Path, Option(help="The store's folder. A whole records folder gives one store each inside it.")],
+    split: Annotated[str, Option(help="train, val, test or all.")] = "all",
+    max_per_class: Annotated[int | None, Option(help="Keep at most this many images of a class, at random.")] = None,
+    image_size: Annotated[int, Option(help="Larger images shrink to this square.")] = 84,
+    resize: Annotated[str, Option(help="paper (as Meta-Dataset) or antialias.")] = "paper",
+    invert: Annotated[bool, Option("--invert", help="Swap black and white, as Meta-Dataset's Omniglot has.")] = False,
+    download_to: Annotated[Path, Option(help="Where torchvision keeps its files.")] = Path("~/.cache/url-models"),
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Decode images once into a store. Run it again to carry on after an interruption."""
+    for path in um.prepare(**locals()):
+        domain = um.load_domain(path)
+        print(f"{path}: {domain.name}, {len(domain.classes)} classes, {domain.starts[-1]} images")

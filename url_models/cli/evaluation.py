@@ -1,0 +1,65 @@
+"""`evaluate`, `retrieve` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import url_models as um
+from url_models.adaptation.methods import METHODS
+from url_models.cli import shared
+from url_models.evaluation.tables import Table
+from url_models.progress import is_first_process, note
+
+_METHODS_HELP = f"Comma-separated, each with any options, as in mokd:gamma=1. From {', '.join(METHODS)}."
+
+
+def evaluate(
+    backbone: Annotated[list[str], Option(help=f"{shared.BACKBONE_HELP} Repeat it for several teachers.")],
+    data: shared.Data,
+    methods: Annotated[list[str] | None, Option(help=_METHODS_HELP, show_default="ncc,pa,mokd")] = None,
+    out: Annotated[Path, Option(help="Where the results go.")] = Path("results.json"),
+    episodes: Annotated[int, Option(help="For each domain and seed.")] = 600,
+    protocol: Annotated[str, Option(help="standard, 5shot or 1shot.")] = "standard",
+    split: shared.Split = None,
+    seed: Annotated[list[int] | None, Option(help="Repeat it to average several.", show_default="0")] = None,
+    ways: shared.Ways = None,
+    shots: shared.Shots = None,
+    queries: shared.Queries = None,
+    preset: shared.Preset = None,
+    config: shared.Config = None,
+    curves: Annotated[bool, Option("--curves", help="Record the accuracy after each step.")] = False,
+    batch_size: Annotated[int, Option(help="Images embedded at once.")] = 64,
+    device: shared.Device = None,
+    skip_unreadable: shared.SkipUnreadable = False,
+) -> None:
+    """Few-shot accuracy of each method, on the same episodes."""
+    methods, seed = methods or ["ncc,pa,mokd"], seed or [0]
+    results = um.evaluate(**locals())
+    if is_first_process():
+        print(um.format_results(results))
+
+
+def retrieve(
+    backbone: Annotated[str, Option(help=shared.BACKBONE_HELP)],
+    data: shared.Data,
+    ks: Annotated[list[int] | None, Option("--k", help="Repeatable.", show_default="1, 2, 4 and 8")] = None,
+    split: shared.Split = None,
+    out: Annotated[Path | None, Option(help="A JSON file for the recalls.")] = None,
+    picture: Annotated[Path | None, Option(help="A PNG file for a few queries and their neighbours.")] = None,
+    device: shared.Device = None,
+    skip_unreadable: shared.SkipUnreadable = False,
+) -> None:
+    """Recall@k over a whole split."""
+    ks = sorted(set(ks or [1, 2, 4, 8]))
+    found = um.retrieve(**locals())["domains"]
+    rows = [[name, *(f"{recall:.1f}" for recall in each["recall"].values())] for name, each in found.items()]
+    print(Table("Recall in percent", ["Domain", *(f"Recall@{k}" for k in ks)], rows, []).markdown())
+
+
+def report(
+    results: Annotated[list[Path], Argument(help="One or more files from evaluate.")],
+    out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Tables, ranks and plots on one self-contained page."""
+    note(f"Wrote {um.report(results, out)}")

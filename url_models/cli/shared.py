@@ -1,0 +1,17 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Data = Annotated[list[str], Option(help="An image folder, a store or a folder of stores, or NAME=PATH. Repeatable.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="the best present")]
+SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Count and pass over images that can't be read.")]
+Preset = Annotated[str | None, Option(help="`paper` gives the papers' settings, by Meta-Dataset's domain names.")]
+Config = Annotated[Path | None, Option(help="A TOML file of settings, for all domains or for each.")]
+Split = Annotated[str | None, Option(help="train, val, test or all.", show_default="test")]
+Ways = Annotated[int | None, Option(help="Fix the classes in an episode.")]
+Shots = Annotated[int | None, Option(help="Fix the support images per class.")]
+Queries = Annotated[int | None, Option(help="Fix the query images per class.")]
+BACKBONE_HELP = "A checkpoint or run folder, timm/NAME, or a Hugging Face vision model."

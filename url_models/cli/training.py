@@ -1,0 +1,83 @@
+"""`train` and `distill`. A setting left out comes from --config, --preset or the defaults, in that order."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import url_models as um
+from url_models.cli.shared import Config, Data, Device, Preset, Queries, Shots, SkipUnreadable, Ways
+from url_models.progress import note
+from url_models.training.settings import DomainSettings, Settings
+
+
+def _setting(text: str, default: object) -> Any:
+    return Option(help=text, show_default=str(default))
+
+
+Out = Annotated[Path, Option(help="The run's folder, for best.pt and last.pt. The same command resumes it.")]
+Network = Annotated[str | None, _setting("resnet18, conv4 or timm/NAME.", "resnet18, or the first teacher's")]
+ImageSize = Annotated[int | None, _setting("The input's side.", f"{Settings.image_size}, or the first teacher's")]
+Steps = Annotated[int | None, _setting("Steps of SGD.", Settings.steps)]
+BatchSize = Annotated[int | None, _setting("Images per domain, over all processes.", DomainSettings.batch_size)]
+Rate = Annotated[float | None, _setting("The learning rate.", Settings.lr)]
+Restart = Annotated[int | None, _setting("Steps between the cosine schedule's restarts.", "no restart")]
+Classifier = Annotated[str | None, _setting("linear or cosine.", Settings.classifier)]
+Seed = Annotated[int | None, _setting("Decides the first weights, batches and augmentation.", Settings.seed)]
+Augment = Annotated[bool | None, _setting("Shift and recolour the training images.", "augment")]
+Amp = Annotated[bool | None, _setting("Mixed precision, in bfloat16.", "no-amp")]
+CheckpointEvery = Annotated[int, Option(help="Steps between writes of last.pt.")]
+
+
+def train(
+    data: Data,
+    out: Out,
+    backbone: Network = None,
+    image_size: ImageSize = None,
+    steps: Steps = None,
+    batch_size: BatchSize = None,
+    lr: Rate = None,
+    restart: Restart = None,
+    classifier: Classifier = None,
+    objective: Annotated[str | None, _setting("classification, or protonet on episodes.", Settings.objective)] = None,
+    ways: Ways = None,
+    shots: Shots = None,
+    queries: Queries = None,
+    augment: Augment = None,
+    amp: Amp = None,
+    seed: Seed = None,
+    preset: Preset = None,
+    config: Config = None,
+    checkpoint_every: CheckpointEvery = 500,
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Train a teacher on one domain (SDL), or one backbone on several (MDL)."""
+    um.train(**locals())
+    note(f"The best checkpoint is {out / 'best.pt'}")
+
+
+def distill(
+    data: Data,
+    teachers: Annotated[list[str], Option(help="A teacher's checkpoint for each --data, in the same order.")],
+    out: Out,
+    loss: Annotated[str | None, _setting("cka+kl, cka, kl, l2, cosine, l2+kl or cosine+kl.", Settings.loss)] = None,
+    backbone: Network = None,
+    image_size: ImageSize = None,
+    steps: Steps = None,
+    batch_size: BatchSize = None,
+    lr: Rate = None,
+    restart: Restart = None,
+    classifier: Classifier = None,
+    augment: Augment = None,
+    amp: Amp = None,
+    seed: Seed = None,
+    preset: Preset = None,
+    config: Config = None,
+    checkpoint_every: CheckpointEvery = 500,
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Distil one teacher per domain into one backbone (URL)."""
+    um.distill(**locals())
+    note(f"The best checkpoint is {out / 'best.pt'}")

@@ -1,0 +1,1 @@
+"""Few-shot evaluation, retrieval, and their tables and reports."""

@@ -1,0 +1,131 @@
+"""Recall@k over a whole split: how often an image has one of its own class among its k nearest by cosine."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from url_models.adaptation.head import require_finite
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.data.domain import Domain, ImageRanges
+from url_models.data.loading import DomainLike, load_domains
+from url_models.data.preprocessing import Preprocessing
+from url_models.devices import DeviceLike
+from url_models.errors import UserError, require_at_least
+from url_models.files import PathLike, picture_format, prepare_output, write_figure, write_json
+from url_models.progress import note, progress
+
+FORMAT = 1
+BLOCK = 4096  # images whose features are in memory at once, on each side of the product
+_PICTURE_ROWS, _PICTURE_NEIGHBOURS = 4, 8
+Example = tuple[
+    Domain, np.ndarray, np.ndarray
+]  # a query then its neighbours: image numbers, and which are of its class
+
+
+def retrieve(
+    backbone: BackboneLike,
+    data: DomainLike | Iterable[DomainLike],
+    *,
+    ks: Sequence[int] = (1, 2, 4, 8),
+    split: str | None = None,
+    transform: Transform | None = None,
+    device: DeviceLike = None,
+    skip_unreadable: bool = False,
+    out: PathLike | None = None,
+    picture: PathLike | None = None,
+) -> dict[str, Any]:
+    """Recall in percent, by domain and k. An image is never its own neighbour."""
+    require_at_least(1, k=min(ks, default=0))
+    if picture is not None:
+        picture_format(picture)
+    domains = load_domains(data, skip_unreadable=skip_unreadable)
+    splits = [split or domain.evaluation_split() for domain in domains]
+    ranges = [ImageRanges(domain, domain.class_numbers(part)) for domain, part in zip(domains, splits, strict=True)]
+    for domain, part, images in zip(domains, splits, ranges, strict=True):
+        if len(images) < 2:
+            raise UserError(f"{domain.name} has {len(images)} images in its {part} split. Choose another --split.")
+    network = as_backbone(backbone, transform, device)
+    for path in filter(None, (out, picture)):
+        prepare_output(path)
+    results: dict[str, Any] = {"format": FORMAT, "kind": "retrieval", "domains": {}}
+    examples: list[Example] = []
+    for domain, part, images in zip(domains, splits, ranges, strict=True):
+        note(f"{domain.name}: {len(images)} images in {'all its classes' if part == 'all' else f'the {part} split'}")
+        recall, shown = _search(network, domain, images, sorted(set(ks)))
+        results["domains"][domain.name] = {"split": part, "images": len(images), "recall": recall}
+        examples += shown
+    if out is not None:
+        write_json(out, results)
+    if picture is not None:
+        write_figure(picture, _draw(examples))
+    return results
+
+
+def _search(backbone: Backbone, domain: Domain, images: ImageRanges, ks: list[int]) -> tuple[Any, list[Example]]:
+    shown = np.unique(np.linspace(0, len(images) - 1, _PICTURE_ROWS + 2)[1:-1].astype(int))
+    names = np.unique([each.name for each in domain.classes], return_inverse=True)[
+        1
+    ]  # a name in two splits is one class
+    hits, examples = np.zeros(len(ks)), []
+    for positions in _neighbours(backbone, domain, images, min(len(images) - 1, max(*ks, _PICTURE_NEIGHBOURS))):
+        numbers = images.locate(positions)[0]
+        labels = names[domain.starts.searchsorted(numbers, "right") - 1]
+        same = labels == labels[:, :1]
+        hits += [same[:, 1 : k + 1].any(1).sum() for k in ks]
+        examples += [(domain, numbers[row], same[row]) for row in np.flatnonzero(np.isin(positions[:, 0], shown))]
+    return {str(k): 100 * float(count) / len(images) for k, count in zip(ks, hits, strict=True)}, examples
+
+
+def _neighbours(backbone: Backbone, domain: Domain, images: ImageRanges, count: int) -> Iterator[np.ndarray]:
+    """Blocks of rows: an image's position, then its nearest images' positions. Features wait in a temporary folder."""
+    starts = range(0, len(images), BLOCK)
+    with tempfile.TemporaryDirectory() as folder:
+        for start in starts:
+            features = backbone.embed_domain(
+                domain, images.locate(np.arange(start, min(start + BLOCK, len(images))))[0]
+            )
+            require_finite(features, f"The features of {domain.name}")
+            np.save(Path(folder, f"{start}.npy"), functional.normalize(features).numpy(force=True))
+
+        def block(start: int) -> Tensor:
+            return torch.from_numpy(np.load(Path(folder, f"{start}.npy"))).to(backbone.device)
+
+        for start in progress(starts, f"searching {domain.name}"):
+            queries = block(start)
+            best, where = queries[:, :0], queries[:, :0].long()
+            for other in starts:
+                similarity = queries @ block(other).T
+                if other == start:
+                    similarity.fill_diagonal_(-torch.inf)
+                values, places = similarity.topk(min(count, similarity.shape[1]))
+                best, order = torch.cat([best, values], 1).sort(dim=1, descending=True, stable=True)
+                best, where = best[:, :count], torch.cat([where, other + places], 1).gather(1, order[:, :count])
+            yield np.column_stack([start + np.arange(len(queries)), where.numpy(force=True)])
+
+
+def _draw(examples: list[Example]) -> Any:
+    from matplotlib.figure import Figure
+
+    across = 1 + _PICTURE_NEIGHBOURS
+    figure = Figure(figsize=(across + 0.4, len(examples) + 0.6), layout="constrained")
+    figure.suptitle(
+        "A query, then its nearest images: solid blue for its own class, dashed red for another", fontsize=10
+    )
+    for row, (domain, numbers, same) in enumerate(examples):
+        tiles = Preprocessing(96, "antialias").resized(domain.read(numbers[:across])).round().byte().permute(0, 2, 3, 1)
+        for column, tile in enumerate(tiles):
+            axes = figure.add_subplot(len(examples), across, row * across + column + 1, xticks=[], yticks=[])
+            axes.imshow(tile.numpy())
+            if column:
+                colour, line = ("tab:blue", "-") if same[column] else ("tab:red", "--")
+                axes.spines[:].set(color=colour, linestyle=line, linewidth=3)
+            else:
+                axes.set_ylabel(domain.name, fontsize=8, parse_math=False)
+    return figure

@@ -1,0 +1,79 @@
+"""Means over domains, average ranks and paired differences."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from url_models.evaluation.results import Results, interval
+
+Entry = Mapping[str, Any]
+
+
+def columns(results: Results) -> list[str]:
+    return list(dict.fromkeys(method for methods in results["domains"].values() for method in methods))
+
+
+def task_of(results: Results, domain: str, method: str) -> Entry:
+    task: Entry = results["domains"][domain][method].get("task") or results.get("tasks", {}).get(domain, {})
+    return task
+
+
+def mean_of(entries: Sequence[Entry]) -> dict[str, float]:
+    """Domains' episodes are independent, so their intervals add in quadrature."""
+    mean = sum(entry["mean"] for entry in entries) / len(entries)
+    return {"mean": mean, "ci95": math.hypot(*(entry["ci95"] for entry in entries)) / len(entries)}
+
+
+def ranks(entries: Mapping[str, Entry]) -> dict[str, float]:
+    """As Meta-Dataset: the best left, and all that don't differ from it at 95%, share their mean rank."""
+    left, found = dict(entries), dict[str, float]()
+    while left:
+        best = max(left.values(), key=lambda entry: entry["mean"])
+        tied = [
+            name for name, each in left.items() if best["mean"] - each["mean"] <= math.hypot(best["ci95"], each["ci95"])
+        ]
+        found |= dict.fromkeys(tied, len(found) + (len(tied) + 1) / 2)
+        left = {name: entry for name, entry in left.items() if name not in found}
+    return found
+
+
+def paired_difference(results: Results, method: str, baseline: str) -> dict[str, Any] | None:
+    """`method` minus `baseline`, on each domain where both ran the same episodes, and the mean over those."""
+    found = {}
+    for domain, entries in results["domains"].items():
+        if method in entries and baseline in entries:
+            ours, theirs = entries[method]["episodes"], entries[baseline]["episodes"]
+            prints = {task_of(results, domain, name).get("fingerprint") for name in (method, baseline)}
+            if len(prints) == 1 and len(ours) == len(theirs) > 0:
+                found[domain] = interval(np.subtract(ours, theirs))
+    if not found:
+        return None
+    return {"method": method, "baseline": baseline, "domains": found, **mean_of(list(found.values()))}
+
+
+def summarise(results: Results) -> dict[str, Any]:
+    """Means and ranks cover the domains that every column has. Seen and unseen need the columns to agree."""
+    names = columns(results)
+    shared = {domain: entries for domain, entries in results["domains"].items() if len(entries) == len(names)}
+    seen = {domain: {task_of(results, domain, name).get("seen") for name in names} for domain in shared}
+    groups = {
+        "seen": [domain for domain in shared if seen[domain] == {True}],
+        "unseen": [domain for domain in shared if seen[domain] == {False}],
+        "all": list(shared),
+    }
+    if len(groups["seen"]) + len(groups["unseen"]) < len(shared):
+        groups = {"all": groups["all"]}
+    by_domain = [ranks(entries) for entries in shared.values()]
+    differences = (paired_difference(results, later, earlier) for earlier, later in combinations(names, 2))
+    return {
+        "means": {
+            group: {name: mean_of([shared[domain][name] for domain in members]) for name in names}
+            for group, members in groups.items()
+            if members
+        },
+        "ranks": {name: float(np.mean([each[name] for each in by_domain])) for name in names if by_domain},
+        "differences": [each for each in differences if each],
+    }

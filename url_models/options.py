@@ -1,0 +1,64 @@
+"""Named options, from Python, a method's text or a TOML file, checked against type annotations."""
+
+import numbers
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from url_models.errors import UserError, require_at_least, require_choice
+from url_models.files import PathLike
+
+ConfigLike = PathLike | Mapping[str, Any] | None
+_DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def checked(options: Any, annotations: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """The options as their annotated types. No number may be negative."""
+    for name in as_table(options, owner):
+        require_choice(f"{owner} option", name, annotations)
+    return {name: _converted(f"{owner} option {name}", value, annotations[name]) for name, value in options.items()}
+
+
+def as_table(value: Any, owner: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UserError(f"{owner} must be a table of settings, but is {value!r}.")
+    return dict(value)
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    if get_origin(kind) in (Union, UnionType):
+        if value is None:
+            return None
+        kind = next(each for each in get_args(kind) if each is not NoneType)
+    if get_origin(kind) is Literal:
+        require_choice(name, value, get_args(kind))
+        return value
+    if isinstance(value, str) and kind is not str:
+        with suppress(KeyError, ValueError):
+            value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
+    wanted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, wanted) or isinstance(value, bool) != (kind is bool):
+        raise UserError(f"The {name} must be {_DESCRIPTIONS[kind]}, but is {value!r}.")
+    if kind in (int, float):
+        require_at_least(0, **{f"The {name}": kind(value)})
+    return kind(value)
+
+
+def read_config(config: ConfigLike, domains: list[str]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """A TOML file's, or a dict's, top-level settings and those of each [domains.NAME] table."""
+    if config is None or isinstance(config, Mapping):
+        content = dict(config or {})
+    else:
+        try:
+            content = tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise UserError(f"{config} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+        except tomllib.TOMLDecodeError as error:
+            raise UserError(f"{config} is not valid TOML: {error}.") from error
+    tables = as_table(content.pop("domains", {}), "domains")
+    for name in tables:
+        require_choice("domain in the config", name, domains)
+    return content, {name: as_table(tables.get(name, {}), f"domains.{name}") for name in domains}

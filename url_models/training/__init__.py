@@ -1,0 +1,1 @@
+"""Training teachers and multi-domain backbones, and URL distillation."""
