@@ -1,0 +1,162 @@
+"""What we are timed against: well-written PyTorch, and the papers' formulas taken literally."""
+
+import torch
+from torch.nn import functional
+
+import fastkernels as fk
+
+
+def squared_distances(x):
+    norms = x.square().sum(1)
+    return torch.addmm(norms[:, None] + norms, x, x.T, alpha=-2)
+
+
+_TRIANGLES = {}
+
+
+def upper_triangle(n, device):
+    if (n, device) not in _TRIANGLES:
+        rows, columns = torch.triu_indices(n, n, 1, device=device)
+        _TRIANGLES[n, device] = rows * n + columns
+    return _TRIANGLES[n, device]
+
+
+def median(distances):
+    return distances.detach().flatten()[upper_triangle(len(distances), distances.device)].median()
+
+
+def rbf(x, scale=1.0):
+    distances = squared_distances(x)
+    return (distances * (-0.5 / (scale * median(distances)))).exp()
+
+
+def centred(kernel):
+    means = kernel.mean(1)
+    return kernel - means - (means - means.mean())[:, None]
+
+
+def cka(x, y):
+    k, l = centred(rbf(x)).flatten(), centred(rbf(y)).flatten()
+    return k @ l / ((k @ k) * (l @ l)).sqrt()
+
+
+def batched_cka(x, y):
+    def kernels(x):
+        norms = x.square().sum(2)
+        distances = torch.baddbmm(norms[:, None] + norms[..., None], x, x.mT, alpha=-2)
+        medians = distances.detach().flatten(1)[:, upper_triangle(x.shape[1], x.device)].median(1).values
+        return torch.vmap(centred)((distances * (-0.5 / medians[:, None, None])).exp()).flatten(1)
+
+    return functional.cosine_similarity(kernels(x), kernels(y))
+
+
+def linear_cka(x, y):
+    x, y = x - x.mean(0), y - y.mean(0)
+    return (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm())
+
+
+def hollow(kernel):
+    return kernel - torch.diag(kernel.diagonal())
+
+
+def hsic_from_sums(entries, a, b):
+    n = len(a)
+    return (entries + a.sum() * b.sum() / ((n - 1) * (n - 2)) - 2 * (a @ b) / (n - 2)) / (n * (n - 3))
+
+
+def label_kernel(same, scale):
+    return hollow(same + (1 - same) * torch.as_tensor(-0.5 / scale).exp())
+
+
+def power(k, l):
+    n, a, b, p = len(k), k.sum(1), l.sum(1), (k * l).sum(1)
+    value = hsic_from_sums(p.sum(), a, b)
+    h = (n - 2) ** 2 * p + (n - 2) * (p.sum() - k @ b - l @ a) - n * a * b + b.sum() * a + a.sum() * b - a @ b
+    g = h / (2 * (n - 1) * (n - 2) * (n - 3))
+    return value / (16 / n * (g - value).square().mean() + 1e-5).sqrt()
+
+
+def search(z, labels):
+    distances, same = squared_distances(z), (labels[:, None] == labels).to(z.dtype)
+    distances = distances * (-0.5 / median(distances))
+    # The clamp keeps the narrowest kernels out of the denormals, which would slow this several times over.
+    kernels = ((distances / scale).clamp_min_(-40).exp_().fill_diagonal_(0) for scale in fk.DEFAULT_SCALES)
+    return torch.stack(
+        [power(k, label_kernel(same, scale)) for k, scale in zip(kernels, fk.DEFAULT_SCALES, strict=True)]
+    )
+
+
+def mokd_loss(weight, x, l, l_sums, scale):
+    k = hollow(rbf(functional.normalize(x @ weight.T), scale))
+    a, flat = k.sum(1), k.flatten()
+    return len(x) * (3 * hsic_from_sums(flat @ flat, a, a) - hsic_from_sums(flat @ l.flatten(), a, l_sums))
+
+
+def pa_loss(weight, x, labels, averaging):
+    z = x @ weight.T
+    return functional.cross_entropy(10 * functional.normalize(z) @ functional.normalize(averaging @ z).T, labels)
+
+
+def descend(loss, x, lr, *arguments):
+    weight = torch.eye(x.shape[1], dtype=x.dtype, device=x.device, requires_grad=True)
+    optimiser = torch.optim.Adadelta([weight], lr)
+    for _ in range(40):
+        optimiser.zero_grad()
+        loss(weight, x, *arguments).backward()
+        optimiser.step()
+    return weight.detach()
+
+
+def best_scale(powers):
+    return powers.new_tensor(fk.DEFAULT_SCALES)[powers.argmax()]
+
+
+def mokd(x, labels, loss=mokd_loss, powers=search):
+    scale = best_scale(powers(functional.normalize(x), labels))
+    l = label_kernel((labels[:, None] == labels).to(x.dtype), scale)
+    return descend(loss, x, 0.25, l, l.sum(1), scale)
+
+
+def averaging_matrix(labels, like):
+    return functional.normalize(functional.one_hot(labels).T.to(like), p=1)
+
+
+def pa(x, labels, loss=pa_loss):
+    return descend(loss, x, 1.0, labels, averaging_matrix(labels, x))
+
+
+def cka_matrix(xs, ys, kernel):
+    build = rbf if kernel == "rbf" else lambda x: x @ x.T
+    left, right = (functional.normalize(torch.stack([centred(build(x)).flatten() for x in each])) for each in (xs, ys))
+    return left @ right.T
+
+
+def literal_hsic(x, y):
+    h = torch.eye(len(x), device=x.device) - 1 / len(x)
+    return ((h @ rbf(x) @ h) * (h @ rbf(y) @ h)).sum()
+
+
+def literal_cka(x, y):
+    """Products with H, and six kernel matrices."""
+    return literal_hsic(x, y) / (literal_hsic(x, x) * literal_hsic(y, y)).sqrt()
+
+
+def literal_unbiased(k, l):
+    n, product = len(k), k @ l
+    return (product.trace() + k.sum() * l.sum() / ((n - 1) * (n - 2)) - 2 * product.sum() / (n - 2)) / (n * (n - 3))
+
+
+def literal_search(z, labels):
+    """Kernels and medians anew for each scale, and HSIC from a matrix product."""
+    same, found = (labels[:, None] == labels).to(z.dtype), []
+    for scale in fk.DEFAULT_SCALES:
+        k, l = hollow(rbf(z, scale)), label_kernel(same, scale)
+        found.append(power(k, l) + 0 * literal_unbiased(k, l))
+    return torch.stack(found)
+
+
+def literal_mokd_loss(weight, x, l, _, scale):
+    z = functional.normalize(x @ weight.T)
+    return len(x) * (
+        3 * literal_unbiased(hollow(rbf(z, scale)), hollow(rbf(z, scale))) - literal_unbiased(hollow(rbf(z, scale)), l)
+    )

@@ -1,0 +1,31 @@
+"""Seeded inputs like those of the papers, and what a gradient's benchmark calls."""
+
+import torch
+from torch.nn import functional
+
+import fastkernels as fk
+
+
+def features(n, d, device):
+    """A student's and a teacher's unit rows."""
+    x = torch.randn(n, d, device=device).relu()
+    y = (x @ torch.randn(d, d, device=device) / d**0.5 + 0.3 * torch.randn(n, d, device=device)).relu()
+    return functional.normalize(x).requires_grad_(), functional.normalize(y)
+
+
+def task(n, classes, device, d=512):
+    labels = torch.arange(n, device=device) % classes
+    return (0.6 * torch.randn(classes, d, device=device)[labels] + torch.randn(n, d, device=device)).relu(), labels
+
+
+def gradient(function, x, *others):
+    return function and (lambda: torch.autograd.grad(function(x, *others), x)[0])
+
+
+def exactly(function, *inputs):
+    with fk.use_backend("reference"):
+        return function(*(each.double() if each.is_floating_point() else each for each in inputs))
+
+
+def exact_gradient(function, x, y):
+    return exactly(lambda x, y: gradient(function, x, y)(), x, y)

@@ -1,0 +1,60 @@
+"""Layer-by-layer CKA and the independence test."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+
+import fastkernels as fk
+import url_models as um
+from bench import baselines
+from bench.inputs import exactly
+from bench.timing import interleaved
+
+
+@pytest.mark.parametrize(("kernel", "target"), [("rbf", 4), ("linear", 1)])
+@pytest.mark.parametrize("d", [512, 8192])
+def test_matrix(device, compare, kernel, target, d):
+    layers = [torch.randn(256, d, device=device).relu() for _ in range(16)]
+
+    def ours(*layers):
+        return fk.cka_matrix(layers[:8], layers[8:], kernel=kernel)
+
+    contenders = {"ours": lambda: ours(*layers), "eager": lambda: baselines.cka_matrix(layers[:8], layers[8:], kernel)}
+    options = {"exact": exactly(ours, *layers), "flops": 16 * 256 * 256 * d, "targets": (target, None)}
+    compare(f"8×8 layers, {kernel}, n = 256, d = {d:,}", contenders, **options)
+
+
+def test_whole_models(device, record):
+    other = pytest.importorskip("cka", reason="pytorch-cka is not installed")
+    a, b = (um.build_network("conv4").to(device).eval() for _ in range(2))
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(512, 3, 28, 28)), 128)
+    layers = ["3", "7", "11", "15"]
+
+    def theirs():
+        with contextlib.redirect_stderr(io.StringIO()):
+            other.compute_cka(a, b, loader, layers=layers, device=device)
+
+    def ours():
+        fk.compare_models(a, b, loader, layers_a=layers, layers_b=layers, kernel="linear")
+
+    times = interleaved({"ours": ours, "theirs": theirs}, device)
+    record(
+        "Two conv4s, 4×4 layers, linear, 512 images",
+        times["ours"],
+        baseline=times["theirs"],
+        baseline_name="pytorch-cka",
+    )
+
+
+def test_independence(device, record):
+    hyppo = pytest.importorskip("hyppo.independence", reason="hyppo is not installed")
+    x, y = torch.randn(2, 200, 5, dtype=torch.float64, device=device)
+    arrays = x.numpy(force=True), y.numpy(force=True)
+    contenders = {
+        "ours": lambda: fk.independence_test(x, y, permutations=999),
+        "hyppo": lambda: hyppo.Hsic().test(*arrays, reps=1000, auto=False),
+    }
+    times = interleaved(contenders, device)
+    record("Independence test, n = 200, 999 orders", times["ours"], baseline=times["hyppo"], baseline_name="hyppo")

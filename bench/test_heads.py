@@ -1,0 +1,83 @@
+"""The bandwidth search and whole 40-step episodes. A step's floor is two n×d×d products, and MOKD's adds 3n²d."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fastkernels as fk
+import url_models as um
+from bench import baselines
+from bench.inputs import exactly, task
+
+D = 512
+
+
+def mokd_flops(n):
+    return 40 * (4 * n * D * D + 3 * n * n * D)
+
+
+def change(weight):
+    return weight - torch.eye(D, device=weight.device)
+
+
+def fitted(method):
+    return lambda x, labels: change(um.fit_head(x, labels, method).weight)
+
+
+def test_search(device, compare, compiled):
+    x, labels = task(375, 25, device)
+    z = functional.normalize(x)
+    baselines.upper_triangle(375, z.device)
+    functions = {"ours": lambda z, labels: fk.search_bandwidth(z, labels).power, "eager": baselines.search}
+    functions |= {"compiled": compiled and compiled(baselines.search), "literal": baselines.literal_search}
+    contenders = {name: each and partial(each, z, labels) for name, each in functions.items()}
+    exact = exactly(functions["ours"], z, labels)
+    compare("Search, 15 scales, n = 375", contenders, exact=exact, flops=375 * 375 * D, targets=(20, 20), budget=5)
+
+
+@pytest.mark.parametrize(("n", "classes", "target"), [(375, 25, 3), (25, 5, 5)])
+def test_mokd_episode(device, compare, compiled, n, classes, target):
+    x, labels = task(n, classes, device)
+    baselines.upper_triangle(n, x.device)
+    contenders = {
+        "ours": partial(fitted("mokd"), x, labels),
+        "eager": lambda: change(baselines.mokd(x, labels)),
+        "literal": lambda: change(baselines.mokd(x, labels, baselines.literal_mokd_loss, baselines.literal_search)),
+    }
+    if compiled:
+        loss = compiled(baselines.mokd_loss)
+        contenders["compiled"] = lambda: change(baselines.mokd(x, labels, loss))
+    exact = exactly(fitted("mokd"), x, labels)
+    compare(
+        f"MOKD episode, n = {n}",
+        contenders,
+        exact=exact,
+        flops=mokd_flops(n),
+        targets=(target, None),
+        budget=12 if n > 25 else 4,
+    )
+
+
+def test_pa_episode(device, compare, compiled):
+    x, labels = task(375, 25, device)
+    contenders = {"ours": partial(fitted("pa"), x, labels), "eager": lambda: change(baselines.pa(x, labels))}
+    if compiled:
+        loss = compiled(baselines.pa_loss)
+        contenders["compiled"] = lambda: change(baselines.pa(x, labels, loss))
+    exact = exactly(fitted("pa"), x, labels)
+    compare("PA episode, n = 375", contenders, exact=exact, flops=40 * 4 * 375 * D * D, targets=(2.2, None), budget=8)
+
+
+def test_many_mokd_episodes(device, compare):
+    count = 64 if device.type == "cuda" else 4
+    tasks = [task(375, 25, device) for _ in range(count)]
+    x, labels = (torch.cat(each) for each in zip(*tasks, strict=True))
+
+    def ours():
+        scale = fk.search_bandwidth(functional.normalize(x), labels, sizes=[375] * count).scale
+        return fk.fit_projection(x, labels, scale_zy=scale, sizes=[375] * count)
+
+    contenders = {"ours": ours, "eager": lambda: [baselines.mokd(*each) for each in tasks]}
+    compare(f"{count} MOKD episodes at once, n = 375", contenders, flops=count * mokd_flops(375), targets=(None, 15))
