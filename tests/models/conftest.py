@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import url_models as um
+from tests.models.helpers import SMALL, write_domain
+from url_models.cli import main
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Two small domains with declared splits."""
+    root = tmp_path_factory.mktemp("domains")
+    return [write_domain(root / name, seed) for seed, name in enumerate(("alpha", "beta"))]
+
+
+@pytest.fixture(scope="session")
+def teachers(folders, tmp_path_factory):
+    root = tmp_path_factory.mktemp("teachers")
+    for folder in folders:
+        um.train(folder, root / folder.name, **{**SMALL, "steps": 30})
+    return [root / folder.name / "best.pt" for folder in folders]
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `url-models` in this process. Returns what it printed, or its message where `fails`."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in arguments])
+        assert bool(stop.value.code) == fails, stop.value.code
+        return str(stop.value.code) if fails else "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def task():
+    """Unequal classes, one of them a single example."""
+    labels = torch.tensor([7, -2, 30, 11]).repeat_interleave(torch.tensor([9, 1, 5, 3]))[torch.randperm(18)]
+    centres = torch.randn(31, 12, dtype=torch.float64)
+    truth = labels.repeat(3)
+    return centres[labels] + torch.randn(18, 12).double(), labels, centres[truth] + torch.randn(54, 12).double(), truth

@@ -1,0 +1,40 @@
+"""Small domains, and ways to read a run back."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+SMALL = {"backbone": "conv4", "image_size": 12, "batch_size": 12, "steps": 6, "val_episodes": 3, "device": "cpu"}
+
+
+def class_images(rng, count, size=12):
+    pattern = rng.uniform(40, 215, (3, 3, 3)).repeat(size // 3, 0).repeat(size // 3, 1)
+    return (pattern + rng.normal(0, 45, (count, size, size, 3))).clip(0, 255).astype(np.uint8)
+
+
+def write_classes(root, counts, seed=0):
+    rng = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for number, pixels in enumerate(class_images(rng, count)):
+            Image.fromarray(pixels).save(root / name / f"{number:02d}.png")
+    return root
+
+
+def write_domain(root, seed):
+    splits = {"train": 8, "val": 5, "test": 7}
+    names = [f"{split}/{root.name}-{split}{number}" for split, count in splits.items() for number in range(count)]
+    return write_classes(root, dict.fromkeys(names, 10), seed)
+
+
+def logged(run, tag="loss"):
+    """As TensorBoard reads it."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return {event.step: event.value for event in EventAccumulator(str(run)).Reload().Scalars(tag)}
+
+
+def trained_tensors(run):
+    content = torch.load(run / "last.pt", weights_only=True)
+    classifiers = [each for state in content["classifiers"].values() for each in state.values()]
+    return [*content["network"].values(), *classifiers, *content["training"]["adaptors"].values()]

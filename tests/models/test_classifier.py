@@ -1,0 +1,135 @@
+import copy
+import csv
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn import model_selection, neighbors
+from torch import nn
+from torch.nn import functional
+from torchvision import transforms
+
+import url_models as um
+from tests.helpers import assert_close
+from tests.models.helpers import write_classes
+from url_models.adaptation import tuning
+from url_models.adaptation.methods import Method
+from url_models.adaptation.task import Task
+from url_models.backbones.backbone import fingerprint
+from url_models.classifier import predictions
+from url_models.classifier.estimate import cross_validate
+
+NAMES = ["=SUM(1,2)", 'cat, "big"', "é"]
+
+
+@pytest.fixture
+def support(tmp_path):
+    return write_classes(tmp_path / "support", {NAMES[0]: 9, f"{NAMES[1]}/nested": 3, NAMES[2]: 1})
+
+
+@pytest.mark.parametrize("method", ["auto", "mokd", "mahalanobis", "svm", "knn", "tsa:steps=3", "finetune:steps=3"])
+def test_the_same_alone_in_a_batch_and_after_loading(teachers, support, tmp_path, method, device):
+    backbone = um.load_backbone(teachers[0]).to(device).train()
+    before, files = fingerprint(backbone), sorted(support.rglob("*.png"))
+    model = um.FewShotClassifier(backbone, method).fit(support)
+    assert model.classes_.tolist() == NAMES
+    assert model.predict(files).tolist() == [NAMES[0]] * 9 + [NAMES[1]] * 3 + [NAMES[2]]
+    assert (
+        backbone.training
+        and fingerprint(backbone) == before
+        and all(each.grad is None for each in backbone.parameters())
+    )
+    together = model.predict_proba(support)
+    model.save(tmp_path / "model.pt")
+    loaded = um.FewShotClassifier.load(tmp_path / "model.pt")
+    forms = [
+        files[0],
+        Image.open(files[1]),
+        np.array(Image.open(files[2])),
+        transforms.ToTensor()(Image.open(files[3])),
+    ]
+    np.testing.assert_allclose(np.concatenate([loaded.predict_proba(each) for each in forms]), together[:4], atol=1e-4)
+    np.testing.assert_allclose(together.sum(1), 1)
+    assert loaded.estimate_ == model.estimate_
+
+
+def test_the_callers_own_network_is_checked_on_loading(support, tmp_path):
+    network, transform, path = nn.Conv2d(3, 5, 4, 4), transforms.ToTensor(), tmp_path / "model.pt"
+    files = sorted(support.rglob("00.png"))
+    um.FewShotClassifier(network, transform=transform).fit(files, torch.tensor([5, -1, 3])).save(path)
+    assert um.FewShotClassifier.load(path, backbone=network, transform=transform).predict(files).tolist() == [5, -1, 3]
+    for arguments, message in [
+        ((), "your own network"),
+        ((nn.Conv2d(3, 5, 4, 4), transform), "fingerprint"),
+        ((network,), "another transform"),
+    ]:
+        with pytest.raises(um.UserError, match=message):
+            um.FewShotClassifier.load(path, *arguments)
+
+
+@pytest.mark.parametrize("pixels_at_once", [1 << 21, 300])
+def test_tsa_equals_a_plain_statement_of_it(monkeypatch, pixels_at_once):
+    monkeypatch.setattr(tuning, "_PIXELS_AT_ONCE", pixels_at_once)
+    network = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.Flatten())
+    images, labels = torch.randn(9, 3, 8, 8), torch.arange(9) % 3
+    tuned, scorer = tuning.tsa(um.Backbone(network, None), images, labels, 3, steps=4)
+    frozen = copy.deepcopy(network).eval()
+    adapter, weight = (1e-4 * torch.eye(6, 4)[..., None, None]).requires_grad_(), torch.eye(96, requires_grad=True)
+    optimiser = torch.optim.Adadelta([{"params": [adapter], "lr": 0.5}, {"params": [weight]}])
+    for _ in range(5):
+        z = frozen[2:](frozen[1](stem := frozen[0](images)) + functional.conv2d(stem, adapter, stride=2)) @ weight.T
+        logits = 10 * functional.normalize(z) @ functional.normalize(z.view(3, 3, -1).mean(0)).T
+        optimiser.zero_grad()
+        functional.cross_entropy(logits, labels).backward()
+        optimiser.step()
+    assert_close(scorer(tuned(images)), logits, 1e-4)
+
+
+def test_tuning_in_evaluate_starts_each_episode_afresh(folders, teachers):
+    methods = "ncc,finetune:steps=0,tsa:steps=3,finetune:steps=3:lr=0.001,tsa:steps=03"
+    found = [
+        each["episodes"]
+        for each in um.evaluate(teachers[0], folders[1], methods, episodes=2)["domains"]["beta"].values()
+    ]
+    assert found[0] == found[1] and found[2] == found[4]
+    with pytest.raises(um.UserError, match="3×3 convolutions"):
+        um.evaluate(nn.Flatten(), folders[1], "tsa")
+
+
+def test_the_estimate_is_cross_validation():
+    labels = torch.arange(40) // 10
+    x = torch.randn(4, 6)[labels] + torch.randn(40, 6)
+    folds = model_selection.PredefinedSplit(np.arange(40) % 5)
+    expected = model_selection.cross_val_score(neighbors.KNeighborsClassifier(1, metric="cosine"), x, labels, cv=folds)
+    found = cross_validate(Method("knn"), Task(x, labels, 4))
+    assert found.accuracy == pytest.approx(100 * expected.mean()) and found.low < found.accuracy < found.high
+    assert cross_validate(Method("knn"), Task(x[::10], labels[::10], 4)) is None
+
+
+def test_fit_and_predict_commands(teachers, support, tmp_path, command):
+    model, out = tmp_path / "model.pt", tmp_path / "predictions.csv"
+    assert "Estimated accuracy" in command("fit", support, "--backbone", teachers[0], "--out", model)
+    command("predict", model, support, "--out", out)
+    written = out.read_text(encoding="utf-8")
+    rows = list(csv.DictReader(written.splitlines()))
+    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert [row["label"] for row in rows] == [f"'{NAMES[0]}"] * 9 + [NAMES[1]] * 3 + [NAMES[2]]
+    (support / NAMES[1] / "broken.jpg").write_text("x")
+    assert "broken.jpg" in command("predict", model, support, "--out", out, fails=True)
+    assert out.read_text(encoding="utf-8") == written
+    assert "Skipped 1" in command("predict", model, support, "--out", out, "--skip-unreadable")
+    assert out.read_text(encoding="utf-8") == written
+
+
+def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkeypatch):
+    model, alive, read = um.FewShotClassifier(teachers[0], batch_size=4).fit(support), [], predictions.read_image
+
+    def watched(path):
+        assert sum(each() is not None for each in alive) <= 4
+        alive.append(weakref.ref(pixels := read(path)))
+        return pixels
+
+    monkeypatch.setattr(predictions, "read_image", watched)
+    assert um.write_predictions(model, [folders[0]], tmp_path / "out.csv") == len(alive) == 200

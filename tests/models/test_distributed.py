@@ -1,0 +1,79 @@
+"""Two gloo processes under torchrun, against one process. This file is also the script that they run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastkernels as fk
+import url_models as um
+from tests.helpers import assert_close, related
+from tests.models.helpers import SMALL, logged, trained_tensors
+
+# Odd batches leave the ranks uneven, and one domain's adaptor falls out of use before the other's.
+OPTIONS = {**SMALL, "batch_size": 7, "steps": 5, "freeze_batch_norm": True, "log_every": 1}
+CONFIG = {"domains": {"alpha": {"anneal": 0.4}}}
+ROWS = [[*range(3), *range(11, 18)], list(range(3, 11))]  # the second rank has none of the second problem
+
+
+def run_everything(out, folders, teachers):
+    um.distill(folders, teachers, out / "url", **OPTIONS, config=CONFIG)
+    um.train(folders, out / "protonet", **OPTIONS, objective="protonet")
+    um.evaluate(teachers[0], folders, "ncc,mokd", episodes=70, batch_size=16, device="cpu", out=out / "results.json")
+
+
+def cka_gradient(group):
+    torch.manual_seed(0)
+    (x, y), layer = related(18, 5, 3, torch.float64), torch.nn.Linear(5, 4, dtype=torch.float64)
+    if group is None:
+        loss = fk.CKALoss()(layer(x), y, [11, 7])
+    else:
+        rows, model = ROWS[dist.get_rank()], torch.nn.parallel.DistributedDataParallel(layer)
+        loss = fk.CKALoss(group=group)(model(x[rows]), y[rows], [[3, 7], [8, 0]][dist.get_rank()])
+    loss.backward()
+    return loss.detach(), layer.weight.grad
+
+
+@pytest.fixture(scope="module")
+def outputs(folders, teachers, tmp_path_factory):
+    one, two = (tmp_path_factory.mktemp(name) for name in ("one", "two"))
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *launch, "--local-addr=127.0.0.1", "-m", __name__, two, *folders, *teachers]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env={**os.environ, **loopback}, timeout=240)
+    run_everything(one, folders, teachers)
+    return one, two
+
+
+def test_cka_loss_over_a_group(outputs):
+    for actual, expected in zip(torch.load(outputs[1] / "cka.pt"), cka_gradient(None), strict=True):
+        assert_close(actual, expected, 1e-10)
+
+
+@pytest.mark.parametrize("run", ["url", "protonet"])
+def test_training_equals_one_process(outputs, run):
+    one, two = (folder / run for folder in outputs)
+    assert logged(two) == pytest.approx(logged(one), rel=1e-4)
+    for actual, expected in zip(trained_tensors(two), trained_tensors(one), strict=True):
+        assert_close(actual, expected, 1e-3)
+    momenta = [torch.load(each / "last.pt")["training"]["optimisers"][0]["state"] for each in (two, one)]
+    assert_close(*(each[0]["momentum_buffer"] for each in momenta), 1e-3)  # a sum of the first layer's gradients
+
+
+def test_evaluation_equals_one_process(outputs):
+    one, two = (um.evaluation.results.load_results(folder / "results.json") for folder in outputs)
+    assert one["domains"] == two["domains"]
+
+
+if __name__ == "__main__":
+    out, *paths = map(Path, sys.argv[1:])
+    dist.init_process_group("gloo")
+    result = cka_gradient(dist.group.WORLD)
+    if dist.get_rank() == 1:
+        torch.save(result, out / "cka.pt")
+    run_everything(out, paths[:2], paths[2:])
+    dist.destroy_process_group()
