@@ -10,24 +10,16 @@ import torch
 
 import fastkernels as fk
 from tests.cuda import emulator
+from tests.cuda.every_kernel import run_all
 from tests.helpers import related, with_gradients
 
 
 def test_every_order_of_threads_gives_the_same_bits(emulated, tiles, monkeypatch):
     x, y = related(150, 70, 5)
-    labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
     runs = []
     for order in ("forward", "reverse", "random"):
         monkeypatch.setenv("EMULATION_ORDER", order)
-        runs.append(
-            [
-                *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
-                *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
-                *fk.fit_projection(x, labels, steps=2, sizes=sizes),
-                *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
-                fk.cka_matrix([x, y]),
-            ]
-        )
+        runs.append(run_all(x, y))
     assert all(all(map(torch.equal, runs[0], run)) for run in runs[1:])
 
 

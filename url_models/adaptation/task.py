@@ -49,4 +49,4 @@ class Scorer:
     @staticmethod
     def from_state(state: dict[str, Any], device: Any) -> "Scorer":
         values = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in state.items()}
-        return Scorer.kinds[values.pop("kind")](**values)
+        return Scorer.kinds[str(values.pop("kind"))](**values)

@@ -41,7 +41,9 @@ def load_domains(sources: DomainLike | Iterable[DomainLike], *, skip_unreadable:
     """One domain per source, or several from a folder of stores. Two of one name are refused."""
     domains = []
     for source in [sources] if isinstance(sources, Domain | str | os.PathLike) else sources:
-        inner = [] if isinstance(source, Domain) else sorted(filter(store.is_store, Path(source).glob("*")))
+        inner: list[DomainLike] = []
+        if not isinstance(source, Domain):
+            inner += sorted(filter(store.is_store, Path(source).glob("*")))
         domains += [load_domain(each, skip_unreadable=skip_unreadable) for each in inner or [source]]
     if not domains:
         raise UserError("No data was given. Name at least one image folder or store.")

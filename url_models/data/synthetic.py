@@ -1,6 +1,6 @@
 """The demo's domains: glyphs and textures made on the spot, and scikit-learn's handwritten digits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _LETTER_FONTS = [f"DejaVu{family}{style}" for family in ("Sans", "SansMono", "Se
 _SYMBOLS = "".join(map(chr, [*range(0x2600, 0x2614), *range(0x2618, 0x2630), *range(0x2638, 0x2668)]))
 
 
-def _in_memory(name: str, classes: dict[str, Sequence[np.ndarray]], unseen: bool = False) -> Domain:
+def _in_memory(name: str, classes: Mapping[str, Sequence[np.ndarray]], unseen: bool = False) -> Domain:
     splits = splits_by_name(classes)
     pixels = np.concatenate(list(classes.values()))
     entries = [ImageClass(key, "test" if unseen else splits[key], len(images)) for key, images in classes.items()]

@@ -166,9 +166,9 @@ def _run(plan: _Plan, backbones: list[Backbone], batch_size: int, seeds: int) ->
         require_finite(each, f"The features of {domain.name}")
     scores = {}
     for name, method in plan.methods.items():
-        started, title, extra = time.perf_counter(), f"{domain.name} {name}", {}
+        started, title = time.perf_counter(), f"{domain.name} {name}"
         if isinstance(method, Method) and method.tunes_backbone:
-            table = score_tuning(method, backbones[0], domain, plan.episodes, title)
+            table, extra = score_tuning(method, backbones[0], domain, plan.episodes, title), dict[str, Any]()
         else:
             table, extra = _score_frozen(method, features, episodes, title)
         scores[name] = stored.score_entry(table, seeds) | extra

@@ -1,6 +1,7 @@
 """One method's accuracy on each of a domain's episodes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,10 +57,8 @@ def score_features(
         tasks = [episode_task(features, episode, widths) for episode in group]
         queries = (features[to_device(episode.query, features.device)] for episode in group)
         if isinstance(method, Method):
-            predictions = map(predict, method.fit(tasks), queries)
-        else:
-            predictions = (_own_prediction(method, task, query) for task, query in zip(tasks, queries, strict=True))
-        return list(map(_percent, predictions, group))
+            return list(map(_percent, map(predict, method.fit(tasks), queries), group))
+        return list(map(_percent, map(partial(_own_prediction, method), tasks, queries), group))
 
     most = _WEIGHT_ENTRIES_AT_ONCE // (points * features.shape[1] ** 2)
     group_size = max(1, min(most, _EPISODES_AT_ONCE.get(features.device.type, 1)))

@@ -97,7 +97,7 @@ class URLLoss(nn.Module):
                 weight = w * self.kl_weights[number]
                 kl = share * weight * self._kl(scores, teacher_logits[number]) if weight else torch.zeros_like(entropy)
                 # An adaptor out of use still gets a gradient, of zero, which DistributedDataParallel waits for.
-                feature = matched[number] if number in matched else 0 * adaptor.weight[0, 0]
+                feature = matched[number] if number in matched else 0 * adaptor.get_parameter("weight")[0, 0]
                 rows.append(torch.stack([entropy, kl, w * self.feature_weights[number] * feature]))
         return torch.stack(rows)
 

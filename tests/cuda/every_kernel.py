@@ -1,0 +1,27 @@
+"""One small call of every kernel, for sanitizers: `python -m tests.cuda.every_kernel DEVICE`."""
+
+import sys
+
+import torch
+
+import fastkernels as fk
+from fastkernels import engine
+from tests.helpers import related, with_gradients
+
+
+def run_all(x, y):
+    labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
+    return [
+        *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
+        *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
+        *fk.fit_projection(x, labels, steps=2, sizes=sizes),
+        *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
+        fk.cka_matrix([x, y]),
+    ]
+
+
+if __name__ == "__main__":
+    with fk.use_backend("native"), torch.device(sys.argv[1]):
+        for budget in (engine.TILE_BUDGET, {"cpu": 0, "cuda": 0}):
+            engine.TILE_BUDGET = budget
+            assert all(each.isfinite().all() for each in run_all(*related(150, 70, 5)))
