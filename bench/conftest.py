@@ -48,16 +48,19 @@ def compiled(request):
 
 @pytest.fixture
 def compare(device, record):
-    """Times the contenders, whose first is ours. The baseline is the faster of `eager` and `compiled`."""
+    """Times the contenders, whose first is ours. The baseline is the faster of `eager` and `compiled`.
 
-    def run(work, contenders, *, exact=None, flops=None, targets=(None, None), tolerance=1e-4, budget=3.0, **fields):
+    The error is relative to how far `exact` lies from `start`.
+    """
+
+    def run(work, contenders, *, exact=None, flops=None, targets=(None, None), start=0, budget=3.0, **fields):
         contenders = {name: each for name, each in contenders.items() if each}
         error = None
         if exact is not None:
-            errors = {name: float((each().double() - exact).norm() / exact.norm()) for name, each in contenders.items()}
+            checked = contenders.keys() & {"ours", "eager", "compiled", "literal"}
+            errors = {name: float((contenders[name]() - exact).norm() / (exact - start).norm()) for name in checked}
             error = errors["ours"]
-            assert error < tolerance
-            assert all(errors[name] < 0.02 for name in errors.keys() & {"eager", "compiled", "literal"}), errors
+            assert error < 1e-4 and max(errors.values()) < 0.02, errors
         times = timing.interleaved(contenders, device, budget)
         ours, baselines = times.pop("ours"), {name: times.pop(name) for name in ("eager", "compiled") if name in times}
         best = min(baselines, key=baselines.get, default=None)

@@ -14,16 +14,16 @@ from bench.timing import interleaved
 
 
 @pytest.mark.parametrize(("kernel", "target"), [("rbf", 4), ("linear", 1)])
-@pytest.mark.parametrize("d", [512, 8192])
-def test_matrix(device, compare, kernel, target, d):
-    layers = [torch.randn(256, d, device=device).relu() for _ in range(16)]
+@pytest.mark.parametrize(("n", "d"), [(256, 512), (1024, 512), (256, 8192)])
+def test_matrix(device, compare, kernel, target, n, d):
+    layers = [torch.randn(n, d, device=device).relu() for _ in range(16)]
 
     def ours(*layers):
         return fk.cka_matrix(layers[:8], layers[8:], kernel=kernel)
 
     contenders = {"ours": lambda: ours(*layers), "eager": lambda: baselines.cka_matrix(layers[:8], layers[8:], kernel)}
-    options = {"exact": exactly(ours, *layers), "flops": 16 * 256 * 256 * d, "targets": (target, None)}
-    compare(f"8×8 layers, {kernel}, n = 256, d = {d:,}", contenders, **options)
+    options = {"exact": exactly(ours, *layers), "flops": 16 * n * n * d, "targets": (target, None)}
+    compare(f"8×8 layers, {kernel}, n = {n:,}, d = {d:,}", contenders, **options, budget=1.5)
 
 
 def test_whole_models(device, record):

@@ -12,11 +12,12 @@ from bench.inputs import exact_gradient, exactly, features, gradient
 URL_SIZES = [448, *[64] * 7]
 
 
-def ckatorch_cka():
+def ckatorch_forward(x, y):
+    """It detaches its kernels, so it has no backward pass to time."""
     if importlib.util.find_spec("ckatorch"):
         from ckatorch.core import cka_base
 
-        return lambda x, y: cka_base(x, y, kernel="rbf")
+        return lambda: cka_base(x, y, kernel="rbf")
     return None
 
 
@@ -46,8 +47,9 @@ def test_cka(device, compare, compiled, n, target):
     x, y = features(n, 512, device)
     baselines.upper_triangle(n, x.device)
     functions = {"ours": fk.cka, "eager": baselines.cka, "compiled": compiled and compiled(baselines.cka)}
-    functions |= {"literal": baselines.literal_cka, "ckatorch": ckatorch_cka()}
+    functions["literal"] = baselines.literal_cka
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
+    contenders["ckatorch, forward only"] = ckatorch_forward(x, y)
     exact, flops = exact_gradient(fk.cka, x, y), 4 * n * n * 512
     compare(f"CKA, n = {n:,}", contenders, exact=exact, flops=flops, targets=(target, None), sweep=(n, 512), budget=6)
 
@@ -94,7 +96,7 @@ def as_graph(work, device):
 )
 def test_sweep(device, compare, n, d):
     x, y = features(n, d, device)
-    functions = {"ours": fk.cka, "eager": baselines.cka, "KeOps": keops_cka() if (n, d) == (2048, 64) else None}
+    functions = {"ours": fk.cka, "eager": baselines.cka, "KeOps": keops_cka() if (n, d) == (448, 64) else None}
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
     exact = exact_gradient(fk.cka, x, y) if n <= 2048 else None
     compare(f"CKA, n = {n:,}, d = {d:,}", contenders, exact=exact, flops=4 * n * n * d, sweep=(n, d), budget=1)

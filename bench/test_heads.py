@@ -18,12 +18,8 @@ def mokd_flops(n):
     return 40 * (4 * n * D * D + 3 * n * n * D)
 
 
-def change(weight):
-    return weight - torch.eye(D, device=weight.device)
-
-
 def fitted(method):
-    return lambda x, labels: change(um.fit_head(x, labels, method).weight)
+    return lambda x, labels: um.fit_head(x, labels, method).weight
 
 
 def test_search(device, compare, compiled):
@@ -43,17 +39,18 @@ def test_mokd_episode(device, compare, compiled, n, classes, target):
     baselines.upper_triangle(n, x.device)
     contenders = {
         "ours": partial(fitted("mokd"), x, labels),
-        "eager": lambda: change(baselines.mokd(x, labels)),
-        "literal": lambda: change(baselines.mokd(x, labels, baselines.literal_mokd_loss, baselines.literal_search)),
+        "eager": lambda: baselines.mokd(x, labels),
+        "literal": lambda: baselines.mokd(x, labels, baselines.literal_mokd_loss, baselines.literal_search),
     }
     if compiled:
         loss = compiled(baselines.mokd_loss)
-        contenders["compiled"] = lambda: change(baselines.mokd(x, labels, loss))
+        contenders["compiled"] = lambda: baselines.mokd(x, labels, loss)
     exact = exactly(fitted("mokd"), x, labels)
     compare(
         f"MOKD episode, n = {n}",
         contenders,
         exact=exact,
+        start=torch.eye(D, device=device),
         flops=mokd_flops(n),
         targets=(target, None),
         budget=12 if n > 25 else 4,
@@ -62,12 +59,20 @@ def test_mokd_episode(device, compare, compiled, n, classes, target):
 
 def test_pa_episode(device, compare, compiled):
     x, labels = task(375, 25, device)
-    contenders = {"ours": partial(fitted("pa"), x, labels), "eager": lambda: change(baselines.pa(x, labels))}
+    contenders = {"ours": partial(fitted("pa"), x, labels), "eager": lambda: baselines.pa(x, labels)}
     if compiled:
         loss = compiled(baselines.pa_loss)
-        contenders["compiled"] = lambda: change(baselines.pa(x, labels, loss))
+        contenders["compiled"] = lambda: baselines.pa(x, labels, loss)
     exact = exactly(fitted("pa"), x, labels)
-    compare("PA episode, n = 375", contenders, exact=exact, flops=40 * 4 * 375 * D * D, targets=(2.2, None), budget=8)
+    compare(
+        "PA episode, n = 375",
+        contenders,
+        exact=exact,
+        start=torch.eye(D, device=device),
+        flops=40 * 4 * 375 * D * D,
+        targets=(2.2, None),
+        budget=8,
+    )
 
 
 def test_many_mokd_episodes(device, compare):

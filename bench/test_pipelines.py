@@ -22,7 +22,7 @@ EPISODES, TIMED_ANEW = 600, 4
 def test_evaluate(device, record, real_data):
     backbone = um.Backbone(um.build_network("resnet18"), Preprocessing()).to(device).eval()
     started = time.perf_counter()
-    um.format_results(um.evaluate(backbone, real_data / "quickdraw", "ncc,pa,mokd", episodes=EPISODES))
+    um.format_results(um.evaluate(backbone, real_data / "quickdraw", "ncc,mokd", episodes=EPISODES))
     ours = time.perf_counter() - started
 
     domain = um.load_domain(real_data / "quickdraw")
@@ -35,13 +35,13 @@ def test_evaluate(device, record, real_data):
         x, query = (backbone.embed_domain(domain, numbers) for numbers in (episode.support, episode.query))
         labels = torch.as_tensor(episode.support_labels, device=device)
         centroids = baselines.averaging_matrix(labels, x) @ x
-        for weight in (torch.eye(512, device=device), baselines.pa(x, labels), baselines.mokd(x, labels)):
+        for weight in (torch.eye(512, device=device), baselines.mokd(x, labels)):
             (functional.normalize(query @ weight.T) @ functional.normalize(centroids @ weight.T).T).argmax(1).tolist()
 
     seconds = timing.seconds_for(lambda: [anew(episodes[number]) for number in timed], device)
     distinct = len(np.unique(np.concatenate([part for each in episodes for part in (each.support, each.query)])))
     record(
-        f"evaluate: ResNet-18, QuickDraw, {EPISODES} episodes, 3 heads",
+        f"evaluate: ResNet-18, QuickDraw, {EPISODES} episodes, ncc and mokd",
         ours,
         baseline=seconds * sizes.sum() / sizes[timed].sum(),
         baseline_name=f"scaled from {TIMED_ANEW} episodes",
@@ -50,11 +50,13 @@ def test_evaluate(device, record, real_data):
     )
 
 
-@pytest.mark.parametrize(("network", "size"), [("conv4", 28), ("resnet18", 84)])
-def test_training(device, record, real_data, network, size):
+@pytest.mark.parametrize(("network", "size", "batch"), [("conv4", 28, 64), ("resnet18", 84, 16)])
+def test_training(device, record, real_data, network, size, batch):
     """A whole step, with loading and augmentation, beside the same network and optimiser on one fixed batch."""
     domain = um.load_domain(real_data / "fruits360")
-    settings = resolve([domain.name], False, {}, None, None, {"backbone": network, "image_size": size, "steps": 10**6})
+    settings = resolve(
+        [domain.name], False, {}, None, None, {"backbone": network, "image_size": size, "batch_size": batch}
+    )
     trained_on = {domain.name: domain.training_classes()}
     student = Student(
         um.Backbone(um.build_network(network), Preprocessing(size), trained_on=trained_on), settings, [], None
@@ -69,6 +71,6 @@ def test_training(device, record, real_data, network, size):
         sgd.zero_grad()
 
     times = timing.interleaved({"ours": lambda: optimisation.step(next(batches), 0), "bare": bare}, device)
-    remark = f"{64 / times['ours']:,.0f} against {64 / times['bare']:,.0f} images/s"
-    work = f"Training step: {network}, {size} px, 64 images"
+    remark = f"{batch / times['ours']:,.0f} against {batch / times['bare']:,.0f} images/s"
+    work = f"Training step: {network}, {size} px, {batch} images"
     record(work, times["ours"], baseline=times["bare"], baseline_name="bare network", remark=remark)

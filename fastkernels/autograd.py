@@ -4,7 +4,6 @@ A scalar statistic's gradient is computed with its value, in the same pass, and 
 variance has several outputs to weigh, so its backward runs the operation again with the cotangent.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ def dependence(problem: Problem) -> Tensor:
     x, y, factors, request = problem
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
-    result: Tensor = _Dependence.apply(x, y, factors, _Settings(wanted, request))[0]
-    return result
+    function = _Eager if ops.is_plain_eager(x, y, factors) else _Dependence
+    result: Tensor | tuple[Tensor, ...] = function.apply(x, y, factors, _Settings(wanted, request))
+    return result if isinstance(result, Tensor) else result[0]
 
 
 class _Settings:
@@ -42,19 +42,17 @@ def _gradients(ctx: Any, cotangent: Tensor | None) -> list[Tensor | None]:
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
         return [None] * 3
-    inputs = [None if each is None else each.detach() for each in (x, y, factors, cotangent)]
+    weight = cotangent.detach()
     # Under vmap, a tensor that will need a gradient doesn't say so in forward.
     if all(have or not need for have, need in zip(ctx.settings.wanted, needed, strict=True)):
-        weight = cotangent.detach()
-        by_row = weight[..., None] if request.sizes is None else weight.gather(-1, owner % len(request.sizes))
-        weights = (by_row[..., None], by_row[..., None], weight[..., None, None])
-        gradients = [
-            each * scale if need else None for each, scale, need in zip(gradients, weights, needed, strict=True)
-        ]
+        by_row = weight.unsqueeze(-1) if request.sizes is None else weight.gather(-1, owner % len(request.sizes))
+        gradients[:2] = [gradients[side] * by_row.unsqueeze(-1) if needed[side] else None for side in range(2)]
+        gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
-        gradients = list(ops.dependence(*inputs, needed, *request)[1:4])
+        inputs = [None if each is None else each.detach() for each in (x, y, factors)]
+        gradients = list(ops.dependence(*inputs, weight, needed, *request)[1:4])
     if needed[2]:
-        gradients[2] = gradients[2] / inputs[2]
+        gradients[2] = gradients[2] / factors.detach()
     if torch.is_grad_enabled():
         gradients = [each if each is None else _Final.apply(each, x, y, factors, cotangent) for each in gradients]
     return [each if need else None for each, need in zip(gradients, needed, strict=True)]
@@ -76,8 +74,17 @@ class _Dependence(torch.autograd.Function):
         return (*_gradients(ctx, cotangent), None)
 
 
-# `apply` inspects this signature on every call, which costs more than a small problem does.
-_Dependence.forward.__signature__ = inspect.signature(_Dependence.forward)  # type: ignore[attr-defined]
+class _Eager(torch.autograd.Function):
+    """The same without torch.func's machinery and the dispatcher, which cost more than a small problem does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Tensor:
+        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, *settings.request)
+        ctx.settings = settings
+        ctx.save_for_backward(x, y, factors, *saved)
+        return result
+
+    backward = staticmethod(_Dependence.backward)
 
 
 class _Final(torch.autograd.Function):

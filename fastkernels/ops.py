@@ -42,6 +42,17 @@ def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
     return op
 
 
+def is_plain_eager(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces, transforms or intercepts this call, so that a kernel may be called directly."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or any(each is not None and (type(each) is not Tensor or each.is_meta or each.is_neg()) for each in tensors)
+    )
+
+
 def _results_shape(x: Tensor, request: Request) -> tuple[int, ...]:
     return (*x.shape[:-2], *([] if request.sizes is None else [len(request.sizes)]))
 
@@ -81,7 +92,7 @@ def _dependence_outputs(
     )
 
 
-def _dependence(
+def run_dependence(
     x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], *fields: Any
 ) -> tuple[Tensor, ...]:
     request = Request(*fields)
@@ -118,7 +129,7 @@ def _add_median_gradient(gradient: Tensor, rows: Tensor, pairs: Tensor, by_log: 
 dependence = _register(
     f"dependence(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {_REQUEST}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _dependence,
+    run_dependence,
     _dependence_outputs,
 )
 
@@ -128,14 +139,14 @@ def _centred_outputs(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[T
     return x.new_empty((*x.shape[:-1], x.shape[-2])), x.new_empty(x.shape[:-2])
 
 
-def _centred_kernel(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
+def run_centred_kernel(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     matrix, unit = _centred_outputs(x, factors)
     _run("dependence", Request(*fields), {"x": x, "factors": factors}, {"centred": matrix, "result": unit})
     return matrix, unit
 
 
 centred_kernel = _register(
-    f"centred_kernel(Tensor x, Tensor? factors, {_REQUEST}) -> (Tensor, Tensor)", _centred_kernel, _centred_outputs
+    f"centred_kernel(Tensor x, Tensor? factors, {_REQUEST}) -> (Tensor, Tensor)", run_centred_kernel, _centred_outputs
 )
 
 

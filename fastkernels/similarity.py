@@ -1,7 +1,8 @@
 """CKA between every pair of two lists of representations, from one centred kernel each."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastkernels.arguments import Number, make_problem
 from fastkernels.functional import cka
 
 _MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
+_MOST_BATCHED_ENTRIES = 1 << 18  # of one layer. Beyond it, the copy into a batch costs more than it saves
 
 
 class CentredKernel(NamedTuple):
@@ -24,7 +26,8 @@ def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, 
     x, _, factors, request = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
     x, factors = x.detach(), None if factors is None else factors.detach()
     if backend.is_native(x.device):
-        return CentredKernel(*ops.centred_kernel(x, factors, *request))
+        run = ops.run_centred_kernel if ops.is_plain_eager(x, factors) else ops.centred_kernel
+        return CentredKernel(*run(x, factors, *request))
     return CentredKernel(*reference.centred_kernel(x, factors, request))
 
 
@@ -78,10 +81,27 @@ def cka_matrix(
             for y in right
         ]
         return torch.stack(pairs).view(len(left), len(right))
-    x_kernels = [centred_kernel(x, kernel, sigma, scale, unbiased) for x in left]
-    y_kernels = x_kernels if ys is None else [centred_kernel(y, kernel, sigma, scale, unbiased) for y in right]
+    kernels = _centred_kernels(everything, kernel, sigma, scale, unbiased)
+    x_kernels, y_kernels = (kernels, kernels) if ys is None else (kernels[: len(left)], kernels[len(left) :])
     dtype = torch.float64 if any(each.dtype == torch.float64 for each in everything) else torch.float32
     return cka_from_table(*hsic_table(x_kernels, y_kernels)).to(dtype)
+
+
+def _centred_kernels(layers: list[Tensor], *options: Any) -> list[CentredKernel]:
+    """Small layers of one shape go as one batch, so that each thread has layers of its own."""
+    alike = defaultdict(list)
+    for number, layer in enumerate(layers):
+        alike[layer.shape, layer.dtype].append(number)
+    found = {}
+    for (shape, _), numbers in alike.items():
+        at_once = 16 if len(shape) == 2 and shape.numel() <= _MOST_BATCHED_ENTRIES else 1
+        for group in (numbers[start : start + at_once] for start in range(0, len(numbers), at_once)):
+            if len(group) == 1:
+                found[group[0]] = centred_kernel(layers[group[0]], *options)
+            else:
+                batch = centred_kernel(torch.stack([layers[number] for number in group]), *options)
+                found |= zip(group, map(CentredKernel, *batch), strict=True)
+    return [found[number] for number in range(len(layers))]
 
 
 def _flattened(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:

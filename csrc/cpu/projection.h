@@ -140,7 +140,7 @@ class ProjectionFit {
     start(team);
     for (int step = 0; step < call_.steps; ++step) {
       if (call_.history) write_weight(team, step);
-      multiply<false>(team, z_.rows, x_, v_, slice_.n, width_, width_);
+      if (step) multiply<false>(team, z_.rows, x_, v_, slice_.n, width_, width_);
       const T loss = evaluate(team);
       if (team.rank == 0) static_cast<T*>(call_.losses)[slice_.problem * call_.steps + step] = loss;
       update(team);
@@ -169,6 +169,7 @@ class ProjectionFit {
     each_tile(team, slice_.n, width_, [&](Tile tile) {
       for (Index i = tile.row; i < tile.row + tile.rows; ++i) {
         std::copy_n(x.at(i, tile.column), tile.columns, x_.at(i, tile.column));
+        std::copy_n(x.at(i, tile.column), tile.columns, z_.rows.at(i, tile.column));  // V starts as the identity
       }
       for (Index k = tile.column; k < tile.column + tile.columns && tile.row == 0; ++k) *v_.at(k, k) = 1;
     });

@@ -12,19 +12,37 @@
 
 namespace fk::FK_PATH {
 
+// How many of one member's tasks are taken. Loops use the two counts in turn, so the idle one can be cleared.
+struct alignas(64) Queue {
+  Index taken[2];
+  int turn;
+};
+
 // Every member runs the same code on the same workspace, with its own copy of everything else.
 struct Team {
   int rank, size;
+  Queue* queues = nullptr;
 
-  // Shares out tasks, then waits for all. No result may depend on who runs which.
+  // Shares out tasks, then waits for all. No result may depend on who runs which. A member takes its own stretch
+  // first, so that from loop to loop the same data stays in the same core's cache, and then helps the others.
   template <class Body>
   void each(Index count, Body body) const {
     if (size == 1) {
       for (Index task = 0; task < count; ++task) body(task);
       return;
     }
-#pragma omp for schedule(dynamic)
-    for (Index task = 0; task < count; ++task) body(task);
+    const int turn = queues[rank].turn ^= 1;
+    queues[rank].taken[1 - turn] = 0;
+    for (int next = rank; next < rank + size; ++next) {
+      const int owner = next % size;
+      const Index first = blocks_of(count * owner, size), tasks = blocks_of(count * (owner + 1), size) - first;
+      Index* taken = &queues[owner].taken[turn];
+      while (tasks && __atomic_load_n(taken, __ATOMIC_RELAXED) < tasks) {
+        const Index task = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED);
+        if (task < tasks) body(first + task);
+      }
+    }
+    wait();
   }
 
   template <class Body>
@@ -82,11 +100,12 @@ void run_batch(const Batch& batch, const Runtime& runtime, Work work, Make make,
   const Index loners = lesser<Index>(threads, count - shared);
   char* memory = static_cast<char*>(runtime.allocate(greater(shared_bytes, loners * lone_bytes)));
   Index next = shared;
+  std::vector<Queue> queues(threads);
 #pragma omp parallel num_threads(threads)
   {
     [[maybe_unused]] const FlushDenormals flush;
 #ifdef _OPENMP
-    const Team team{omp_get_thread_num(), omp_get_num_threads()};
+    const Team team{omp_get_thread_num(), omp_get_num_threads(), queues.data()};
 #else
     const Team team{0, 1};
 #endif

@@ -24,6 +24,7 @@ struct Workspace {
   Index task_panels, scratch_elements;
   double *sums, *slopes;
   T *vectors, *scratch_tiles, *centred_rows;
+  Index* by_class;  // the rows in the order of their labels
 
   Workspace(Arena& arena, const Dependence& call, Slice slice, int threads, Index tile_budget)
       : call(call),
@@ -53,6 +54,7 @@ struct Workspace {
     slopes = arena.take<double>(slots * count * 2);
     vectors = arena.take<T>(count * kRowVectors * stride);
     scratch_tiles = arena.take<T>(threads * scratch_elements);
+    by_class = arena.take<Index>(slice.n);
   }
 
   TermRows<T> rows(Index term) const {
@@ -79,14 +81,14 @@ struct Workspace {
   }
 };
 
-// Ones, but for zeros on the matrix's diagonal and beyond its last column.
+// Ones, but for zeros on the matrix's diagonal, beyond its last column and, with `upper`, below the diagonal.
 template <class T>
 class TileMask {
  public:
-  explicit TileMask(Tile tile) {
+  explicit TileMask(Tile tile, bool upper = false) {
     for (int c = 0; c < kTile; ++c) inside_[c] = c < tile.columns;
     std::fill_n(hole_, 2 * kTile, T{1});
-    hole_[kTile] = !tile.diagonal();
+    if (tile.diagonal()) std::fill(hole_ + (upper ? 0 : kTile), hole_ + kTile + 1, T{0});
   }
   FK_INLINE Vector<T> operator()(int r, int c) const { return load(inside_ + c) * load(hole_ + kTile + c - r); }
 

@@ -129,6 +129,8 @@ def test_linear_kernel_in_feature_space(device, unbiased):
     x, y = (each.to(device) for each in related(701, 5, 3))
     for function in (fk.cka, fk.hsic):
         assert_matches_reference(lambda x, y, f=function: f(x + 9, y, kernel="linear", unbiased=unbiased), x, y)
+        for moved in (x + 1000, x * 1e9, x * 1e-9):
+            assert_matches_reference(lambda x, y, f=function: f(x, y, kernel="linear", unbiased=unbiased), moved, y)
     assert fk.cka(x * 0 + 0.1, y, kernel="linear", unbiased=unbiased) == 0
 
 

@@ -77,7 +77,7 @@ def test_a_full_disk_then_resuming_gives_the_same_bits(folders, teachers, tmp_pa
 def test_changed_settings_are_refused_by_name(folders, teachers):
     run, settings = teachers[0].parent, {**SMALL, "steps": 30}
     before = (run / "settings.json").read_bytes()
-    with pytest.raises(um.UserError, match=r"lr was 0.05 and is now 0.2; domains.alpha.batch_size was 12 and is now 8"):
+    with pytest.raises(um.UserError, match=r"lr was 0.1 and is now 0.2; domains.alpha.batch_size was 12 and is now 8"):
         um.train(folders[0], run, **{**settings, "lr": 0.2, "batch_size": 8})
     with pytest.raises(um.UserError, match=r"domains\.alpha\.data was"):
         um.train(f"alpha={folders[1]}", run, **settings)

@@ -29,7 +29,7 @@ class Settings:
     objective: Literal["classification", "protonet"] = "classification"
     steps: int = 2000
     restart: int = 0  # the cosine schedule's period; 0 stands for all the steps
-    lr: float = 0.05
+    lr: float = 0.1
     momentum: float = 0.9
     weight_decay: float = 7e-4
     augment: bool = True
