@@ -10,19 +10,20 @@ import torch
 import fastkernels as fk
 from fastkernels import engine
 
+TURN_SECONDS = 0.2  # long enough that most calls find the caches as a loop of their own would
+
 
 def _finish(device):
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def seconds_for(work, device, calls=1):
+def seconds_for(work, device):
     _finish(device)
     started = time.perf_counter()
-    for _ in range(calls):
-        work()
+    work()
     _finish(device)
-    return (time.perf_counter() - started) / calls
+    return time.perf_counter() - started
 
 
 def interleaved(contenders, device, budget=3.0):
@@ -30,12 +31,12 @@ def interleaved(contenders, device, budget=3.0):
     for work in contenders.values():
         work()
     first = {name: seconds_for(work, device) for name, work in contenders.items()}
-    calls = {name: max(1, int(0.02 / seconds)) for name, seconds in first.items()}
+    calls = {name: max(1, int(TURN_SECONDS / seconds)) for name, seconds in first.items()}
     rounds = int(budget / sum(first[name] * calls[name] for name in first))
     times = {name: [] for name in contenders}
-    for _ in range(min(41, max(3, rounds))):
+    for _ in range(max(3, rounds)):
         for name, work in contenders.items():
-            times[name].append(seconds_for(work, device, calls[name]))
+            times[name] += [seconds_for(work, device) for _ in range(calls[name])]
     return {name: statistics.median(each) for name, each in times.items()}
 
 

@@ -72,6 +72,8 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 
 def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
+    if type(value) is float and 0 < value < math.inf:  # the usual case, which a grid meets many times in each call
+        return value
     is_number = isinstance(value, float | int | numbers.Real) and not isinstance(value, bool)
     if not (is_number and (value >= 0 if or_zero else value > 0) and value < math.inf):
         raise ValueError(f"{name}: expected a finite number {'≥' if or_zero else '>'} 0, but got {value!r}")

@@ -4,6 +4,7 @@ A scalar statistic's gradient is computed with its value, in the same pass, and 
 variance has several outputs to weigh, so its backward runs the operation again with the cotangent.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +18,9 @@ def dependence(problem: Problem) -> Tensor:
     x, y, factors, request = problem
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
-    function = _Eager if ops.is_plain_eager(x, y, factors) else _Dependence
-    result: Tensor | tuple[Tensor, ...] = function.apply(x, y, factors, _Settings(wanted, request))
-    return result if isinstance(result, Tensor) else result[0]
+    inputs = x, y, factors, _Settings(wanted, request)
+    result: Tensor = _Eager.apply(*inputs) if ops.is_plain_eager(x, y, factors) else _Dependence.apply(*inputs)[0]
+    return result
 
 
 class _Settings:
@@ -37,7 +38,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple
         ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, cotangent: Tensor | None) -> list[Tensor | None]:
+def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
     x, y, factors, *gradients, owner = ctx.saved_tensors
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
@@ -46,7 +47,7 @@ def _gradients(ctx: Any, cotangent: Tensor | None) -> list[Tensor | None]:
     # Under vmap, a tensor that will need a gradient doesn't say so in forward.
     if all(have or not need for have, need in zip(ctx.settings.wanted, needed, strict=True)):
         by_row = weight.unsqueeze(-1) if request.sizes is None else weight.gather(-1, owner % len(request.sizes))
-        gradients[:2] = [gradients[side] * by_row.unsqueeze(-1) if needed[side] else None for side in range(2)]
+        gradients[:2] = [scale(gradients[side], by_row.unsqueeze(-1)) if needed[side] else None for side in range(2)]
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
         inputs = [None if each is None else each.detach() for each in (x, y, factors)]
@@ -84,7 +85,12 @@ class _Eager(torch.autograd.Function):
         ctx.save_for_backward(x, y, factors, *saved)
         return result
 
-    backward = staticmethod(_Dependence.backward)
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        # Where this is their last use, the saved gradients are scaled in place, which spares a fresh buffer's faults.
+        last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled())
+        in_place = last_use and ops.is_plain_eager(cotangent) and not torch._C._functorch.is_legacy_batchedtensor(cotangent)
+        return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None)
 
 
 class _Final(torch.autograd.Function):

@@ -110,8 +110,8 @@ def search_bandwidth(
     value, variance, tried = (torch.cat(parts, -2) if len(parts) > 1 else parts[0]).unbind(-1)
     power = value * (variance + max(eps, torch.finfo(value.dtype).tiny)).rsqrt()
     best, index = power.detach().max(-1)
-    scale = torch.where(best <= 0, 1.0, tried.detach().gather(-1, index[..., None])[..., 0])
-    index = torch.where(best > 0, index, grid.index(1.0) if 1.0 in grid else -1)
+    scale = tried.detach().gather(-1, index.unsqueeze(-1)).squeeze(-1).masked_fill(best <= 0, 1.0)
+    index = index.masked_fill(~(best > 0), grid.index(1.0) if 1.0 in grid else -1)
     return BandwidthSearch(scale, index, power, value, variance)
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -86,9 +87,17 @@ def _arrays(task: Task) -> tuple[np.ndarray, np.ndarray]:
     return task.features.double().numpy(force=True), task.labels.numpy(force=True)
 
 
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
 def _quietly_fit(model: Any, x: np.ndarray, labels: np.ndarray) -> Any:
-    with warnings.catch_warnings():  # scikit-learn takes few examples of many classes for a regression by mistake
-        warnings.simplefilter("ignore", UserWarning)
+    # On problems this small, NumPy's and SciPy's threads only fight for the cores.
+    with warnings.catch_warnings(), _thread_pools().limit(limits=1):
+        warnings.simplefilter("ignore", UserWarning)  # few examples of many classes are taken for a regression
         return model.fit(x, labels)
 
 

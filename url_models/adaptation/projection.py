@@ -70,11 +70,12 @@ def ssl_hsic(
     *,
     lr: float = 0.25,
     steps: int = 40,
-    gamma: float = 3.0,
+    gamma: float = 0.2,
     weight_decay: float = 0.0,
     kernel: Kernel = "imq",
     history: bool = False,
 ) -> list[Centroids]:
+    """HSIC(Z,Y) ≤ √HSIC(Z,Z) · √HSIC(Y,Y), and the last is about 0.1. A far greater γ only erases Z's structure."""
     settings = {"lr": lr, "steps": steps, "gamma": gamma, "weight_decay": weight_decay, "kernel": kernel}
     return _fit(tasks, list(map(has_dependence, tasks)), lambda *_: {"loss": "ssl-hsic", **settings}, history)
 

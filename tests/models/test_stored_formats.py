@@ -1,0 +1,62 @@
+"""Files that format 1 wrote, with the outputs that they gave then. Never regenerate them: add new ones beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import url_models as um
+from tests.helpers import assert_close
+
+STORED = Path(__file__).parents[1] / "stored/1"
+RUN = {"image_size": 9, "batch_size": 8, "steps": 4, "val_episodes": 2, "device": "cpu"}
+METHODS = ["auto", "mokd", "mahalanobis", "svm", "knn", "tsa"]
+
+
+def small_network():
+    return nn.Sequential(nn.Conv2d(3, 2, 3, 3), nn.Conv2d(2, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.Flatten())
+
+
+def teacher():
+    return um.load_backbone(STORED / "teacher.pt", network=small_network())
+
+
+def images():
+    return list(um.load_domain(STORED / "store").read([0, 30, 55]))
+
+
+@pytest.fixture
+def expected():
+    return json.loads((STORED / "expected.json").read_text())
+
+
+def test_store(expected):
+    domain = um.load_domain(STORED / "store")
+    assert [len(domain.class_names(split)) for split in ("train", "val", "test")] == [4, 5, 5]
+    assert np.sum(images(), (1, 2)).tolist() == expected["store"]
+
+
+def test_checkpoint(expected):
+    assert_close(um.load_backbone(STORED / "conv4.pt").embed(images())[:, :16], expected["conv4"], 1e-4)
+
+
+def test_an_unfinished_run_resumes(expected, tmp_path, capsys):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    um.distill(STORED / "store", teacher(), run, backbone=small_network(), **RUN)
+    assert "Resuming after step 2" in capsys.readouterr().err
+    assert_close(torch.load(run / "last.pt")["network"]["0.weight"].flatten(), expected["run"], 1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_classifier(expected, method):
+    model = um.FewShotClassifier.load(STORED / f"classifier-{method}.pt", backbone=teacher())
+    assert model.classes_.tolist() == ["a", "b", "c"]
+    assert_close(model.predict_proba(images()), expected[method], 1e-4)
+
+
+def test_results(expected, tmp_path):
+    assert expected["results"] in um.report(STORED / "results.json", tmp_path / "report.html").read_text()

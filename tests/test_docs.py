@@ -1,0 +1,81 @@
+"""The manual's Python examples run, its commands parse, and its links lead somewhere."""
+
+import re
+import runpy
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import typer
+
+import url_models as um
+from tests.models.helpers import SMALL, write_classes, write_domain
+from url_models.backbones import loading
+from url_models.cli import app
+from url_models.training.settings import resolve
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{path.stem}-{number}")
+        for path, page in PAGES.items()
+        for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+    ]
+
+
+@pytest.fixture(scope="module")
+def users_folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("user")
+    for seed, name in enumerate(("alpha", "beta")):
+        write_domain(root / "data" / name, seed)
+    um.train(root / "data/alpha", root / "runs/alpha", **SMALL)
+    write_classes(root / "support", {"cat": 4, "dog": 3})
+    (root / "new").mkdir()
+    shutil.copy(root / "support/cat/00.png", root / "new/photo.png")
+    return root
+
+
+@pytest.mark.parametrize("example", blocks("python"))
+def test_python(example, users_folder, monkeypatch):
+    monkeypatch.chdir(users_folder)
+    monkeypatch.setattr(loading, "load_pretrained", lambda name: um.load_backbone("runs/alpha"))  # no download
+    exec(example, {})
+
+
+@pytest.mark.slow
+def test_the_classifier_example_with_its_real_backbone(users_folder, monkeypatch):
+    monkeypatch.chdir(users_folder)
+    exec(next(each.values[0] for each in blocks("python") if each.id == "few-shot-0"), {})
+    assert um.FewShotClassifier.load("classifier.pt").predict("new/photo.png") == ["cat"]
+
+
+@pytest.mark.parametrize("script", blocks("sh"))
+def test_commands(script):
+    commands = typer.main.get_command(app).commands
+    for line in re.findall(r"(?:url-models|-m url_models) (.*)", script.replace("\\\n", "")):
+        name, *arguments = shlex.split(line, comments=True)
+        commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_settings(text):
+    assert resolve(["alpha", "beta"], True, {}, None, tomllib.loads(text), {}).domains["alpha"].batch_size == 128
+
+
+def test_links():
+    for path, page in PAGES.items():
+        for file, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page):
+            target = (path.parent / file).resolve() if file else path
+            assert target.exists(), (path, file)
+            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            assert not heading or heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+
+
+def test_learning_a_kernel():
+    found = runpy.run_path(ROOT / "examples/learn_a_kernel.py")
+    assert found["weights"].argmax() == 0 and found["after"] < 0.01 < found["before"]
