@@ -89,7 +89,9 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         # Where this is their last use, the saved gradients are scaled in place, which spares a fresh buffer's faults.
         last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled())
-        in_place = last_use and ops.is_plain_eager(cotangent) and not torch._C._functorch.is_legacy_batchedtensor(cotangent)
+        in_place = (
+            last_use and ops.is_plain_eager(cotangent) and not torch._C._functorch.is_legacy_batchedtensor(cotangent)
+        )
         return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None)
 
 

@@ -8,6 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
+import torch
+
 import url_models as um
 from url_models.evaluation.summary import paired_difference
 from url_models.evaluation.tables import Table
@@ -22,6 +25,20 @@ def first_alphabets(domain: um.Domain) -> um.Domain:
     return replace(
         domain, classes=[each if each.group in kept else replace(each, split="val") for each in domain.classes]
     )
+
+
+def remembering(backbone: um.Backbone) -> um.Backbone:
+    """The backbone, embedding no image twice, so that the second protocol costs little."""
+    embed, known = backbone.embed_domain, {}
+
+    def embed_domain(domain: um.Domain, numbers: np.ndarray, batch_size: int) -> torch.Tensor:
+        rows = known.setdefault(domain.name, {})
+        if new := [number for number in numbers if number not in rows]:
+            rows.update(zip(new, embed(domain, np.array(new), batch_size), strict=True))
+        return torch.stack([rows[number] for number in numbers])
+
+    backbone.embed_domain = embed_domain
+    return backbone
 
 
 def table(title: str, results: dict) -> Table:
@@ -46,7 +63,7 @@ def main() -> None:
     omniglot = first_alphabets(um.load_domain(given.data / "omniglot"))
     domains = [omniglot, *(given.data / name for name in ("quickdraw", "fruits360", "fashion_mnist"))]
     for name in BACKBONES:
-        backbone = um.load_backbone(name)
+        backbone = remembering(um.load_backbone(name))
         for protocol, heads in (("standard", HEADS), ("1shot", ("ncc", "auto"))):
             out = given.out / f"{Path(name).name}-{protocol}.json"
             results = um.evaluate(backbone, domains, heads, episodes=given.episodes, protocol=protocol, out=out)
