@@ -12,7 +12,8 @@
 
 // Lets a kernel take references into its arguments without a copy for each thread.
 #define FK_ARGUMENT const __grid_constant__
-#define FK_KERNEL __global__ void __launch_bounds__(kThreads)
+// Two blocks at once allow 128 registers. Left to choose, the compiler spills a few to fit one more block.
+#define FK_KERNEL __global__ void __launch_bounds__(kThreads, 2)
 // For kernels that hold several fragments, which the compiler would otherwise spill to fit two blocks at once.
 #define FK_LARGE_KERNEL __global__ void __launch_bounds__(kThreads, 1)
 
