@@ -30,15 +30,15 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
 
 def check(device: torch.device) -> bool:
     """Compare the native kernels with the reference, and print the outcome."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "processor"
+    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
     try:
         pairs = zip(_exercise(device, "native"), _exercise(device, "reference"), strict=True)
         errors = torch.stack([((ours - exact).norm() / exact.norm()).detach() for ours, exact in pairs])
     except engine.UnavailableError as cause:
-        print(f"{device} ({name}): FAILED, only the reference runs: {cause}")
+        print(f"{name}: FAILED, only the reference runs: {cause}")
         return False
     passed = bool(errors.max() < TOLERANCE)
-    print(f"{device} ({name}): self-check {'passed' if passed else 'FAILED'}, relative error {errors.max():.1e}")
+    print(f"{name}: self-check {'passed' if passed else 'FAILED'}, relative error {errors.max():.1e}")
     return passed
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 
 SMALL = {"backbone": "conv4", "image_size": 12, "batch_size": 12, "steps": 6, "val_episodes": 3, "device": "cpu"}
 
@@ -25,6 +26,12 @@ def write_domain(root, seed):
     splits = {"train": 8, "val": 5, "test": 7}
     names = [f"{split}/{root.name}-{split}{number}" for split, count in splits.items() for number in range(count)]
     return write_classes(root, dict.fromkeys(names, 10), seed)
+
+
+def smooth_network():
+    """For comparing runs. At a ReLU's or a max-pool's kink, a last-bit difference sends two right runs apart."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 6, 3, 2), nn.Flatten())
 
 
 def logged(run, tag="loss"):

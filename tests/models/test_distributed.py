@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close, related
-from tests.models.helpers import SMALL, logged, trained_tensors
+from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
 
 # Odd batches leave the ranks uneven, and one domain's adaptor falls out of use before the other's.
 OPTIONS = {**SMALL, "batch_size": 7, "steps": 5, "freeze_batch_norm": True, "log_every": 1}
@@ -21,18 +22,18 @@ ROWS = [[*range(3), *range(11, 18)], list(range(3, 11))]  # the second rank has 
 
 
 def run_everything(out, folders, teachers):
-    um.distill(folders, teachers, out / "url", **OPTIONS, config=CONFIG)
-    um.train(folders, out / "protonet", **OPTIONS, objective="protonet")
+    um.distill(folders, teachers, out / "url", **OPTIONS | {"backbone": smooth_network()}, config=CONFIG)
+    um.train(folders, out / "protonet", **OPTIONS | {"backbone": smooth_network()}, objective="protonet")
     um.evaluate(teachers[0], folders, "ncc,mokd", episodes=70, batch_size=16, device="cpu", out=out / "results.json")
 
 
 def cka_gradient(group):
     torch.manual_seed(0)
-    (x, y), layer = related(18, 5, 3, torch.float64), torch.nn.Linear(5, 4, dtype=torch.float64)
+    (x, y), layer = related(18, 5, 3, torch.float64), nn.Linear(5, 4, dtype=torch.float64)
     if group is None:
         loss = fk.CKALoss()(layer(x), y, [11, 7])
     else:
-        rows, model = ROWS[dist.get_rank()], torch.nn.parallel.DistributedDataParallel(layer)
+        rows, model = ROWS[dist.get_rank()], nn.parallel.DistributedDataParallel(layer)
         loss = fk.CKALoss(group=group)(model(x[rows]), y[rows], [[3, 7], [8, 0]][dist.get_rank()])
     loss.backward()
     return loss.detach(), layer.weight.grad
@@ -57,11 +58,11 @@ def test_cka_loss_over_a_group(outputs):
 @pytest.mark.parametrize("run", ["url", "protonet"])
 def test_training_equals_one_process(outputs, run):
     one, two = (folder / run for folder in outputs)
-    assert logged(two) == pytest.approx(logged(one), rel=1e-4)
+    assert logged(two) == pytest.approx(logged(one), rel=1e-5)
     for actual, expected in zip(trained_tensors(two), trained_tensors(one), strict=True):
-        assert_close(actual, expected, 1e-3)
+        assert_close(actual, expected, 1e-4)
     momenta = [torch.load(each / "last.pt")["training"]["optimisers"][0]["state"] for each in (two, one)]
-    assert_close(*(each[0]["momentum_buffer"] for each in momenta), 1e-3)  # a sum of the first layer's gradients
+    assert_close(*(each[0]["momentum_buffer"] for each in momenta), 1e-4)  # a sum of the first layer's gradients
 
 
 def test_evaluation_equals_one_process(outputs):

@@ -9,7 +9,7 @@ from torch import nn
 import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close
-from tests.models.helpers import SMALL, logged, trained_tensors
+from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
 from url_models.training.loop import Optimisation
 from url_models.training.settings import resolve
 
@@ -30,10 +30,11 @@ def test_training_learns(folders, tmp_path, options, device):
 def test_native_and_reference_give_one_loss_curve(folders, teachers, tmp_path):
     for backend in ("native", "reference"):
         with fk.use_backend(backend):
-            um.distill(folders, teachers, tmp_path / backend, **{**SMALL, "steps": 10}, log_every=1)
+            options = {**SMALL, "steps": 10, "backbone": smooth_network()}
+            um.distill(folders, teachers, tmp_path / backend, **options, log_every=1)
     for tag in ("loss", "feature/alpha"):
         curves = [list(logged(tmp_path / backend, tag).values()) for backend in ("native", "reference")]
-        assert len(curves[0]) == 10 and curves[0] == pytest.approx(curves[1], rel=1e-3)
+        assert len(curves[0]) == 10 and curves[0] == pytest.approx(curves[1], rel=1e-4)
 
 
 @pytest.mark.parametrize("loss", ["cka", "kl", "l2", "cosine+kl"])
