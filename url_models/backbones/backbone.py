@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from url_models.data.domain import Domain, Pixels
+from url_models.data.domain import Domain
+from url_models.data.images import ImageLike, read_image
 from url_models.data.preprocessing import Preprocess, batched, prefetched
 from url_models.errors import UserError
 from url_models.progress import progress
@@ -49,9 +50,9 @@ class Backbone(nn.Module):
             raise UserError(f"A backbone must return an (n, d) tensor, but returned {type(features).__name__}.")
         return features.flatten(1)
 
-    def embed(self, images: Iterable[Pixels]) -> Tensor:
+    def embed(self, images: Iterable[ImageLike]) -> Tensor:
         """Features of one batch of images, in eval mode."""
-        return self._embed(self.preprocess(images))
+        return self._embed(self.preprocess(map(read_image, images)))
 
     def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64) -> Tensor:
         """Features of a domain's images, a batch at a time."""

@@ -123,7 +123,7 @@ class FewShotClassifier:
 
 
 def _embed(backbone: Backbone, images: Iterable[ImageLike]) -> Tensor:
-    features = backbone.embed(map(read_image, images))
+    features = backbone.embed(images)
     require_finite(features, "The images' features")
     return features
 
