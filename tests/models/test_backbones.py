@@ -4,6 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import url_models as um
 from tests.helpers import assert_summary
@@ -81,14 +82,47 @@ def test_corrupt_and_foreign_files(teachers, tmp_path):
         um.load_backbone(path)
 
 
+def test_embed_takes_every_form_of_image(teachers, tmp_path):
+    backbone = um.load_backbone(teachers[0])
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "image.png")
+    forms = [pixels, Image.fromarray(pixels), tmp_path / "image.png", torch.from_numpy(pixels).permute(2, 0, 1)]
+    torch.testing.assert_close(backbone.embed(forms), backbone(backbone.preprocess([pixels] * 4)))
+
+
+def features_by_timm(name, images):
+    import timm
+
+    network = timm.create_model(name.removeprefix("timm/"), pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    return network.forward_head(network.forward_features(torch.stack(list(map(transform, images)))), pre_logits=True)
+
+
+def features_by_transformers(name, images):
+    import transformers
+
+    batch = transformers.AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt")
+    return transformers.AutoModel.from_pretrained(name)(**batch).pooler_output
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "width"), [("timm/resnet18.a1_in1k", 512), ("facebook/dinov2-small", 384)])
-def test_pretrained_models_classify_fruit(real_data, tmp_path, name, width):
+@pytest.mark.parametrize(
+    ("name", "features_by_library"),
+    [("timm/resnet18.a1_in1k", features_by_timm), ("facebook/dinov2-small", features_by_transformers)],
+)
+def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, name, features_by_library):
     classes = sorted((real_data / "fruits360").iterdir())[::15]
+    labels = [each.name for each in classes]
     support, query = ([sorted(each.iterdir())[number] for each in classes] for number in (0, 1))
-    model = um.FewShotClassifier(name).fit(support, labels := [each.name for each in classes])
-    assert model.backbone.width() == width
+    with torch.no_grad():
+        features = features_by_library(name, [Image.open(path).convert("RGB") for path in support + query])
+    support_features, query_features = features.chunk(2)
+    expected = um.fit_head(support_features, torch.arange(len(labels))).logits(query_features).softmax(1)
+
+    model = um.FewShotClassifier(name).fit(support, labels)
+    torch.testing.assert_close(model.backbone.embed(support + query), features, atol=1e-4, rtol=0)
     model.save(tmp_path / "model.pt")
     loaded = um.FewShotClassifier.load(tmp_path / "model.pt")
-    assert loaded.predict(query).tolist() == labels
+    np.testing.assert_allclose(loaded.predict_proba(query), expected, atol=1e-4)
+    assert loaded.predict(query).tolist() == [labels[best] for best in expected.argmax(1)]
     np.testing.assert_allclose(loaded.predict_proba(query[2]), model.predict_proba(query)[2:3], atol=1e-4)
