@@ -51,7 +51,8 @@ def make_problem(
     x, y = paired_inputs(x, y)
     counts = checked_sizes(sizes, x, 4 if unbiased else 2)
     results = x.shape[:-2] if counts is None else (len(counts),)
-    sigmas = list(sigma) if isinstance(sigma, tuple | list) else [sigma, sigma]
+    # Types go to isinstance as tuples in this file, since torch.compile cannot trace `A | B` in torch 2.9.
+    sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma, sigma]
     if len(sigmas) != 2:
         raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
     bases = [0.0 if each is None else _squared_sigma(each) for each in sigmas]
@@ -74,7 +75,7 @@ def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
 def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     if type(value) is float and 0 < value < math.inf:  # the usual case, which a grid meets many times in each call
         return value
-    is_number = isinstance(value, float | int | numbers.Real) and not isinstance(value, bool)
+    is_number = isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
     if not (is_number and (value >= 0 if or_zero else value > 0) and value < math.inf):
         raise ValueError(f"{name}: expected a finite number {'≥' if or_zero else '>'} 0, but got {value!r}")
     return float(value)

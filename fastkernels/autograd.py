@@ -39,7 +39,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
-    x, y, factors, *gradients, owner = ctx.saved_tensors
+    x, y, factors, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
+    gradients = [x_gradient, y_gradient, by_log_factors]
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
         return [None] * 3

@@ -42,11 +42,11 @@ class CKALoss(nn.Module):
         require_choice("reduction", reduction, REDUCTIONS)
         self.kernel, self.unbiased, self.median_grad = kernel, unbiased, median_grad
         self.reduction, self.batched, self.group = reduction, batched, group
-        sigmas = list(sigma) if isinstance(sigma, tuple | list) else [sigma]
+        sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma]
         self.paired = len(sigmas) > 1
         if len(sigmas) not in (1, 2):
             raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
-        for name, value in (("scale", scale), *zip(("sigma", "sigma_y"), sigmas, strict=False)):
+        for name, value in zip(("scale", "sigma", "sigma_y")[: 1 + len(sigmas)], (scale, *sigmas), strict=True):
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:

@@ -58,7 +58,16 @@ def test_opcheck(inputs):
         torch.library.opcheck(op, args)
 
 
-@EACH
+COMPILED = FUNCTIONS | {
+    "module": lambda x, y, sigma: fk.CKALoss()(x * sigma, y, [4, 5]),
+    "module-sigmas": lambda x, y, sigma: fk.CKALoss(sigma=(1, 2))(x * sigma, y),
+    "batched": lambda x, y, sigma: fk.cka(x.view(3, 3, 3), y.view(3, 3, 2), sigma=sigma),
+    "labels": lambda x, y, sigma: fk.hsic(x * y[:, :1], (y[:, 1] > 0).long(), scale=2, sigma=sigma),
+    "feature-space": lambda x, y, sigma: fk.cka((x * sigma).sin().repeat(99, 1), y.repeat(99, 1), kernel="linear"),
+}
+
+
+@pytest.mark.parametrize("function", COMPILED.values(), ids=COMPILED)
 def test_compiles_whole(function, inputs):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
