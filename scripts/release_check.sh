@@ -39,7 +39,7 @@ for torch in "$oldest" "$newest"; do
   with_uv $torch "$wheel[test]"
   works "self-check passed"
   rm -rf suite && mkdir suite && cp -r clone/tests clone/csrc clone/pyproject.toml suite
-  (cd suite && ../env/bin/python -m pytest -q tests/kernels | tail -n 1)
+  (cd suite && ../env/bin/python -m pytest -q --slow --tb=short --show-capture=no tests/kernels)
 done
 
 step "The wheel with pip"
