@@ -90,3 +90,13 @@ def test_real_omniglot_has_meta_datasets_split(real_data):
     assert [len(domain.class_numbers(split)) for split in ("train", "val", "test")] == [883, 81, 659]
     for episode in um.sample_episodes(domain, 20):
         assert len({name.split("/")[0] for name in episode.classes}) == 1
+
+
+def test_decoded_pixels_are_copied_and_keep_the_limit(monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (10, 11, 3), np.uint8)[..., ::-1]
+    read = images.read_image(pixels)
+    np.testing.assert_array_equal(read, images.read_image(Image.fromarray(pixels)))
+    assert read.flags.c_contiguous and not np.shares_memory(read, pixels)
+    monkeypatch.setattr(images, "MAX_PIXELS", 109)
+    with pytest.raises(um.UserError, match="limit of 109 pixels"):
+        images.read_image(pixels)

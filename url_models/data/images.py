@@ -29,6 +29,8 @@ class UnreadableImageError(UserError):
 
 def read_image(image: ImageLike) -> Pixels:
     """A path, Pillow image, (h, w[, channels]) array or ([channels,] h, w) tensor as upright RGB over white."""
+    if isinstance(image, np.ndarray) and _is_decoded(image):
+        return np.array(image, order="C")  # a copy, since the caller may refill its buffer before the batch is whole
     if isinstance(image, np.ndarray | torch.Tensor):
         image = _from_array(image)
     if not isinstance(image, str | os.PathLike | Image.Image):
@@ -60,6 +62,10 @@ def readable_only(paths: Iterable[Path]) -> set[Path]:
 def warn_of_skipped(skipped: list[Any]) -> None:
     if skipped:
         warnings.warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.", stacklevel=2)
+
+
+def _is_decoded(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.shape[2:] == (3,) and 0 < array.size <= 3 * MAX_PIXELS
 
 
 def _to_rgb(image: Image.Image) -> Pixels:
