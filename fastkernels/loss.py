@@ -46,7 +46,8 @@ class CKALoss(nn.Module):
         self.paired = len(sigmas) > 1
         if len(sigmas) not in (1, 2):
             raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
-        for name, value in zip(("scale", "sigma", "sigma_y")[: 1 + len(sigmas)], (scale, *sigmas), strict=True):
+        names = ("sigma", "sigma_y") if self.paired else ("sigma",)
+        for name, value in (("scale", scale), *zip(names, sigmas, strict=True)):
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:
