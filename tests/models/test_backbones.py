@@ -107,10 +107,10 @@ def features_by_transformers(name, images):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "features_by_library"),
-    [("timm/resnet18.a1_in1k", features_by_timm), ("facebook/dinov2-small", features_by_transformers)],
+    ("name", "width", "features_by_library"),
+    [("timm/resnet18.a1_in1k", 512, features_by_timm), ("facebook/dinov2-small", 384, features_by_transformers)],
 )
-def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, name, features_by_library):
+def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, name, width, features_by_library):
     classes = sorted((real_data / "fruits360").iterdir())[::15]
     labels = [each.name for each in classes]
     support, query = ([sorted(each.iterdir())[number] for each in classes] for number in (0, 1))
@@ -120,6 +120,7 @@ def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, nam
     expected = um.fit_head(support_features, torch.arange(len(labels))).logits(query_features).softmax(1)
 
     model = um.FewShotClassifier(name).fit(support, labels)
+    assert model.backbone.width() == width
     torch.testing.assert_close(model.backbone.embed(support + query), features, atol=1e-4, rtol=0)
     model.save(tmp_path / "model.pt")
     loaded = um.FewShotClassifier.load(tmp_path / "model.pt")
