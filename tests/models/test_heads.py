@@ -65,12 +65,14 @@ def test_nothing_to_learn_leaves_the_identity():
         assert torch.equal(head.weight, torch.eye(6))
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("two_classes", [False, True])
 def test_against_scikit_learn(task, two_classes):
     x, labels, query, _ = task
     labels = (labels > 8).long() if two_classes else labels
+    no_penalty = {"alpha": 0} if hasattr(linear_model.LogisticRegression(), "alpha") else {"C": np.inf}
     models = {
-        "logistic": linear_model.LogisticRegression(C=np.inf, max_iter=1000),
+        "logistic": linear_model.LogisticRegression(**no_penalty, max_iter=1000),
         "svm": pipeline.make_pipeline(preprocessing.StandardScaler(), svm.SVC(kernel="linear", break_ties=True)),
         "knn": neighbors.KNeighborsClassifier(1, metric="cosine"),
     }

@@ -104,7 +104,9 @@ def _quietly_fit(model: Any, x: np.ndarray, labels: np.ndarray) -> Any:
 def logistic(task: Task, *, steps: int = 1000) -> Hyperplanes:
     from sklearn.linear_model import LogisticRegression
 
-    model = _quietly_fit(LogisticRegression(C=np.inf, max_iter=steps), *_arrays(task))
+    # scikit-learn 1.10 replaces C with alpha = 1 / C.
+    no_penalty = {"alpha": 0} if hasattr(LogisticRegression(), "alpha") else {"C": np.inf}
+    model = _quietly_fit(LogisticRegression(**no_penalty, max_iter=steps), *_arrays(task))
     normals, offsets = (torch.tensor(each, device=task.labels.device) for each in (model.coef_, model.intercept_))
     if task.classes == 2:  # one hyperplane, for the second class
         normals, offsets = (torch.cat([0 * each, each]) for each in (normals, offsets))
