@@ -39,6 +39,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
+    # Each is named, since torch.compile in torch 2.9 makes a starred target a tuple.
     x, y, factors, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
     gradients = [x_gradient, y_gradient, by_log_factors]
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
