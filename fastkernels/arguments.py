@@ -51,10 +51,7 @@ def make_problem(
     x, y = paired_inputs(x, y)
     counts = checked_sizes(sizes, x, 4 if unbiased else 2)
     results = x.shape[:-2] if counts is None else (len(counts),)
-    # Types go to isinstance as tuples in this file, since torch.compile cannot trace `A | B` in torch 2.9.
-    sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma, sigma]
-    if len(sigmas) != 2:
-        raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
+    sigmas = sigma_pair(sigma)
     bases = [0.0 if each is None else _squared_sigma(each) for each in sigmas]
     numeric = [1.0 if isinstance(each, Tensor) else positive_number("scale", each) for each in scales]
     factors = None
@@ -65,6 +62,15 @@ def make_problem(
     gamma = positive_number("gamma", gamma, or_zero=True)
     request = Request(statistic, kernel, bool(unbiased), numeric, bases, gamma, counts, bool(median_grad))
     return Problem(x, y, factors, request)
+
+
+def sigma_pair(sigma: Sigma) -> list[Any]:
+    """The bandwidths of x and y."""
+    # Types go to isinstance as tuples in this file, since torch.compile cannot trace `A | B` in torch 2.9.
+    sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma, sigma]
+    if len(sigmas) != 2:
+        raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
+    return sigmas
 
 
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels.arguments import Sigma, make_problem, positive_number, whole_number
+from fastkernels.arguments import Sigma, make_problem, positive_number, sigma_pair, whole_number
 from fastkernels.functional import search_bandwidth
 from fastkernels.similarity import centred_kernel
 
@@ -55,7 +55,7 @@ def independence_test(
         x, y = x[tested], y[tested]
     if not y.is_floating_point():
         y = functional.one_hot(y.unique(return_inverse=True)[1])
-    sigmas = sigma if isinstance(sigma, tuple | list) else (sigma, sigma)
+    sigmas = sigma_pair(sigma)
     k, l = (centred_kernel(rows.double(), kernel, each, scale, True) for rows, each in zip((x, y), sigmas, strict=True))
     unit, observed = float(k.unit * l.unit), k.matrix.flatten() @ l.matrix.flatten()
     if unit == 0 or math.isnan(unit):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastkernels.arguments import KERNELS, Number, Sigma, Sizes, require_choice
+from fastkernels.arguments import KERNELS, Number, Sigma, Sizes, require_choice, sigma_pair
 from fastkernels.distributed import gather_rows
 from fastkernels.functional import cka
 
@@ -43,11 +43,13 @@ class CKALoss(nn.Module):
         self.kernel, self.unbiased, self.median_grad = kernel, unbiased, median_grad
         self.reduction, self.batched, self.group = reduction, batched, group
         sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma]
-        self.paired = len(sigmas) > 1
-        if len(sigmas) not in (1, 2):
-            raise ValueError(f"sigma: expected a number, a tensor or a pair for x and y, but got {len(sigmas)} values")
-        names = ("sigma", "sigma_y") if self.paired else ("sigma",)
-        for name, value in (("scale", scale), *zip(names, sigmas, strict=True)):
+        self.paired = len(sigmas) != 1
+        values: dict[str, Any] = {"scale": scale}
+        if self.paired:
+            values["sigma"], values["sigma_y"] = sigma_pair(sigma)
+        else:
+            values["sigma"] = sigmas[0]
+        for name, value in values.items():
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:
