@@ -43,8 +43,10 @@ endfunction()
 
 add_cpu_path(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_path(avx2 -mavx2 -mfma)
-  add_cpu_path(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+  set(avx512_flags -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+  add_cpu_path(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_path(avx512 ${avx512_flags})
+  add_cpu_path(avx512bf16 ${avx512_flags} -mavx512bf16)
   target_compile_definitions(_fastkernels_cpu PRIVATE FK_X86_PATHS)
 endif()
 
@@ -58,7 +60,8 @@ if(FK_CUDA_ARCHITECTURES)
   target_sources(_fastkernels_cuda PRIVATE csrc/cuda/entry.cu)
   string(REPLACE ";" " " described "${FK_CUDA_ARCHITECTURES}")
   target_compile_definitions(_fastkernels_cuda PRIVATE FK_PATH=gpu
-                             "$<$<COMPILE_LANGUAGE:CXX>:FK_ARCHITECTURES=\"${described}\">")
+                             "$<$<COMPILE_LANGUAGE:CXX>:FK_ARCHITECTURES=\"${described}\">"
+                             "$<$<COMPILE_LANGUAGE:CXX>:FK_TOOLKIT=\"${CMAKE_CUDA_COMPILER_VERSION}\">")
   # With FK_WERROR, a register spill fails the build too.
   set(strict -Werror=all-warnings -Xptxas=--warn-on-spills -Xcompiler=-Wall,-Wextra,-Werror)
   target_compile_options(_fastkernels_cuda PRIVATE

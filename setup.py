@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
 # Machine code also runs on later cards of the same major version, and PTX on any later card.
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
+DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
 NAMED_ARCHITECTURES = {"Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
 
 
@@ -29,9 +29,15 @@ def find_nvcc() -> str | None:
     return None if choice == "0" else nvcc
 
 
+def default_architectures() -> str:
+    """Those that this nvcc knows: Blackwell's came with CUDA 12.8."""
+    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True, check=True).stdout.split()
+    return " ".join(each for each in DEFAULT_ARCHITECTURES if f"sm_{each.replace('.', '')}" in known)
+
+
 def cuda_architectures() -> str:
     """TORCH_CUDA_ARCH_LIST in CMake's words, always with PTX for the newest."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()
     for name, versions in NAMED_ARCHITECTURES.items():
         listed = listed.replace(name, versions)
     entries = [re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry) for entry in re.findall(r"[^\s;,]+", listed)]

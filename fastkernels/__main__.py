@@ -15,6 +15,7 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(151, 19, generator=generator).to(device).requires_grad_()
     labels = (x[:, 0] > 0).long() + (x[:, 1] > 0)
+    large = torch.randn(600, 3000, generator=generator).to(device)  # enough for a card to hand its products to cuBLAS
     with fk.use_backend(backend):
         values = fk.cka(x, x.detach()[:, :7].tanh(), sizes=[120, 31])
         power = fk.search_bandwidth(x, labels).power
@@ -25,6 +26,7 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
             *torch.autograd.grad(values.sum(), x),
             fk.cka_matrix([x.detach(), labels.float()]),
             *weights,
+            *(fk.cka(rows, rows[:, :40]) for rows in (large, large.bfloat16())),
         ]
 
 
@@ -48,7 +50,9 @@ def describe(device_type: str) -> str:
     except engine.UnavailableError as cause:
         return str(cause)
     if device_type == "cuda":
-        return f"built for {module.ARCHITECTURES}" + ("" if torch.cuda.is_available() else "; torch sees no GPU")
+        return f"built by CUDA {module.TOOLKIT} for {module.ARCHITECTURES}" + (
+            "" if torch.cuda.is_available() else "; torch sees no GPU"
+        )
     threads = f"{torch.get_num_threads()} threads" if module.THREADED else "1 thread (built without OpenMP)"
     return f"{engine.cpu_path()} in use, of {', '.join(module.PATHS)}; {threads}"
 

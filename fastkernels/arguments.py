@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 KERNELS = ("rbf", "imq", "linear")
+HALVES = (torch.bfloat16, torch.float16)
 Number = float | Tensor
 Sigma = Number | Sequence[Number | None] | None
 Sizes = Sequence[int] | Tensor | None
@@ -29,10 +30,15 @@ class Request(NamedTuple):
 
 
 class Problem(NamedTuple):
-    x: Tensor  # (..., n, dx), float32 or float64
-    y: Tensor  # (..., n, dy) likewise, or int64 labels (..., n)
+    x: Tensor  # (..., n, dx), in a half format, float32 or float64
+    y: Tensor  # (..., n, dy), float64 only if x is; or int64 labels (..., n)
     factors: Tensor | None  # (*results, terms, 2)
     request: Request
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """Of values, bandwidths and sums: half input is accumulated in float32."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def make_problem(
@@ -94,7 +100,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def as_rows(name: str, value: Tensor) -> Tensor:
-    """A floating tensor as (n, d) or (batch, n, d), in float32 or float64."""
+    """A floating tensor as (n, d) or (batch, n, d). Formats below 16 bits are widened."""
     if not isinstance(value, Tensor):
         raise ValueError(f"{name}: expected a tensor, but got {type(value).__name__}")
     if not value.is_floating_point():
@@ -107,7 +113,7 @@ def as_rows(name: str, value: Tensor) -> Tensor:
     rows = value[:, None] if value.ndim == 1 else value
     if rows.ndim == 0 or rows.shape[-1] == 0:
         raise ValueError(f"{name}: expected rows of at least one feature, but got {tuple(value.shape)}")
-    return rows if rows.dtype == torch.float64 else rows.float()
+    return rows if rows.dtype.itemsize > 1 else rows.bfloat16()
 
 
 def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,20 +129,24 @@ def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         y = as_rows("y", y)
         if y.shape[:-1] != x.shape[:-1]:
             raise ValueError(f"y: expected the same rows as x, {tuple(x.shape[:-1])}, but got {tuple(y.shape[:-1])}")
-        if x.dtype != y.dtype:
+        if x.dtype != y.dtype and torch.float64 in (x.dtype, y.dtype):
             x, y = x.double(), y.double()
     _require_device("y", y, x)
     return x, y
 
 
 def checked_sizes(sizes: Sizes, x: Tensor, least: int) -> list[int] | None:
-    n = x.shape[-2]
+    if sizes is not None and x.ndim != 2:
+        raise ValueError(f"sizes: expected 2-D inputs to split, but got {tuple(x.shape)}")
+    return checked_counts(sizes, x.shape[-2], least)
+
+
+def checked_counts(sizes: Sizes, n: int, least: int) -> list[int] | None:
+    """Sizes that split n rows into problems of at least `least`."""
     if sizes is None:
         if n < least:
             raise ValueError(f"expected at least {least} rows for this estimator, but got {n}")
         return None
-    if x.ndim != 2:
-        raise ValueError(f"sizes: expected 2-D inputs to split, but got {tuple(x.shape)}")
     try:
         listed = sizes.tolist() if isinstance(sizes, Tensor) else sizes
         counts = [size if isinstance(size, int) else operator.index(size) for size in listed]
@@ -159,13 +169,13 @@ def _squared_sigma(sigma: Any) -> float:
 def _per_result(name: str, value: Any, x: Tensor, results: Sequence[int]) -> Tensor:
     """A tensor's value for each result, with NaN for a bad one. Numbers travel in the request, and count as one."""
     if not isinstance(value, Tensor):
-        return x.new_ones(results)
+        return x.new_ones(results, dtype=result_dtype(x))
     _require_device(name, value, x)
     if value.numel() != 1 and tuple(value.shape) != tuple(results):
         raise ValueError(
             f"{name}: expected one value, or one for each batch item, {tuple(results)}, but got {tuple(value.shape)}"
         )
-    value = (value.reshape(()) if value.numel() == 1 else value).to(x.dtype)
+    value = (value.reshape(()) if value.numel() == 1 else value).to(result_dtype(x))
     return (value * torch.where((value > 0) & (value < math.inf), 1.0, math.nan)).expand(results)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkernels import ops
+from fastkernels import ops, torch_state
 from fastkernels.arguments import Problem, Request
 
 
@@ -19,7 +19,9 @@ def dependence(problem: Problem) -> Tensor:
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
     inputs = x, y, factors, _Settings(wanted, request)
-    result: Tensor = _Eager.apply(*inputs) if ops.is_plain_eager(x, y, factors) else _Dependence.apply(*inputs)[0]
+    result: Tensor = (
+        _Eager.apply(*inputs) if torch_state.is_plain_eager(x, y, factors) else _Dependence.apply(*inputs)[0]
+    )
     return result
 
 
@@ -38,6 +40,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple
         ctx.set_materialize_grads(False)
 
 
+def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
+    """Each problem's cotangent, in a shape that broadcasts over its rows."""
+    if request.sizes is not None:
+        return weight.gather(-1, owner % len(request.sizes)).unsqueeze(-1)
+    return weight[..., None, None] if weight.ndim else weight  # a scalar does not promote a half gradient
+
+
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
     # Each is named, since torch.compile in torch 2.9 makes a starred target a tuple.
     x, y, factors, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
@@ -48,12 +57,12 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
     weight = cotangent.detach()
     # Under vmap, a tensor that will need a gradient doesn't say so in forward.
     if all(have or not need for have, need in zip(ctx.settings.wanted, needed, strict=True)):
-        by_row = weight.unsqueeze(-1) if request.sizes is None else weight.gather(-1, owner % len(request.sizes))
-        gradients[:2] = [scale(gradients[side], by_row.unsqueeze(-1)) if needed[side] else None for side in range(2)]
+        by_row = _weight_of_rows(weight, owner, request)
+        gradients[:2] = [scale(gradients[side], by_row) if needed[side] else None for side in range(2)]
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
         inputs = [None if each is None else each.detach() for each in (x, y, factors)]
-        gradients = list(ops.dependence(*inputs, weight, needed, *request)[1:4])
+        gradients = list(ops.dependence_for(x, y)(*inputs, weight, needed, *request)[1:4])
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
     if torch.is_grad_enabled():
@@ -66,7 +75,7 @@ class _Dependence(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Any:
-        return ops.dependence(x, y, factors, None, settings.wanted, *settings.request)
+        return ops.dependence_for(x, y)(x, y, factors, None, settings.wanted, *settings.request)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -82,7 +91,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Tensor:
-        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, *settings.request)
+        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, settings.request)
         ctx.settings = settings
         ctx.save_for_backward(x, y, factors, *saved)
         return result
@@ -90,10 +99,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         # Where this is their last use, the saved gradients are scaled in place, which spares a fresh buffer's faults.
-        last_use = not (torch._C._autograd._get_current_graph_task_keep_graph() or torch.is_grad_enabled())
-        in_place = (
-            last_use and ops.is_plain_eager(cotangent) and not torch._C._functorch.is_legacy_batchedtensor(cotangent)
-        )
+        in_place = torch_state.may_overwrite_saved(cotangent)
         return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None)
 
 
@@ -126,4 +132,5 @@ def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
 
 
 # The Function serves torch.func. This serves whatever calls the operation itself, such as an exported graph.
-torch.library.register_autograd(ops.dependence, _operation_backward, setup_context=_setup_operation)
+for _operation in (ops.dependence, ops.half_dependence):
+    torch.library.register_autograd(_operation, _operation_backward, setup_context=_setup_operation)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fastkernels import engine
+from fastkernels import engine, torch_state
 
 BACKENDS = ("auto", "native", "reference")
 
@@ -17,29 +17,45 @@ class _Choice(threading.local):
         self.name = "auto"
 
 
+_KEY = "fastkernels.backend"
 _choice = _Choice()
 _warned: set[str] = set()
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Within the block and in this thread, use the `"reference"` formulas, or insist on the `"native"` kernels.
+    """Choose what computes the calls within the block, in this thread and in the backward passes that it starts.
 
-    `"auto"`, the default, uses the kernels where a device has them, and otherwise the formulas after one warning.
+    Args:
+        name: `"reference"` for the plain PyTorch formulas, or `"native"` to insist on the kernels. `"auto"`, the
+            default, uses the kernels where a device has them, and otherwise the formulas after one warning.
+
+    Activation checkpointing runs a call again during backward. So either call `backward` within the block, or enter
+    the block within the checkpointed function.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.randn(20, 3)
+        >>> with fk.use_backend("reference"):
+        ...     round(fk.cka(x, x).item(), 4)
+        1.0
     """
     if name not in BACKENDS:
         raise ValueError(f"backend: expected one of {', '.join(BACKENDS)}, but got {name!r}")
     previous, _choice.name = _choice.name, name
     try:
-        yield
+        with torch_state.handed_to_backward(_KEY, name):
+            yield
     finally:
         _choice.name = previous
 
 
 def is_native(device: torch.device) -> bool:
-    return _choice.name != "reference" and _has_kernels(device, _choice.name == "native")
+    name = torch_state.inherited(_KEY) or _choice.name
+    return name != "reference" and _has_kernels(device, name == "native")
 
 
+@torch_state.constant_when_compiled
 def _has_kernels(device: torch.device, required: bool) -> bool:
     try:
         if device.type != "meta":
@@ -52,7 +68,3 @@ def _has_kernels(device: torch.device, required: bool) -> bool:
             warnings.warn(f"Using the slower PyTorch reference on {device}: {error}.", stacklevel=5)
         return False
     return True
-
-
-# torch.compile runs this instead of tracing it. The public decorator sets the same mark, but takes seconds to import.
-_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

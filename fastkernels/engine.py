@@ -1,17 +1,22 @@
-"""Calls into the native modules: tensors become addresses, and torch allocates the workspace."""
+"""Calls into the native modules: tensors become addresses, and torch lends memory and large products."""
 
 import importlib
 import os
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 1  # equals kInterfaceVersion in csrc/common/bindings.h
+INTERFACE_VERSION = 2  # equals kInterfaceVersion in csrc/common/bindings.h
+FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the native enum
 # Bytes of distance tiles that a call keeps. Beyond this it recomputes them, and memory is O(n·d).
-TILE_BUDGET = {"cpu": 128 << 20, "cuda": 1280 << 20}
+# None stands for a 64th of the card's memory.
+TILE_BUDGET: dict[str, int | None] = {"cpu": 128 << 20, "cuda": None}
+# Multiply-adds from which a GPU's product goes to cuBLAS. Below it, the further launches cost more than they save.
+LIBRARY_WORK = 2.0**30
 _MOST_CACHED_BYTES = 192 << 20
 _workspaces = threading.local()
 
@@ -41,13 +46,28 @@ def module_for(device: torch.device) -> Any:
     module = load_module(device.type)
     if device.type == "cuda":
         try:
-            module.probe(device.index or 0)
+            with _selected(device):
+                module.probe(device.index or 0)
         except RuntimeError as error:
             raise UnavailableError(
-                f"{error}; the module was built for {module.ARCHITECTURES} "
-                "(update the driver, or reinstall with this card in TORCH_CUDA_ARCH_LIST)"
+                f"{error}; the module was built by CUDA {module.TOOLKIT} for {module.ARCHITECTURES}. Reinstall with "
+                f"the nvcc of CUDA {torch.version.cuda or 'as torch has it'} and this card in TORCH_CUDA_ARCH_LIST"
             ) from error
     return module
+
+
+def _selected(device: torch.device) -> AbstractContextManager[Any]:
+    """The module selects its device and leaves it so. Torch puts the caller's back, without making a context there."""
+    return torch.cuda.device(device) if torch.cuda.is_available() else nullcontext()
+
+
+def tile_budget(device: torch.device) -> int:
+    budget = TILE_BUDGET[device.type]
+    return torch.cuda.get_device_properties(device).total_memory // 64 if budget is None else budget
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def cpu_path() -> str:
@@ -59,31 +79,69 @@ def cpu_path() -> str:
     return chosen
 
 
-def run(entry: str, tensors: dict[str, Tensor | None], **fields: Any) -> None:
-    """Call a module's entry. Tensors are contiguous, and on the device of `tensors["x"]`."""
-    x = tensors["x"]
-    assert x is not None
-    device = x.device
-    fields |= {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
-    fields |= {"is_double": x.dtype == torch.float64, "tile_budget": TILE_BUDGET[device.type]}
+def run(entry: str, tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
+    """Call a module's entry with these fields. Tensors are contiguous, and on the device of `tensors["x"]`."""
+    device = tensors["x"].device
+    for name, tensor in tensors.items():
+        fields[name] = tensor.data_ptr()
+        if not fields[name] and tensor.numel():
+            raise ValueError(f"{name}: the tensor has no memory, as when sharded training has freed its storage")
+    fields["tile_budget"] = tile_budget(device)
+    call, host = getattr(module_for(device), entry), Host(tensors)
     if device.type == "cuda":
-        fields |= {"device": device.index, "stream": torch.cuda.current_stream(device).cuda_stream}
+        stream = torch.cuda.current_stream(device).cuda_stream
+        with _selected(device):
+            call(fields | gpu_fields(device.index, stream), host)
     else:
-        fields |= {"threads": torch.get_num_threads(), "path": load_module("cpu").PATHS.index(cpu_path())}
-    held = []  # torch's CUDA allocator reuses this only for later work on the same stream
+        fields["threads"], fields["path"] = torch.get_num_threads(), load_module("cpu").PATHS.index(cpu_path())
+        call(fields, host)
+        if "workspace" in tensors and tensors["workspace"].numel() <= _MOST_CACHED_BYTES:
+            _workspaces.cached = tensors["workspace"]
 
-    def allocate(size: int) -> int:
-        held.append(workspace(size, device))
-        return held[-1].data_ptr()
 
-    getattr(module_for(device), entry)(fields, allocate)
+def gpu_fields(device: int, stream: int) -> dict[str, Any]:
+    return {"device": device, "stream": stream, "library_work": LIBRARY_WORK, "tf32": allows_tf32()}
 
 
 def workspace(size: int, device: torch.device) -> Tensor:
-    """Each thread keeps its last CPU workspace, since a fresh one costs a page fault for every 4 KB."""
-    if device.type != "cpu" or size > _MOST_CACHED_BYTES:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    cached: Tensor | None = getattr(_workspaces, "cached", None)
-    if cached is None or len(cached) < size:
-        cached = _workspaces.cached = torch.empty(size, dtype=torch.uint8, device=device)
-    return cached
+    """Each thread keeps its last CPU workspace between calls, since a fresh one costs a page fault for every 4 KB.
+
+    Torch's CUDA allocator reuses a freed one only for later work on the same stream.
+    """
+    if device.type == "cpu" and size <= _MOST_CACHED_BYTES:
+        cached: Tensor | None = vars(_workspaces).pop("cached", None)  # a signal's handler may call us meanwhile
+        if cached is not None and cached.numel() >= size:
+            return cached
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+View = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape and strides
+
+
+class Host:
+    """What the native code calls back during one call: see `Runtime` in csrc/common/problem.h."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+
+    def allocate(self, size: int) -> int:
+        memory = self.tensors["workspace"] = workspace(size, self.tensors["x"].device)
+        return memory.data_ptr()
+
+    def multiply(self, format_number: int, a: View, b: View, out: View) -> None:
+        dtype = FORMATS[format_number]
+        left, right = self._view(a, dtype), self._view(b, dtype)
+        product = self._view(out, torch.promote_types(dtype, torch.float32))
+        with torch.autocast(product.device.type, enabled=False):
+            if dtype == product.dtype:
+                torch.bmm(left, right, out=product)
+            elif product.device.type == "cuda":
+                torch.bmm(left, right, out_dtype=product.dtype, out=product)
+            else:  # the host emulation: a CPU's product has no float32 output for halves
+                torch.bmm(left.float(), right.float(), out=product)
+
+    def _view(self, view: View, dtype: torch.dtype) -> Tensor:
+        address, shape, strides = view
+        owner = next(each for each in self.tensors.values() if 0 <= address - each.data_ptr() < each.nbytes)
+        offset = (address - owner.untyped_storage().data_ptr()) // dtype.itemsize
+        return owner.detach().view(-1).view(dtype).as_strided(shape, strides, offset)

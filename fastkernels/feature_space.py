@@ -1,12 +1,22 @@
-"""Linear CKA and HSIC from d×d covariances: O(n·d²) work where the tiles would take O(n²·d)."""
+"""Linear CKA and HSIC from d×d covariances: O(n·d²) work where the tiles would take O(n²·d).
+
+Products are taken in float32 over chunks of rows, and the chunks are summed in float64. The unbiased estimate leaves
+out the Gram matrix's diagonal, which one huge row would swamp. So the largest few rows are set apart, and their
+entries are formed one by one in float64. docs/derivations.md has the formulas.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from fastkernels import reference
-from fastkernels.arguments import Problem
+from fastkernels import reference, torch_state
+from fastkernels.arguments import HALVES, Problem, result_dtype
+
+_HEAVY_ROWS = 16
+_CHUNK_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
+_MOST_CHUNK_ROWS = 1 << 16  # that one float32 product sums over
 
 
 def applies(problem: Problem) -> bool:
@@ -20,46 +30,129 @@ def applies(problem: Problem) -> bool:
     return smallest >= 512 + 4 * (x.shape[-1] + y.shape[-1])
 
 
+class _Frame(NamedTuple):
+    """Rows are used as (x − centre) / unit. Both come from a sample, and no outlier moves the centre."""
+
+    centre: Tensor  # (..., 1, d)
+    unit: Tensor  # (..., 1, 1), a power of two that keeps products in range
+
+    def apply(self, rows: Tensor) -> Tensor:
+        return torch.addcmul(-self.centre / self.unit, rows, 1 / self.unit)
+
+
+class _Moments(NamedTuple):
+    """Sums over rows for two sides, p and q, with a = |p|² and b = |q|². The last five serve the unbiased estimate."""
+
+    pq: Tensor  # (..., dp, dq)
+    p: Tensor  # (..., 1, dp)
+    q: Tensor  # (..., 1, dq)
+    ab: Tensor  # (..., 1, 1), as are the sums of a and of b
+    bp: Tensor
+    aq: Tensor
+    a: Tensor
+    b: Tensor
+
+
 def dependence(problem: Problem) -> Tensor:
-    request = problem.request
+    x, y, _, request = problem
     if request.sizes is not None:
         return torch.stack([dependence(each) for each in reference.split(problem)])
-    # The unbiased estimate is a small difference of large sums, and a GPU may round a float32 product to TF32.
-    dtype = torch.float64 if request.unbiased or problem.x.device.type != "cpu" else problem.x.dtype
-    with torch.autocast(problem.x.device.type, enabled=False):
-        x, y = (_centred(each.to(dtype), request.unbiased) for each in problem[:2])
-        result = _hsic(x, y, request.unbiased)
-        if request.statistic == "cka":
-            result = reference.normalised(result, _hsic(x, x, request.unbiased), _hsic(y, y, request.unbiased))
-    return result.to(problem.x.dtype)
+    pairs = [(0, 1), (0, 0), (1, 1)] if request.statistic == "cka" else [(0, 1)]
+    n, frames = x.shape[-2], [_find_frame(x), _find_frame(y)]
+    with torch.autocast(x.device.type, enabled=False):
+        if request.unbiased:
+            heavy, is_light = _set_apart([x, y], frames)
+            sums = _sum_chunks(x, y, is_light, frames, pairs)
+            values = [_unbiased(each, heavy[p], heavy[q], n) for each, (p, q) in zip(sums, pairs, strict=True)]
+        else:
+            values = [_biased(each, n) for each in _sum_chunks(x, y, None, frames, pairs)]
+    if request.statistic == "cka":
+        return reference.normalised(*values).to(result_dtype(x))
+    units = (frames[0].unit.double() * frames[1].unit.double()).square()[..., 0, 0]
+    return (units * values[0]).to(result_dtype(x))
 
 
-class _Side(NamedTuple):
-    """The centred input is unit · (rows − mean)."""
-
-    rows: Tensor
-    mean: Tensor
-    unit: Tensor
-
-
-def _centred(x: Tensor, exactly: bool) -> _Side:
-    """A sample's mean takes out nearly all of the offset in one pass, and a power of two keeps products in range."""
-    sample = x.detach()[..., :: x.shape[-2] // 256 + 1, :]
-    offsets = sample - sample[..., :1, :]
-    largest = offsets.abs().amax((-2, -1), keepdim=True)
-    unit = torch.where(largest > 0, largest, 1).log2().round().clamp(-120, 120).exp2()
-    rows = torch.addcmul(-(sample[..., :1, :] + offsets.mean(-2, keepdim=True)) / unit, x, 1 / unit)
-    mean = rows.mean(-2, keepdim=True)
-    return _Side(rows - mean, 0 * mean, unit.double()) if exactly else _Side(rows, mean, unit.double())
+def _find_frame(x: Tensor) -> _Frame:
+    sample = x.detach()[..., :: x.shape[-2] // 256 + 1, :].to(result_dtype(x))
+    few = sample[..., ::7, :]
+    centre = few.sort(-2).values[..., few.shape[-2] // 2, None, :]
+    largest = (sample - centre).abs().amax((-2, -1), keepdim=True)
+    return _Frame(centre, torch.where(largest > 0, largest, 1).log2().round().clamp(-120, 120).exp2())
 
 
-def _hsic(x: _Side, y: _Side, unbiased: bool) -> Tensor:
-    n, units = x.rows.shape[-2], (x.unit * y.unit).square()[..., 0, 0]
-    entries = ((x.rows.mT @ y.rows).double() - n * x.mean.double().mT * y.mean).square().sum((-2, -1))
-    if not unbiased:
-        return units * entries / (n - 1) ** 2
-    # K1 = 0, so without its diagonal K's row sums are minus the squared norms.
-    a, b = x.rows.square().sum(-1), y.rows.square().sum(-1)
-    total = entries + a.sum(-1) * b.sum(-1) / ((n - 1) * (n - 2)) - n / (n - 2) * (a * b).sum(-1)
-    is_noise = total.abs() <= 64 * torch.finfo(torch.float64).eps * entries
-    return units * total * ~is_noise / (n * (n - 3))
+def _chunk_rows(x: Tensor, y: Tensor) -> int:
+    entries = _CHUNK_ENTRIES["cpu" if x.device.type == "cpu" else "cuda"]
+    return min(_MOST_CHUNK_ROWS, max(2048, entries // (x.shape[-1] + y.shape[-1])))
+
+
+def _set_apart(sides: list[Tensor], frames: list[_Frame]) -> tuple[list[Tensor], Tensor]:
+    """Each side's heavy rows, (..., _HEAVY_ROWS, d) in float64, and a mask of the others, (..., n, 1)."""
+    scores = []
+    for rows, frame in zip(sides, frames, strict=True):
+        chunks = rows.detach().split(_chunk_rows(*sides), -2)
+        scores.append(torch.cat([frame.apply(chunk).abs_().amax(-1, keepdim=True) for chunk in chunks], -2))
+    # Half of the places go to each side, so that neither can crowd out the other's outliers.
+    first = scores[0].topk(_HEAVY_ROWS // 2, -2).indices
+    second = scores[1].scatter(-2, first, -torch.inf).topk(_HEAVY_ROWS // 2, -2).indices
+    places = torch.cat([first, second], -2)
+    heavy = [
+        (rows.take_along_dim(places, -2).double() - frame.centre) / frame.unit
+        for rows, frame in zip(sides, frames, strict=True)
+    ]
+    return heavy, torch.ones_like(scores[0]).scatter(-2, places, 0.0)
+
+
+def _sum_chunks(
+    x: Tensor, y: Tensor, is_light: Tensor | None, frames: list[_Frame], pairs: list[tuple[int, int]]
+) -> list[_Moments]:
+    step = _chunk_rows(x, y)
+    xs, ys = x.split(step, -2), y.split(step, -2)
+    masks = [None] * len(xs) if is_light is None else is_light.split(step, -2)
+    # Backward widens each chunk again, or the saved ones would add up to a float32 copy of half input.
+    is_half = x.dtype in HALVES or y.dtype in HALVES
+    recompute = is_half and len(xs) > 1 and torch.is_grad_enabled() and torch_state.is_plain_eager(x, y)
+    totals: list[_Moments] = []
+    for chunk in zip(xs, ys, masks, strict=True):
+        if recompute:
+            parts = checkpoint(_moments, *chunk, frames, pairs, use_reentrant=False, preserve_rng_state=False)
+        else:
+            parts = _moments(*chunk, frames, pairs)
+        totals = [_Moments(*map(torch.add, *both)) for both in zip(totals, parts, strict=True)] if totals else parts
+    return totals
+
+
+def _moments(
+    x: Tensor, y: Tensor, is_light: Tensor | None, frames: list[_Frame], pairs: list[tuple[int, int]]
+) -> list[_Moments]:
+    rows = [frames[0].apply(x), frames[1].apply(y)]
+    if is_light is not None:
+        rows = [each * is_light for each in rows]
+    sums = [each.sum(-2, keepdim=True).double() for each in rows]
+    norms = [] if is_light is None else [each.square().sum(-1, keepdim=True) for each in rows]
+    found = []
+    for p, q in pairs:
+        for_unbiased = [x.new_zeros(())] * 5
+        if norms:
+            a, b = norms[p].double(), norms[q].double()
+            weighted = [(norms[q].mT @ rows[p]).double(), (norms[p].mT @ rows[q]).double()]
+            for_unbiased = [a.mT @ b, *weighted, a.sum(-2, keepdim=True), b.sum(-2, keepdim=True)]
+        found.append(_Moments((rows[p].mT @ rows[q]).double(), sums[p], sums[q], *for_unbiased))
+    return found
+
+
+def _biased(sums: _Moments, n: int) -> Tensor:
+    return (sums.pq - sums.p.mT * sums.q / n).square().sum((-2, -1)) / (n - 1) ** 2
+
+
+def _unbiased(light: _Moments, heavy_p: Tensor, heavy_q: Tensor, n: int) -> Tensor:
+    """With K = PPᵀ and L = QQᵀ less their diagonals: Σ K∘L, the totals of K and L, and (K1)·(L1)."""
+    k, l = reference.without_diagonal(heavy_p @ heavy_p.mT), reference.without_diagonal(heavy_q @ heavy_q.mT)
+    ab, dot = light.ab[..., 0, 0], reference.dot
+    entries = dot(light.pq, light.pq) - ab + 2 * dot(heavy_p @ light.pq, heavy_q) + dot(k, l)
+    all_p, all_q = light.p + heavy_p.sum(-2, keepdim=True), light.q + heavy_q.sum(-2, keepdim=True)
+    # A light row's sum in K is p·all_p − a. A heavy row's is formed without its own square.
+    k_rows, l_rows = heavy_p @ light.p.mT + k.sum(-1, keepdim=True), heavy_q @ light.q.mT + l.sum(-1, keepdim=True)
+    k_total = dot(light.p, all_p) - light.a[..., 0, 0] + k_rows.sum((-2, -1))
+    l_total = dot(light.q, all_q) - light.b[..., 0, 0] + l_rows.sum((-2, -1))
+    rows = dot(all_p @ light.pq, all_q) - dot(light.bp, all_p) - dot(light.aq, all_q) + ab + dot(k_rows, l_rows)
+    return (entries + k_total * l_total / ((n - 1) * (n - 2)) - 2 * rows / (n - 2)) / (n * (n - 3))

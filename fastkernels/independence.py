@@ -50,7 +50,8 @@ def independence_test(
         return IndependenceTest(math.nan, math.nan, scale)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
     if scales is not None:
-        searched, tested = torch.randperm(len(x), generator=generator).to(x.device).tensor_split([len(x) // 2])
+        order = torch.randperm(len(x), generator=generator, device="cpu").to(x.device)
+        searched, tested = order.tensor_split([len(x) // 2])
         scale = float(search_bandwidth(x[searched], y[searched], kernel=kernel, sigma=sigma, scales=scales).scale)
         x, y = x[tested], y[tested]
     if not y.is_floating_point():
@@ -75,7 +76,7 @@ def _count_reaching(
     reached = k.new_zeros(())
     for done in range(0, permutations, orders_at_once):
         count = min(orders_at_once, permutations - done)
-        orders = torch.rand(count, n, generator=generator, dtype=torch.float64).argsort(1).to(k.device)
+        orders = torch.rand(count, n, generator=generator, dtype=torch.float64, device="cpu").argsort(1).to(k.device)
         statistics = k.new_zeros(count)
         for start in range(0, n, rows_at_once):
             rows = l.index_select(0, orders[:, start : start + rows_at_once].flatten()).view(count, -1, n)

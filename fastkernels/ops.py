@@ -1,19 +1,22 @@
 """The native operations, registered with torch.library. Each has its kernel, fake kernel and vmap rule together.
 
-Inputs may have any leading batch dimensions, which is all that vmap needs.
+Inputs may have any leading batch dimensions, which is all that vmap needs. A `run_` function trusts its arguments,
+and the registered kernel checks them first.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastkernels import engine
-from fastkernels.arguments import KERNELS, Request
+from fastkernels import contracts, engine
+from fastkernels.arguments import HALVES, KERNELS, Request, positive_number, result_dtype, whole_number
+from fastkernels.contracts import FULL, results_shape
 
-MAX_TERMS = 64  # equals kMaxTerms in csrc/common/problem.h
+MAX_TERMS = contracts.MAX_TERMS
 _STATISTICS = ("hsic", "cka", "mokd", "ssl-hsic", "variance", "centred")  # in the order of the native enum
 _REQUEST = (
     "str statistic, str kernel, bool unbiased, float[] scales, float[] bases, float gamma, SymInt[]? sizes, "
@@ -42,74 +45,77 @@ def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
     return op
 
 
-def is_plain_eager(*tensors: Tensor | None) -> bool:
-    """Whether nothing traces, transforms or intercepts this call, so that a kernel may be called directly."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or any(each is not None and (type(each) is not Tensor or each.is_meta or each.is_neg()) for each in tensors)
+def _run(entry: str, request: Request, arrays: dict[str, Tensor | None], **fields: Any) -> None:
+    """Outputs are fresh, so only inputs are ever copied here."""
+    tensors = {name: tensor.contiguous() for name, tensor in arrays.items() if tensor is not None}
+    x, y = tensors["x"], tensors.get("y")
+    shape = x.shape
+    fields |= {
+        "statistic": _STATISTICS.index(request.statistic),
+        "kernel": KERNELS.index(request.kernel),
+        "unbiased": request.unbiased,
+        "scales": request.scales,
+        "bases": request.bases,
+        "gamma": request.gamma,
+        "sizes": request.sizes or [shape[-2]],
+        "repeats": math.prod(shape[:-2]),
+        "x_width": shape[-1],
+        "x_format": engine.FORMATS.index(x.dtype),
+    }
+    if y is not None:
+        fields["y_width"], fields["y_format"] = y.shape[-1], engine.FORMATS.index(y.dtype)
+    engine.run(entry, tensors, fields)
+
+
+class Outputs(NamedTuple):
+    """Of `dependence`. What was not asked for is None here, and an empty tensor from the registered operation."""
+
+    result: Tensor
+    x_gradient: Tensor | None
+    y_gradient: Tensor | None
+    bandwidth_gradient: Tensor | None  # in log(factors)
+    owner: Tensor | None  # each row's problem, in a ragged batch
+
+
+def _gradient_dtype(rows: Tensor) -> torch.dtype:
+    """A float16 gradient stays in float32 until backward has applied the loss scale, or it would underflow."""
+    return torch.bfloat16 if rows.dtype == torch.bfloat16 else result_dtype(rows)
+
+
+def _new_outputs(x: Tensor, y: Tensor, wanted: Sequence[bool], request: Request) -> Outputs:
+    dtype, any_wanted = result_dtype(x), any(wanted)
+    by_bandwidth = wanted[2] or (any_wanted and request.median_grad)
+    return Outputs(
+        x.new_empty(contracts.value_shape(x, request), dtype=dtype),
+        x.new_empty(x.shape, dtype=_gradient_dtype(x)) if wanted[0] else None,
+        x.new_empty(y.shape, dtype=_gradient_dtype(y)) if wanted[1] else None,
+        x.new_empty((*results_shape(x, request), len(request.scales), 2), dtype=dtype) if by_bandwidth else None,
+        x.new_empty(x.shape[:-1], dtype=torch.int64) if any_wanted and request.sizes is not None else None,
     )
 
 
-def _results_shape(x: Tensor, request: Request) -> tuple[int, ...]:
-    return (*x.shape[:-2], *([] if request.sizes is None else [len(request.sizes)]))
-
-
-def _run(entry: str, request: Request, inputs: dict[str, Any], outputs: dict[str, Any], **fields: Any) -> None:
-    tensors = {name: tensor.contiguous() for name, tensor in inputs.items() if tensor is not None}
-    x = tensors["x"]
-    engine.run(
-        entry,
-        tensors | {name: tensor for name, tensor in outputs.items() if tensor is not None and tensor.numel()},
-        statistic=_STATISTICS.index(request.statistic),
-        kernel=KERNELS.index(request.kernel),
-        unbiased=request.unbiased,
-        scales=request.scales,
-        bases=request.bases,
-        gamma=request.gamma,
-        sizes=request.sizes or [x.shape[-2]],
-        repeats=math.prod(x.shape[:-2]),
-        x_width=x.shape[-1],
-        y_width=tensors["y"].shape[-1] if "y" in tensors else 0,
-        **fields,
-    )
-
-
-def _dependence_outputs(
-    x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], *fields: Any
-) -> tuple[Tensor, ...]:
-    """The result; its gradients in x, y and log(factors), or empty tensors; and each row's problem if ragged."""
-    request = Request(*fields)
-    results, terms, nothing = _results_shape(x, request), len(request.scales), (*x.shape[:-2], 0)
-    return (
-        x.new_empty((*results, terms, 3) if request.statistic == "variance" else results),
-        x.new_empty(x.shape if wanted[0] else nothing),
-        x.new_empty(y.shape if wanted[1] else nothing),
-        x.new_empty((*results, terms, 2) if any(wanted) and (wanted[2] or request.median_grad) else nothing),
-        x.new_empty(x.shape[:-1] if any(wanted) and request.sizes is not None else nothing, dtype=torch.int64),
+def _without_none(outputs: Outputs, x: Tensor) -> tuple[Tensor, ...]:
+    dtypes = [*[result_dtype(x)] * 4, torch.int64]
+    return tuple(
+        x.new_empty((*x.shape[:-2], 0), dtype=dtype) if each is None else each
+        for each, dtype in zip(outputs, dtypes, strict=True)
     )
 
 
 def run_dependence(
-    x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], *fields: Any
-) -> tuple[Tensor, ...]:
-    request = Request(*fields)
-    outputs = _dependence_outputs(x, y, factors, weights, wanted, *fields)
+    x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], request: Request
+) -> Outputs:
+    """`wanted` asks for the gradients in x, y and the factors, of the result weighed by `weights` or by ones."""
+    outputs = _new_outputs(x, y, wanted, request)
     through_median = request.median_grad and (wanted[0] or wanted[1]) and request.kernel != "linear"
-    pairs = x.new_empty((*_results_shape(x, request), 2), dtype=torch.int64) if through_median else None
-    names = ("result", "x_gradient", "y_gradient", "bandwidth_gradient", "owner")
-    _run(
-        "dependence",
-        request,
-        {"x": x, "y" if y.is_floating_point() else "labels": y, "factors": factors, "weights": weights},
-        {**dict(zip(names, outputs, strict=True)), "median_pairs": pairs},
-    )
-    for side, rows in enumerate((x, y)):
-        if pairs is not None and wanted[side] and rows.numel():
-            ragged = outputs[4] if request.sizes is not None else None
-            _add_median_gradient(outputs[1 + side], rows, pairs[..., side], outputs[3][..., side].sum(-1), ragged)
+    pairs = x.new_empty((*results_shape(x, request), 2), dtype=torch.int64) if through_median else None
+    inputs = {"x": x, "y" if y.is_floating_point() else "labels": y, "factors": factors, "weights": weights}
+    _run("dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs})
+    if pairs is not None and outputs.bandwidth_gradient is not None and x.numel():
+        by_log = outputs.bandwidth_gradient.sum(-2)
+        for side, (rows, gradient) in enumerate([(x, outputs.x_gradient), (y, outputs.y_gradient)]):
+            if gradient is not None:
+                _add_median_gradient(gradient, rows, pairs[..., side], by_log[..., side], outputs.owner)
     return outputs
 
 
@@ -126,27 +132,68 @@ def _add_median_gradient(gradient: Tensor, rows: Tensor, pairs: Tensor, by_log: 
     gradient.index_add_(0, torch.cat([first, second]), torch.cat([pull, -pull]))
 
 
-dependence = _register(
-    f"dependence(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {_REQUEST}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run_dependence,
-    _dependence_outputs,
+def _checked_dependence(
+    dtypes: Sequence[torch.dtype],
+    x: Tensor,
+    y: Tensor,
+    factors: Tensor | None,
+    weights: Tensor | None,
+    wanted: Sequence[bool],
+    *fields: Any,
+) -> tuple[Tensor, ...]:
+    request = Request(*fields)
+    contracts.check_problem(x, factors, request, _STATISTICS[:-1], dtypes)
+    contracts.check_partner(x, y, dtypes, wanted)
+    contracts.check_tensor("weights", weights, x, contracts.value_shape(x, request), result_dtype(x))
+    return _without_none(run_dependence(x, y, factors, weights, wanted, request), x)
+
+
+def _fake_dependence(
+    x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], *fields: Any
+) -> tuple[Tensor, ...]:
+    return _without_none(_new_outputs(x, y, wanted, Request(*fields)), x)
+
+
+# Two names for one kernel. `dependence` promises outputs in the dtype of its inputs, which halves can't keep.
+_DEPENDENCE = (
+    f"(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {_REQUEST}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
+dependence = _register(f"dependence{_DEPENDENCE}", partial(_checked_dependence, FULL), _fake_dependence)
+half_dependence = _register(
+    f"half_dependence{_DEPENDENCE}", partial(_checked_dependence, (*HALVES, torch.float32)), _fake_dependence
+)
+
+
+def dependence_for(x: Tensor, y: Tensor) -> Any:
+    """The registered operation that takes these inputs."""
+    return half_dependence if x.dtype in HALVES or y.dtype in HALVES else dependence
 
 
 def _centred_outputs(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     """(matrix, unit), such that HSIC is the dot product of two inputs' matrix · unit. Not differentiable."""
-    return x.new_empty((*x.shape[:-1], x.shape[-2])), x.new_empty(x.shape[:-2])
+    dtype = result_dtype(x)
+    return x.new_empty((*x.shape[:-1], x.shape[-2]), dtype=dtype), x.new_empty(x.shape[:-2], dtype=dtype)
 
 
 def run_centred_kernel(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     matrix, unit = _centred_outputs(x, factors)
-    _run("dependence", Request(*fields), {"x": x, "factors": factors}, {"centred": matrix, "result": unit})
+    _run("dependence", Request(*fields), {"x": x, "factors": factors, "centred": matrix, "result": unit})
     return matrix, unit
 
 
+def _checked_centred_kernel(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
+    request = Request(*fields)
+    if request.sizes is not None:
+        raise ValueError(f"sizes: a centred kernel can't be ragged, so expected None, but got {request.sizes}")
+    contracts.check_problem(x, factors, request, ["centred"], engine.FORMATS)
+    return run_centred_kernel(x, factors, *fields)
+
+
 centred_kernel = _register(
-    f"centred_kernel(Tensor x, Tensor? factors, {_REQUEST}) -> (Tensor, Tensor)", run_centred_kernel, _centred_outputs
+    f"centred_kernel(Tensor x, Tensor? factors, {_REQUEST}) -> (Tensor, Tensor)",
+    _checked_centred_kernel,
+    _centred_outputs,
 )
 
 
@@ -154,7 +201,7 @@ def _projection_outputs(
     x: Tensor, labels: Tensor, factors: Tensor | None, steps: int, lr: float, decay: float, history: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
     """(weight, losses). Not differentiable."""
-    results, width = _results_shape(x, Request(*fields)), x.shape[-1]
+    results, width = results_shape(x, Request(*fields)), x.shape[-1]
     return x.new_empty((*results, *([steps + 1] if history else []), width, width)), x.new_empty((*results, steps))
 
 
@@ -162,13 +209,18 @@ def _fit_projection(
     x: Tensor, labels: Tensor, factors: Tensor | None, steps: int, lr: float, decay: float, history: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
     request = Request(*fields)
+    contracts.check_problem(x, factors, request, ["mokd", "ssl-hsic", "centroid"], FULL)
+    contracts.check_tensor("labels", labels, x, x.shape[:-1], torch.int64)
+    if whole_number("steps", steps, 0) > contracts.MAX_STEPS:
+        raise ValueError(f"steps: expected at most {contracts.MAX_STEPS:,}, but got {steps:,}")
+    positive_number("lr", lr, or_zero=True)
+    positive_number("weight_decay", decay, or_zero=True)
     weight, losses = _projection_outputs(x, labels, factors, steps, lr, decay, history, *fields)
     centroid = request.statistic == "centroid"
     _run(
         "projection",
         request._replace(statistic="mokd") if centroid else request,
-        {"x": x, "labels": labels, "factors": factors},
-        {"weight": weight, "losses": losses},
+        {"x": x, "labels": labels, "factors": factors, "weight": weight, "losses": losses},
         centroid_loss=centroid,
         history=history,
         steps=steps,

@@ -13,6 +13,7 @@ from fastkernels.arguments import (
     make_problem,
     positive_number,
     require_choice,
+    result_dtype,
     whole_number,
 )
 from fastkernels.functional import distinct_scales
@@ -62,7 +63,7 @@ def fit_projection(
         positive_number("weight_decay", weight_decay, or_zero=True),
         bool(history),
     )
-    problem = Problem(x.detach(), labels, None if factors is None else factors.detach(), request)
+    problem = Problem(x.detach().to(result_dtype(x)), labels, None if factors is None else factors.detach(), request)
     if backend.is_native(x.device):
         return ProjectionFit(*ops.fit_projection(*problem[:3], *settings, *request))
     return ProjectionFit(*reference.fit_projection(problem, *settings))

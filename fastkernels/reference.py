@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels.arguments import Problem, Request
+from fastkernels.arguments import Problem, Request, result_dtype
 
 
 def widened(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() and x.device.type != "mps" else x
+    return x.to(torch.float32 if x.device.type == "mps" else torch.float64) if x.is_floating_point() else x
 
 
 def centred_rows(x: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ def dependence(problem: Problem) -> Tensor:
     else:
         spread = variance(k, l) * (x_self != 0) * (y_self != 0)
         result = torch.stack([cross, spread, scales_of(x, None, request)[:, 0] + 0 * cross.detach()], -1)
-    return result.to(problem.x.dtype)
+    return result.to(result_dtype(problem.x))
 
 
 def centred_kernel(x: Tensor, factors: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:

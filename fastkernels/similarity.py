@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import backend, ops, reference
+from fastkernels import backend, ops, reference, torch_state
 from fastkernels.arguments import Number, make_problem
 from fastkernels.functional import cka
 
 _MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
+_ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
 _MOST_BATCHED_ENTRIES = 1 << 18  # of one layer. Beyond it, the copy into a batch costs more than it saves
 
 
@@ -26,7 +27,7 @@ def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, 
     x, _, factors, request = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
     x, factors = x.detach(), None if factors is None else factors.detach()
     if backend.is_native(x.device):
-        run = ops.run_centred_kernel if ops.is_plain_eager(x, factors) else ops.centred_kernel
+        run = ops.run_centred_kernel if torch_state.is_plain_eager(x, factors) else ops.centred_kernel
         return CentredKernel(*run(x, factors, *request))
     return CentredKernel(*reference.centred_kernel(x, factors, request))
 
@@ -36,13 +37,14 @@ def hsic_table(xs: Sequence[CentredKernel], ys: Sequence[CentredKernel]) -> tupl
     kernels = list(xs) if ys is xs else [*xs, *ys]
     device, n = kernels[0].matrix.device, len(kernels[0].matrix)
     table = torch.zeros(len(kernels), len(kernels), dtype=torch.float64, device=device)
-    # A few rows at a time stay in the cache, and are short enough to sum in float32.
-    step = max(1, (1 << 20) // (n * len(kernels)))
+    on_cpu = device.type == "cpu"
+    step = max(1, _ENTRIES_AT_ONCE["cpu" if on_cpu else "cuda"] // (n * len(kernels)))
     with torch.autocast(device.type, enabled=False):
         for start in range(0, n, step):
-            rows = torch.stack([each.matrix[start : start + step].to(device) for each in kernels]).flatten(1)
-            rows = rows if device.type == "cpu" else rows.double()  # a GPU may round a float32 product to TF32
-            table += rows @ rows.T
+            rows = torch.stack([each.matrix[start : start + step].to(device) for each in kernels])
+            # Each product is short enough to sum in float32: one over the few rows, or on a card one for each row.
+            parts = rows.flatten(1)[None] if on_cpu else rows.transpose(0, 1)
+            table += (parts @ parts.mT).sum(0, dtype=torch.float64)
     units = torch.stack([each.unit.to(device) for each in kernels]).double()
     table *= units[:, None] * units
     return table[: len(xs), -len(ys) :], table.diagonal()[: len(xs)], table.diagonal()[-len(ys) :]

@@ -16,7 +16,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPUS = [f"gpu{number}-cuda" for number in range(torch.cuda.device_count())]
-TARGETS = [*engine.load_module("cpu").PATHS, "emulated-cuda", *GPUS]
+TARGETS = [
+    *engine.load_module("cpu").PATHS,
+    "emulated-cuda",
+    "emulated-panels",
+    *GPUS,
+    *(f"{gpu}-panels" for gpu in GPUS),
+]
 
 
 def pytest_addoption(parser):
@@ -59,13 +65,15 @@ def emulated(monkeypatch, poisoned):
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch, poisoned):
     """Each set of kernels that can run here. New tensors are made on its device."""
-    name = request.param
-    if name == "emulated-cuda":
+    name = request.param.removesuffix("-panels")
+    if name != request.param:  # every product goes to the library, however small
+        monkeypatch.setattr(engine, "LIBRARY_WORK", 0.0)
+    if name.startswith("emulated"):
         request.getfixturevalue("emulated")
     elif name not in GPUS:
         monkeypatch.setenv("FASTKERNELS_CPU", name)
     with torch.device(f"cuda:{GPUS.index(name)}" if name in GPUS else "cpu"):
-        yield name
+        yield request.param
 
 
 @pytest.fixture(params=["kept", "recomputed"])

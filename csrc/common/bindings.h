@@ -17,7 +17,7 @@
 
 namespace fk {
 
-constexpr int kInterfaceVersion = 1;  // equals fastkernels.engine.INTERFACE_VERSION
+constexpr int kInterfaceVersion = 2;  // equals fastkernels.engine.INTERFACE_VERSION
 
 struct Entries {
   void (*dependence)(const Dependence&, const Batch&, const Runtime&);
@@ -55,6 +55,7 @@ class Fields {
       options.base[side] = bases[side];
       options.median[side] = bases[side] == 0;
       call.input[side] = get<void*>(side ? "y" : "x");
+      call.format[side] = static_cast<Format>(get<int>(side ? "y_format" : "x_format"));
       call.width[side] = get<Index>(side ? "y_width" : "x_width");
       call.gradient[side] = get<void*>(side ? "y_gradient" : "x_gradient");
     }
@@ -74,18 +75,43 @@ class Fields {
             get<double>("rate"), get<double>("weight_decay"), get<void*>("weight"), get<void*>("losses")};
   }
 
+  // `host` has the methods `allocate` and `multiply` of fastkernels.engine.Host.
   template <class Call>
   void run(void (*entry)(const Call&, const Batch&, const Runtime&), const Call& call,
-           const pybind11::function& allocate) const {
+           const pybind11::object& host) const {
     const Batch batch{get<std::vector<Index>>("sizes"), get<Index>("repeats")};
-    const auto locked_allocate = [&allocate](std::size_t bytes) {
+    Runtime runtime{};
+    runtime.tile_budget = get<Index>("tile_budget");
+    runtime.threads = get<int>("threads");
+    runtime.device = get<int>("device");
+    runtime.stream = get<void*>("stream");
+    runtime.library_work = get<double>("library_work");
+    runtime.tf32 = get<bool>("tf32");
+    runtime.allocate = [&host](std::size_t bytes) {
       pybind11::gil_scoped_acquire lock;
-      return reinterpret_cast<void*>(allocate(bytes).cast<std::uintptr_t>());
+      return reinterpret_cast<void*>(host.attr("allocate")(bytes).cast<std::uintptr_t>());
     };
-    const Runtime runtime{get<bool>("is_double"), get<int>("threads"),       get<int>("device"),
-                          get<void*>("stream"),   get<Index>("tile_budget"), locked_allocate};
-    pybind11::gil_scoped_release unlock;
-    if (batch.count() > 0) entry(call, batch, runtime);
+    runtime.multiply = [&host](const Product& product) {
+      pybind11::gil_scoped_acquire lock;
+      const auto view = [&](Strided matrix, Index rows, Index columns) {
+        return pybind11::make_tuple(reinterpret_cast<std::uintptr_t>(matrix.data),
+                                    pybind11::make_tuple(product.count, rows, columns),
+                                    pybind11::make_tuple(matrix.batch_stride, matrix.row_stride, matrix.column_stride));
+      };
+      host.attr("multiply")(static_cast<int>(product.format), view(product.a, product.rows, product.depth),
+                            view(product.b, product.depth, product.columns),
+                            view(product.out, product.rows, product.columns));
+    };
+    bool raised = false;  // by a signal's handler, as for Ctrl-C
+    runtime.interrupted = [&raised] {
+      pybind11::gil_scoped_acquire lock;
+      return raised = PyErr_CheckSignals() != 0;
+    };
+    if (batch.count() > 0) {
+      pybind11::gil_scoped_release unlock;
+      entry(call, batch, runtime);
+    }
+    if (raised) throw pybind11::error_already_set();
   }
 
  private:
@@ -95,13 +121,13 @@ class Fields {
 // `choose` picks the entry points for a call's fields.
 inline void define_operations(pybind11::module_& module, Entries (*choose)(const Fields&)) {
   module.attr("INTERFACE_VERSION") = kInterfaceVersion;
-  module.def("dependence", [choose](const pybind11::dict& dict, const pybind11::function& allocate) {
+  module.def("dependence", [choose](const pybind11::dict& dict, const pybind11::object& host) {
     const Fields fields(dict);
-    fields.run(choose(fields).dependence, fields.dependence(), allocate);
+    fields.run(choose(fields).dependence, fields.dependence(), host);
   });
-  module.def("projection", [choose](const pybind11::dict& dict, const pybind11::function& allocate) {
+  module.def("projection", [choose](const pybind11::dict& dict, const pybind11::object& host) {
     const Fields fields(dict);
-    fields.run(choose(fields).projection, fields.projection(), allocate);
+    fields.run(choose(fields).projection, fields.projection(), host);
   });
 }
 

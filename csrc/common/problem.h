@@ -24,6 +24,7 @@ using Index = std::int64_t;
 
 constexpr int kMaxTerms = 64;  // scales travel by value, in a CUDA kernel's 4 KB of arguments
 
+enum class Format : int { float32, float64, bfloat16, float16 };
 enum class Kernel : int { rbf, imq, linear };
 enum class Statistic : int { hsic, cka, mokd, ssl_hsic, variance, centred };
 
@@ -38,16 +39,18 @@ struct Options {
   double scales[kMaxTerms];
 };
 
-// Floating arrays are all float or all double, and contiguous. A null output is not wanted.
+// Arrays are contiguous. Those with no stated format are double if the inputs are, and otherwise float.
+// A null output is not wanted.
 struct Dependence {
   Options options;
   const void* input[2];  // (N, width), or null for a y that is labels
+  Format format[2];      // of the inputs: both float64, or neither
   Index width[2];
   const Index* labels;       // (N); null for the centred kernel, which has no y
   const void* factors;       // (P, S, 2): further factors of the squared bandwidths, or null
   const void* weights;       // the cotangent of `result`, or null for ones
   void* result;              // (P), or (P, S, 3) for the variance: HSIC, variance and the scale
-  void* gradient[2];         // (N, width)
+  void* gradient[2];         // (N, width), in `gradient_format` of the input's
   void* bandwidth_gradient;  // (P, S, 2), with respect to the logarithm of the squared bandwidth
   void* centred;             // (P, n, n), to be multiplied by `result`
   Index* owner;              // (N): each row's problem
@@ -74,13 +77,36 @@ struct Batch {
   Index size(Index problem) const { return sizes[problem % sizes.size()]; }
 };
 
+// A batch of matrices in the workspace or in one of the call's arrays. Strides count elements.
+struct Strided {
+  const void* data;
+  Index batch_stride, row_stride, column_stride;
+
+  Strided transposed() const { return {data, batch_stride, column_stride, row_stride}; }
+};
+
+// out = a·b, for `count` matrices of (rows, depth) and (depth, columns) in `format`. Halves give a float `out`.
+struct Product {
+  Format format;
+  Index count, rows, columns, depth;
+  Strided a, b, out;
+};
+
+// What the caller lends to a call.
 struct Runtime {
-  bool is_double;
-  int threads;        // CPU
-  int device;         // CUDA
-  void* stream;       // CUDA
   Index tile_budget;  // bytes of distance tiles to keep; beyond it they are recomputed
   std::function<void*(std::size_t)> allocate;
+
+  // CPU
+  int threads;
+  std::function<bool()> interrupted;  // asked now and then, on the caller's thread; true abandons the call
+
+  // CUDA
+  int device;
+  void* stream;
+  std::function<void(const Product&)> multiply;  // queues a product on the stream, through the caller's library
+  double library_work;                           // multiply-adds from which a product goes there
+  bool tf32;                                     // the library rounds float operands to 11 significant bits
 };
 
 }  // namespace fk

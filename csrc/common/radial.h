@@ -1,8 +1,8 @@
 // Kernel functions of a squared distance D, for scalars and for vectors.
 //
 // Every statistic is unchanged by adding a constant to a kernel, and scales with it. So the tiles hold
-//     K' = gain · (k − shift),    shift = k(mean D),    gain = 1 / (1 − shift),
-// which is of order one at any bandwidth, and is evaluated without the cancellation of k − shift.
+//     K' = gain · (k − shift),    shift = k(a typical D),    gain = 1 / (1 − k(about the mean D)),
+// which is at most of order one at any bandwidth, and is evaluated without the cancellation of k − shift.
 // For the linear kernel the tile holds the Gram matrix in place of D, and for labels [same class].
 #pragma once
 
@@ -94,10 +94,11 @@ FK_INLINE KernelValue<double> drop_from_one(Kernel kernel, double u) {
 }
 
 template <class T>
-FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double mean_distance) {
+FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double typical_distance, double mean_distance) {
   const double inverse = lesser(1 / squared_bandwidth, static_cast<double>(Real<T>::kHuge));
   const double drop = drop_from_one(kernel, mean_distance * inverse).value;
-  const T shift = static_cast<T>(1 - drop), gain = static_cast<T>(drop * Real<T>::kHuge > 1 ? 1 / drop : 1);
+  const T shift = static_cast<T>(1 - drop_from_one(kernel, typical_distance * inverse).value);
+  const T gain = static_cast<T>(drop * Real<T>::kHuge > 1 ? 1 / drop : 1);
   const double rate = kernel == Kernel::rbf ? -inverse / (2 * 0.6931471805599453) : inverse;
   return {static_cast<T>(rate), shift, gain, static_cast<T>(-inverse * gain / 2),
           static_cast<T>((1.0 - shift) * (1.0 + shift))};

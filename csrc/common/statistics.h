@@ -33,24 +33,26 @@ struct Reduction {
 };
 
 template <class T>
-FK_INLINE Reduction reduce(const Options& options, const Term<T>& term, int number, double n, const double* self) {
-  const double units = term.silent ? 0 : term.unit[0] * term.unit[1];
+FK_INLINE Reduction reduce(const Options& options, const Term<T>& term, int number, double n, double hsic,
+                           const double* self) {
+  const bool silent = self[0] == 0 || self[1] == 0;
+  const double units = silent ? 0 : term.unit[0] * term.unit[1];
   if (options.statistic == Statistic::cka) {
-    if (term.silent) return {};
-    const double inverse = 1 / (sqrt(self[0]) * sqrt(self[1])), value = term.hsic * inverse;
+    if (silent) return {};
+    const double inverse = 1 / (sqrt(self[0]) * sqrt(self[1])), value = hsic * inverse;
     return {value, inverse, {-value / (2 * self[0]), -value / (2 * self[1])}};
   }
   if (options.statistic == Statistic::mokd) {  // the first term carries HSIC(Z, Y), and the last HSIC(Z, Z)
     const double by_cross = number == 0 ? -n * units : 0;
     const bool penalised = number == options.terms - 1 && self[0] > 0;
     const double by_self = penalised ? n * options.gamma * term.unit[0] * term.unit[0] : 0;
-    return {by_cross * term.hsic + by_self * self[0], by_cross, {by_self, 0}};
+    return {by_cross * hsic + by_self * self[0], by_cross, {by_self, 0}};
   }
   if (options.statistic == Statistic::ssl_hsic) {
     const double root = sqrt(self[0]), penalty = n * options.gamma * term.unit[0];
-    return {penalty * root - n * units * term.hsic, -n * units, {root > 0 ? penalty / (2 * root) : 0, 0}};
+    return {penalty * root - n * units * hsic, -n * units, {root > 0 ? penalty / (2 * root) : 0, 0}};
   }
-  return {units * term.hsic, units, {0, 0}};
+  return {units * hsic, units, {0, 0}};
 }
 
 // The cotangent of a term's value (0) or variance (1).
@@ -64,8 +66,7 @@ FK_INLINE double cotangent(const Dependence& call, Index problem, int number, in
 
 template <class T, class Group>
 FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index problem, int number, Index n,
-                                    const T* x_norms, const T* y_norms, TermRows<T> rows, Term<T>& stored) {
-  Term<T> term = stored;
+                                    const T* x_norms, const T* y_norms, TermRows<T> rows, Term<T>& term) {
   const Options& options = call.options;
   const Estimator estimator(n, options.unbiased);
   double *a = rows.sum(kSumX), *b = rows.sum(kSumY), *p = rows.sum(kSumCross);
@@ -84,36 +85,38 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
   });
   double self[2];
   for (int side = 0; side < 2; ++side) {
-    const double sum = term.total[side] = group.sum(total[side]), energy = group.sum(squares[side]);
+    const double sum = total[side] = group.sum(total[side]), energy = group.sum(squares[side]);
     self[side] = estimator.hsic(energy, sum * sum, group.sum(row_squares[side]));
     // A centred kernel that is rounding noise counts as zero. Sums of labels' entries are exact.
     const double epsilon = call.input[side] ? Real<T>::kEpsilon : Real<double>::kEpsilon;
     const double noise = 4 * epsilon * energy + term.noise[side] * term.noise[side] * n * n;
     if (self[side] * estimator.m0 <= noise) self[side] = 0;
   }
-  term.silent = self[0] == 0 || self[1] == 0;
-  term.hsic = estimator.hsic(group.sum(cross), term.total[0] * term.total[1], group.sum(dot));
+  const double hsic = estimator.hsic(group.sum(cross), total[0] * total[1], group.sum(dot));
 
-  const Reduction f = reduce(options, term, number, n, self);
+  const Reduction f = reduce(options, term, number, n, hsic, self);
   const double weight = cotangent<T>(call, problem, number, 0);
-  double alpha = weight * f.by_cross / estimator.m0;
+  double value = f.value, alpha = weight * f.by_cross / estimator.m0;
   double beta[2] = {2 * weight * f.by_self[0] / estimator.m0, 2 * weight * f.by_self[1] / estimator.m0};
-  term.value = f.value;
-  term.value_by_label_unit = options.statistic == Statistic::cka ? 0 : weight * f.by_cross * term.hsic;
   if (options.statistic == Statistic::centred) {  // the centred kernel is K_ij + u_i + u_j at α = 0 and β = 1
-    term.value = self[0] == 0 ? 0 : term.unit[0] / sqrt(estimator.m0);
+    value = self[0] == 0 ? 0 : term.unit[0] / sqrt(estimator.m0);
     alpha = 0, beta[0] = 1;
   }
-  term.cross = static_cast<T>(alpha);
-  for (int side = 0; side < 2; ++side) term.self[side] = static_cast<T>(beta[side]);
+  if (group.leads()) {  // none of these is read above, so the rest of the group may still be there
+    term.silent = self[0] == 0 || self[1] == 0;
+    term.hsic = hsic;
+    term.value = value;
+    term.value_by_label_unit = options.statistic == Statistic::cka ? 0 : weight * f.by_cross * hsic;
+    term.cross = static_cast<T>(alpha);
+    for (int side = 0; side < 2; ++side) term.total[side] = total[side], term.self[side] = static_cast<T>(beta[side]);
+  }
   group.each(n, [&](Index i) {
-    const double x_centre = estimator.centring(term.total[0], a[i]), y_centre = estimator.centring(term.total[1], b[i]);
+    const double x_centre = estimator.centring(total[0], a[i]), y_centre = estimator.centring(total[1], b[i]);
     rows.vector(kRowX)[i] = static_cast<T>(a[i]);
     rows.vector(kRowY)[i] = static_cast<T>(b[i]);
     rows.vector(kOffsetX)[i] = static_cast<T>(alpha * y_centre + beta[0] * x_centre);
     rows.vector(kOffsetY)[i] = static_cast<T>(alpha * x_centre + beta[1] * y_centre);
   });
-  if (group.leads()) stored = term;
 }
 
 // ∂f/∂K_ij for one side, whose own kernel is `own`. The variance adds `variance_gradient`.
@@ -146,16 +149,20 @@ FK_DEVICE void write_results(Group group, const Dependence& call, Index problem,
       result[3 * at + 1] = checked(term.variance);
       result[3 * at + 2] = checked(options.scales[number]);
     }
-    for (int side = 0; side < 2 && call.bandwidth_gradient; ++side) {
+  });
+  for (int number = 0; number < options.terms && call.bandwidth_gradient; ++number) {
+    for (int side = 0; side < 2; ++side) {
       double slope = 0;
       if (!call.input[side]) {
-        slope = term.value_by_label_unit * term.label_slope;
+        slope = terms[number].value_by_label_unit * terms[number].label_slope;
       } else if (options.kernel != Kernel::linear) {
-        for (Index slot = 0; slot < slots; ++slot) slope -= slopes[(slot * options.terms + number) * 2 + side];
+        group.each(slots, [&](Index slot) { slope -= slopes[(slot * options.terms + number) * 2 + side]; });
+        slope = group.sum(slope);
       }
-      static_cast<T*>(call.bandwidth_gradient)[2 * at + side] = checked(slope);
+      const Index at = (problem * options.terms + number) * 2 + side;
+      if (group.leads()) static_cast<T*>(call.bandwidth_gradient)[at] = checked(slope);
     }
-  });
+  }
 }
 
 FK_INLINE bool wants_weights(const Dependence& call, int side) {

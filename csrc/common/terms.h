@@ -8,9 +8,11 @@ namespace fk::FK_PATH {
 // What the first stages learn of one side. Rows are centred and multiplied by `prescale`, a power of two
 // that keeps their squares in range; the other fields are in those units.
 struct Spread {
-  double prescale, mean_norm;
-  double median;  // 0 where no distance is positive
-  bool finite;
+  double prescale = 1;
+  double mean_norm = 0, mean_square_norm = 0;  // of the rows' squared norms
+  double typical = 0;                          // an entry of the tiles that is no outlier
+  double median = 0;                           // 0 where no distance is positive
+  bool finite = true;
 };
 
 FK_INLINE double prescale_for(double largest_deviation) {
@@ -48,6 +50,9 @@ struct TermRows {
 
   FK_INLINE double fold(int which, Index row) const {
     double total = 0;
+#ifdef __CUDA_ARCH__  // unrolled, five of these at once would spill registers
+#pragma unroll 1
+#endif
     for (int part = 0; part < parts; ++part) total += sum(which, part)[row];
     return total;
   }
@@ -72,19 +77,23 @@ FK_INLINE Term<T> make_term(const Dependence& call, Index problem, int number, I
       continue;
     }
     const Spread& spread = spreads[side];
-    const double square = spread.prescale * spread.prescale, mean_distance = 2 * spread.mean_norm * n / (n - 1);
+    const double square = spread.prescale * spread.prescale;
     term.finite = term.finite && spread.finite;
     if (options.kernel == Kernel::linear) {
       const T gain = static_cast<T>(spread.mean_norm > 0 ? 1 / spread.mean_norm : 1);
-      term.radial[side] = {0, static_cast<T>(-spread.mean_norm / (n - 1)), gain, -gain / 2, 0};
+      term.radial[side] = {0, static_cast<T>(spread.typical), gain, -gain / 2, 0};
       term.unit[side] = 1 / (gain * square);
-      term.noise[side] = 8.0 * Real<T>::kEpsilon;
+      // Rounding moves an entry by ε |x_i| |x_j|. Its mean square is taken over i ≠ j, so one huge row counts once.
+      const double products = (n * spread.mean_norm * spread.mean_norm - spread.mean_square_norm) / (n - 1);
+      term.noise[side] = 8.0 * Real<T>::kEpsilon * gain * sqrt(greater(products, 0.0));
     } else {
       const double s = scale * (options.median[side] && spread.median > 0 ? spread.median : square);
-      const double u = lesser(mean_distance / s, static_cast<double>(Real<T>::kHuge));
-      term.radial[side] = radial_for<T>(options.kernel, s, mean_distance);
+      const double u = lesser(spread.typical / s, static_cast<double>(Real<T>::kHuge));
+      term.radial[side] = radial_for<T>(options.kernel, s, spread.typical, 2 * spread.mean_norm);
       term.unit[side] = 1.0 / term.radial[side].gain;
-      term.noise[side] = 8.0 * Real<T>::kEpsilon * u * drop_from_one(options.kernel, u).slope / term.unit[side];
+      // Rounding moves D by ε times the two squared norms. An outlier inflates their mean, hence the limit.
+      const double norms = lesser(2 * spread.mean_norm / s, 16 * u);
+      term.noise[side] = 8.0 * Real<T>::kEpsilon * norms * drop_from_one(options.kernel, u).slope / term.unit[side];
     }
   }
   return term;

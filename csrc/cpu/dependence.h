@@ -1,4 +1,4 @@
-// The tile pipeline: distances, median, statistics, gradient.
+// The tile pipeline: distances, median, statistics, weights, gradient.
 #pragma once
 
 #include "cpu/centred.h"
@@ -11,11 +11,11 @@ template <class T>
 void prepare_side(Team team, Workspace<T>& space, int number) {
   const Dependence& call = space.call;
   Side<T>& side = space.sides[number];
-  side.spread = {1, 0, 0, true};
   side.prepare(team);
   Index pair = -1;
-  if (side.width && !side.gram && call.options.median[number] && side.spread.finite && side.spread.mean_norm > 0) {
-    side.spread.median = space.median.find(team, side, space.scratch(team, 0));
+  const bool has_distances = side.rows.width && side.kernel != Kernel::linear && side.spread.finite;
+  if (has_distances && call.options.median[number] && side.spread.mean_norm > 0) {
+    side.spread.median = space.median.find(team, side, space.scratch(team, 0), space.scratch(team, 1));
     if (call.median_pairs && side.spread.median > 0) pair = space.median.first_pair(team, side, space.scratch(team, 0));
   }
   if (call.median_pairs && team.rank == 0) call.median_pairs[2 * space.slice.problem + number] = pair;
@@ -24,12 +24,14 @@ void prepare_side(Team team, Workspace<T>& space, int number) {
 template <class T>
 void fill_with_nan(const Workspace<T>& space) {
   const Index n = space.slice.n;
-  const auto fill = [n](Matrix<T> matrix, Index width) {
+  const auto fill = [n](auto matrix, Index width) {
     for (Index i = 0; i < n && matrix.data; ++i) {
-      for (Index k = 0; k < width; ++k) *matrix.at(i, k) = NAN;
+      for (Index k = 0; k < width; k += kLanes<T>) store(matrix.at(i, k), filled<Vector<T>>(T{NAN}), width - k);
     }
   };
-  for (int side = 0; side < 2; ++side) fill(space.gradients[side], space.call.width[side]);
+  for (int side = 0; side < 2; ++side) {
+    space.gradients[side].template visit<true>([&](auto matrix) { fill(matrix, space.call.width[side]); });
+  }
   fill(Matrix<T>::row_major(space.call.centred, space.slice.start, n), n);
 }
 

@@ -4,11 +4,11 @@
 namespace fk::FK_PATH {
 
 void dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  (runtime.is_double ? run_dependence<double> : run_dependence<float>)(call, batch, runtime);
+  (call.format[0] == Format::float64 ? run_dependence<double> : run_dependence<float>)(call, batch, runtime);
 }
 
 void projection(const Projection& call, const Batch& batch, const Runtime& runtime) {
-  (runtime.is_double ? run_projection<double> : run_projection<float>)(call, batch, runtime);
+  (call.loss.format[0] == Format::float64 ? run_projection<double> : run_projection<float>)(call, batch, runtime);
 }
 
 }  // namespace fk::FK_PATH

@@ -1,134 +1,117 @@
-// Stage 4: W = ∂f/∂D, summed over the scales, and ∂f/∂X = 4 (diag(W1) − W) X.
-//
-// Kept tiles are overwritten by W. Otherwise each task sweeps a whole row of tiles, and needs no atomics.
+// Stage 5: ∂f/∂X = 4 (diag(W1) − W) X.
 #pragma once
 
-#include "cpu/workspace.h"
+#include "cpu/weights.h"
 
 namespace fk::FK_PATH {
 
-// One side's tile of W. Adds `copies` times each term's Σ W∘D to the slot's slopes.
-template <Kernel kOwn, Kernel kOther, bool kVariance, class T>
-__attribute__((noinline)) void weigh_tile(const Workspace<T>& space, int side, Tile tile, const T* own, const T* other,
-                                          T* out, Index slot, double copies) {
-  using V = Vector<T>;
-  const TileMask<T> mask(tile);
-  const int terms = space.call.options.terms;
-  const T m = static_cast<T>(space.slice.n - 2);
-  for (int number = 0; number < terms; ++number) {
-    const Term<T>& term = space.terms[number];
-    const Radial<T> own_radial = term.radial[side], other_radial = term.radial[1 - side];
-    const T cross = term.cross, self = term.self[side];
-    const TermRows<T> rows = space.rows(number);
-    const T *u = rows.vector(kOffsetX + side), *e = rows.vector(kInfluence), *b = rows.vector(kRowY - side);
-    V slope{};
-    for (int r = 0; r < tile.rows; ++r) {
-      for (int c = 0; c < tile.columns; c += kLanes<T>) {
-        const Index i = tile.row + r, j = tile.column + c, at = r * kTile + c;
-        const V entry = load(own + at), l = evaluate<kOther>(other_radial, load(other + at)).value;
-        const auto k = evaluate<kOwn>(own_radial, entry);
-        V gradient = entry_gradient(cross, self, k.value, l, u[i], load(u + j));
-        if constexpr (kVariance) gradient += variance_gradient(m, l, e[i], load(e + j), b[i], load(b + j));
-        V weight = gradient * mask(r, c) * k.slope;
-        // Equal rows pull nowhere, and a steep kernel would only magnify the rounding between the two products.
-        if constexpr (kOwn != Kernel::linear) weight = entry > T{0} ? weight : V{};
-        slope += weight * entry;
-        store(out + at, number ? load(out + at) + weight : weight);
-      }
-    }
-    space.slopes[(slot * terms + number) * 2 + side] += copies * sum_lanes<T>(slope);
-  }
-}
-
-template <Kernel kX, Kernel kY, class T>
-void weigh(const Workspace<T>& space, int side, Tile tile, const T* x, const T* y, T* out, Index slot, double copies) {
-  // y has weights only where it has x's kernel, so the sides can swap.
-  const auto run =
-      space.call.options.statistic == Statistic::variance ? weigh_tile<kX, kY, true, T> : weigh_tile<kX, kY, false, T>;
-  run(space, side, tile, side ? y : x, side ? x : y, out, slot, copies);
-}
-
-template <Kernel kX, Kernel kY, class T>
-void overwrite_with_weights(Team team, const Workspace<T>& space) {
-  team.each(space.parts, [&](Index part) {
-    space.each_tile_of(team, part, [&](Tile tile, const T* x, const T* y) {
-      const bool alone = space.call.options.terms == 1 && !wants_weights(space.call, 1);
-      for (int side = 0; side < 2; ++side) {
-        if (!wants_weights(space.call, side)) continue;
-        T* out = alone ? space.sides[0].kept + Triangle::offset(tile) : space.scratch(team, 2 + side);
-        weigh<kX, kY>(space, side, tile, x, y, out, part, tile.diagonal() ? 1 : 2);
-      }
-      for (int side = 0; side < 2 && !alone; ++side) {
-        if (!space.gradients[side].data) continue;
-        std::copy_n(space.scratch(team, 2 + side), tile.rows * kTile, space.sides[side].kept + Triangle::offset(tile));
-      }
-    });
-  });
-}
-
-// Adds the sums along a tile's rows, or along its columns, to `totals`.
+// One tile of X, as the product's operand.
 template <class T>
-void add_tile_sums(const T* weights, Tile tile, bool by_column, T* totals) {
-  constexpr int lanes = kLanes<T>;
-  for (int first = 0; first < (by_column ? tile.columns : tile.rows); first += lanes) {
-    Vector<T> sums[lanes] = {};
-    if (by_column) {
-      for (int r = 0; r < tile.rows; ++r) sums[r % 4 % lanes] += load(weights + r * kTile + first);
-      for (int lane = 1; lane < lesser(4, lanes); ++lane) sums[0] += sums[lane];
-    } else {
-      for (int r = 0; r < lanes && first + r < tile.rows; ++r) {
-        for (int c = 0; c < tile.columns; c += lanes) sums[r] += load(weights + (first + r) * kTile + c);
-      }
-      sum_each<T>(sums);
-    }
-    store(totals + first, load(totals + first) + sums[0]);
+void write_operand(const Side<T>& side, Index row, Index panel, T* out) {
+  side.rows.write_centred(row, panel, out);
+  if constexpr (kHasPairs<T>) {
+    if (side.paired) pair_rows(out, tile_extent(side.rows.n, row), tile_extent(side.rows.width, panel), out);
   }
 }
 
-template <Kernel kX, Kernel kY, class T>
-void multiply_weights(Team team, const Workspace<T>& space, int side) {
-  constexpr int lanes = kLanes<T>;
-  const Side<T>& own = space.sides[side];
-  const Matrix<T> out = space.gradients[side], centred = Matrix<T>::panels(space.centred_rows, space.slice.n);
-  const Index n = space.slice.n, width = out.data ? own.width : 0, task_width = space.task_panels * kTile;
-  if (space.keeps && !width) return;
-  each_tile(team, n, width, [&](Tile tile) {
-    for (Index i = tile.row; i < tile.row + tile.rows; ++i) {
-      T* row = centred.at(i, tile.column);
-      for (int c = 0; c < tile.columns; c += lanes) store(row + c, own.centred(i, tile.column + c));
+// Sets or adds W·operand for a settled tile of W or, if `mirrored`, for its mirror image.
+template <class T>
+void pull(const Side<T>& side, Tile tile, bool mirrored, const T* weights, const T* operand, Index panel, T* out,
+          bool add) {
+  const int rows = mirrored ? tile.columns : tile.rows, depth = mirrored ? tile.rows : tile.columns;
+  const int columns = tile_extent(side.rows.width, panel);
+  if (side.paired) {
+    const T* transposed = weights + (mirrored ? 0 : kPairedMirror);
+    multiply_tile<true, kHasPairs<T>>(out, transposed, operand, rows, columns, blocks_of(depth, 2), add);
+  } else if (mirrored || tile.diagonal()) {
+    multiply_tile<true>(out, weights, operand, rows, columns, depth, add);
+  } else {
+    multiply_tile<false>(out, weights, operand, rows, columns, depth, add);
+  }
+}
+
+// One tile of the gradient, from the same tiles of the centred X and of WX.
+template <class T>
+void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* centred, const T* pulled) {
+  const T scale = 4 * space.sides[side].rows.prescale;
+  space.gradients[side].template visit<true>([&](auto out) {
+    for (int r = 0; r < tile.rows; ++r) {
+      double sum = 0;
+      for (Index part = 0; part < (space.keeps ? space.parts : 1); ++part) {
+        sum += space.weight_sums(side, part)[tile.row + r];
+      }
+      const T total = static_cast<T>(sum);
+      auto* to = out.at(tile.row + r, tile.column);
+      for (int c = 0; c < tile.columns; c += kLanes<T>) {
+        store(to + c, (total * load(centred + r * kTile + c) - load(pulled + r * kTile + c)) * scale, tile.columns - c);
+      }
     }
   });
-  team.each(space.tiles.side() * greater<Index>(1, blocks_of(width, task_width)), [&](Index task) {
-    const Index block = task % space.tiles.side(), row = block * kTile;
-    const Index begin = task / space.tiles.side() * task_width, end = lesser(width, begin + task_width);
-    const int rows = tile_extent(n, row);
-    const auto product = [&](Index panel) { return space.scratch(team, kScratchTiles) + (panel - begin) * kTile; };
-    T totals[kTile] = {};
-    for (Index column = 0; column < n; column += kTile) {
-      const bool mirrored = space.keeps && column < row;
-      const Tile tile = mirrored ? space.tiles.at(column, row) : space.tiles.at(row, column);
-      T* weights = space.keeps ? own.kept + Triangle::offset(tile) : space.scratch(team, 2);
-      if (!space.keeps) {
-        weigh<kX, kY>(space, side, tile, space.sides[0].tile(tile, space.scratch(team, 0)),
-                      space.sides[1].tile(tile, space.scratch(team, 1)), weights, block, 1);
-      }
-      add_tile_sums(weights, tile, mirrored || tile.diagonal(), totals);
-      for (Index panel = begin; panel < end; panel += kTile) {
-        (mirrored ? multiply_tile<true, T>
-                  : multiply_tile<false, T>)(product(panel), weights, centred.at(column, panel), rows,
-                                             tile_extent(width, panel), tile_extent(n, column), column > 0, false);
-      }
+}
+
+// W is kept. A thread packs one panel of X, and uses it for as many tiles of the gradient as it gets in that panel.
+template <class T>
+void multiply_kept_weights(Team team, const Workspace<T>& space, int side) {
+  const Side<T>& own = space.sides[side];
+  const Index n = space.slice.n;
+  T *operands = space.operand_panel(team), *pulled = space.scratch(team, 0), *centred = space.scratch(team, 1);
+  Index packed_panel = -1;
+  each_tile(team, n, own.rows.width, [&](Tile out) {
+    for (Index row = 0; row < n && out.column != packed_panel; row += kTile) {
+      write_operand(own, row, out.column, operands + row * kTile);
     }
-    const T scale = static_cast<T>(4 * own.spread.prescale);
-    for (int r = 0; r < rows; ++r) {
-      for (Index panel = begin; panel < end; panel += kTile) {
-        const T *x = centred.at(row + r, panel), *pulled = product(panel) + r * kTile;
-        T* to = out.at(row + r, panel);
-        for (int c = 0; c < tile_extent(width, panel); c += lanes) {
-          store(to + c, (totals[r] * load(x + c) - load(pulled + c)) * scale, width - panel - c);
+    packed_panel = out.column;
+    for (Index column = 0; column < n; column += kTile) {
+      const Tile tile = space.tiles.at(lesser(out.row, column), greater(out.row, column));
+      pull(own, tile, column < out.row, own.kept + Triangle::offset(tile), operands + column * kTile, out.column,
+           pulled, column > 0);
+    }
+    if (own.paired) own.rows.write_centred(out.row, out.column, centred);
+    write_gradient(space, side, out, own.paired ? centred : operands + out.row * kTile, pulled);
+  });
+}
+
+// W is recomputed, each tile once, and adds to the rows of both its bands. Bands form groups, and in round r the
+// groups a and b meet if a + b ≡ r. No two tasks of a round share a row, so sums need no atomics and have one order.
+template <Kernel kX, Kernel kY, class T>
+void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side) {
+  const Side<T>& own = space.sides[side];
+  const Index n = space.slice.n, width = space.gradients[side].data ? own.rows.width : 0;
+  const auto pulled = Matrix<T>::panels(space.product_rows, n);
+  const auto add_tile = [&](Tile tile, Index slot) {
+    T *weights = space.scratch(team, 2), *operand = space.scratch(team, 3);
+    weigh<kX, kY>(space, side, tile, space.sides[0].tile(tile, space.scratch(team, 0)),
+                  space.sides[1].tile(tile, space.scratch(team, 1)), weights, slot);
+    settle_weights(own, tile, weights, weights, space.weight_sums(side, 0));
+    for (Index panel = 0; panel < width; panel += kTile) {
+      write_operand(own, tile.column, panel, operand);
+      pull(own, tile, false, weights, operand, panel, pulled.at(tile.row, panel), true);
+      if (tile.diagonal()) continue;
+      write_operand(own, tile.row, panel, operand);
+      pull(own, tile, true, weights, operand, panel, pulled.at(tile.column, panel), true);
+    }
+  };
+
+  team.once([&] { std::fill_n(space.weight_sums(side, 0), space.stride, 0.0); });
+  each_tile(team, n, width, [&](Tile tile) {
+    std::fill_n(pulled.at(tile.row, tile.column), round_up(tile.rows, kPadding) * kTile, T{0});
+  });
+  // Larger groups reuse more of the cache, and smaller ones give every thread several tasks in a round.
+  const Index group_rows = kTile * std::clamp<Index>(space.tiles.side() / (16 * team.size), 1, 4);
+  const Index groups = blocks_of(n, group_rows);
+  for (Index round = 0; round < groups; ++round) {
+    team.each(groups, [&](Index a) {
+      const Index b = (round + groups - a) % groups;
+      for (Index column = b * group_rows; a <= b && column < lesser(n, (b + 1) * group_rows); column += kTile) {
+        for (Index row = a * group_rows; row <= column && row < (a + 1) * group_rows; row += kTile) {
+          add_tile(space.tiles.at(row, column), a);
         }
       }
-    }
+    });
+  }
+  each_tile(team, n, width, [&](Tile tile) {
+    own.rows.write_centred(tile.row, tile.column, space.scratch(team, 0));
+    write_gradient(space, side, tile, space.scratch(team, 0), pulled.at(tile.row, tile.column));
   });
 }
 
@@ -136,7 +119,8 @@ template <Kernel kX, Kernel kY, class T>
 void compute_gradients(Team team, const Workspace<T>& space) {
   if (space.keeps) overwrite_with_weights<kX, kY>(team, space);
   for (int side = 0; side < 2; ++side) {
-    if (wants_weights(space.call, side)) multiply_weights<kX, kY>(team, space, side);
+    if (space.keeps && space.gradients[side].data) multiply_kept_weights(team, space, side);
+    if (!space.keeps && wants_weights(space.call, side)) multiply_recomputed_weights<kX, kY>(team, space, side);
   }
 }
 

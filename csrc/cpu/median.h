@@ -1,8 +1,8 @@
-// Stage 2: the exact lower median of the positive distances, by radix selection.
+// Stage 2: the exact lower median of the positive distances.
 //
-// Positive floats order as their bits do. A histogram over a window of bit patterns finds the median's bin, which
-// becomes the next window until its members fit a buffer for nth_element. The first window is set by the mean
-// distance, so that one histogram is nearly always enough.
+// A sample of pairs brackets the median. One pass then counts the distances outside the bracket and collects those
+// inside, among which the median is selected. If the bracket missed, or held too many, it moves and the pass repeats.
+// Positive floats order as their bits do, so all of this works on those bits, as integer keys.
 #pragma once
 
 #include "cpu/distances.h"
@@ -13,108 +13,155 @@ template <class T>
 class Median {
   using Key = typename Real<T>::Bits;
   using Keys = Vector<Key>;
-  static constexpr int kBins = 2048, lanes = kLanes<T>;
-  static constexpr int kZero = 0, kBelow = 1, kWindow = 2, kAbove = kBins - 1;
-  static constexpr Index kMostCandidates = 1 << 21;
+  static constexpr int lanes = kLanes<T>;
+  static constexpr Index kMostUnsampled = 2048;  // pairs that are simply all collected
+
+  // How many distances are positive, and how many lie beyond each end of a bracket.
+  struct Counts {
+    Index positive, from_low, above_low, above_high, inside;
+  };
+
+  struct Shared {
+    Key low, high, median;
+    Counts counts;
+    Index first_pair;
+  };
 
  public:
-  Median(Arena& arena, Index n, int threads, Index tile_budget)
-      : parts_(lesser<Index>(threads, Triangle{n}.count())),
-        capacity_(lesser(triangle(n), lesser(kMostCandidates, 16 + tile_budget / 16))),
-        counts_(arena.take<Index>(parts_ * kBins)),
-        candidates_(arena.take<T>(capacity_)),
-        pairs_(arena.take<Index>(parts_)) {}
+  Median(Arena& arena, Index n, Index tile_budget) {
+    const Index pairs = triangle(n - 1), most = 64 + tile_budget / 4 / sizeof(Key);
+    // The bracket holds 4 / √samples of the pairs. This size balances taking samples against selecting.
+    const double balanced = std::cbrt(static_cast<double>(pairs) * pairs) / 2;
+    samples_ = pairs <= kMostUnsampled ? 0 : lesser(most, static_cast<Index>(balanced));
+    capacity_ = lesser(most, samples_ ? static_cast<Index>(8 * pairs / std::sqrt(samples_)) : pairs);
+    keys_ = arena.take<Key>(greater(samples_, capacity_));
+    shared_ = arena.take<Shared>(1);
+  }
 
   // 0 where no distance is positive.
-  T find(Team team, const Side<T>& side, T* scratch) const {
-    const T mean = static_cast<T>(2 * side.spread.mean_norm);
-    Key low = greater<Key>(1, bits_as<Key>(mean / 8)), high = bits_as<Key>(mean * 4);
+  T find(Team team, const Side<T>& side, T* scratch, T* more_scratch) const {
+    bracket_by_sample(team, side);
+    Key low = shared_->low, high = shared_->high;
+    Key floor = 1, ceiling = infinity();  // the median is known to lie from one to the other
     for (;;) {
-      int shift = 0;
-      while ((high - low) >> shift >= kAbove - kWindow) ++shift;
-      count(team, side, scratch, low, shift);
-      const Index positive = triangle(side.tiles.n - 1) - members(kZero, parts_);
-      Index rank = (positive - 1) / 2;
-      int bin = kBelow;
-      for (; positive && rank >= members(bin, parts_); ++bin) rank -= members(bin, parts_);
-      const Index inside = members(bin, parts_);
-      const Key from = bin == kBelow ? 1 : low + (static_cast<Key>(bin - kWindow) << shift);
-      high = bin == kBelow ? low : bin == kAbove ? bits_as<Key>(T{INFINITY}) : from + (Key{1} << shift);
-      low = from;
+      count_and_collect(team, side, scratch, reinterpret_cast<Key*>(more_scratch), low, high);
+      const Counts counts = shared_->counts;
+      if (!counts.positive) return 0;
+      const Index higher = counts.positive / 2;  // distances that come after the median
+      const Key width = lesser<Key>(high - low + 1, infinity() / 2);
+      if (higher >= counts.from_low) {
+        high = ceiling = low - 1;
+        low = high - lesser<Key>(2 * width, high - floor);
+      } else if (higher >= counts.above_low) {
+        return bits_as<T>(low);
+      } else if (higher < counts.above_high) {
+        low = floor = high + 1;
+        high = low + lesser<Key>(2 * width, ceiling - low);
+      } else if (higher < counts.above_low - counts.inside) {
+        return bits_as<T>(high);
+      } else if (counts.inside <= capacity_) {
+        team.once([&] { shared_->median = select(counts.inside, counts.above_low - 1 - higher, low, high); });
+        return bits_as<T>(shared_->median);
+      } else {
+        low = floor = low + 1, ceiling = high - 1;
+        high = low + (ceiling - low) / 2;
+      }
       team.wait();  // all have read the counts
-      if (!positive) return 0;
-      if (high - low == 1) return bits_as<T>(low);
-      if (inside > capacity_) continue;
-      team.each(parts_, [&](Index part) {
-        T* to = candidates_ + members(bin, part);
-        each_between(side, part, scratch, low, high, [&](Index, Index, T distance) { *to++ = distance; });
-      });
-      team.once([&] { std::nth_element(candidates_, candidates_ + rank, candidates_ + inside); });
-      return candidates_[rank];
+      team.once([&] { shared_->counts = {}; });
     }
   }
 
   // The least i·n + j among the pairs at the median distance.
   Index first_pair(Team team, const Side<T>& side, T* scratch) const {
-    const Key key = bits_as<Key>(static_cast<T>(side.spread.median));
-    team.each(parts_, [&](Index part) {
-      pairs_[part] = INT64_MAX;
-      each_between(side, part, scratch, key, key + 1,
-                   [&](Index i, Index j, T) { pairs_[part] = lesser(pairs_[part], i * side.tiles.n + j); });
+    const T median = static_cast<T>(side.spread.median);
+    team.each(side.tiles.count(), [&](Index number) {
+      const Tile tile = side.tiles[number];
+      const T* distances = side.tile(tile, scratch);
+      for (int r = 0; r < tile.rows; ++r) {
+        const T *row = distances + r * kTile, *end = row + tile.columns;
+        const T* found = std::find(row + (tile.diagonal() ? r + 1 : 0), end, median);
+        if (found == end) continue;
+#pragma omp critical(fastkernels_median_pair)
+        shared_->first_pair = lesser(shared_->first_pair, (tile.row + r) * side.tiles.n + tile.column + (found - row));
+        return;
+      }
     });
-    return *std::min_element(pairs_, pairs_ + parts_);
+    return shared_->first_pair;
   }
 
  private:
-  Index parts_, capacity_;
-  Index* counts_;
-  T* candidates_;
-  Index* pairs_;
+  Index samples_, capacity_;
+  Key* keys_;  // the sample, and later what the bracket holds
+  Shared* shared_;
 
-  Index members(int bin, Index parts) const {
-    Index total = 0;
-    for (Index part = 0; part < parts; ++part) total += counts_[part * kBins + bin];
-    return total;
+  static Key infinity() { return bits_as<Key>(T{INFINITY}); }
+
+  // How many of the first `count` keys are at most `limit`.
+  Index count_up_to(Index count, Key limit) const {
+    Keys above{};
+    Index at = 0;
+    for (; at + lanes <= count; at += lanes) above = load(keys_ + at) > limit ? above + 1 : above;
+    return count - sum_lanes<Key>(above) -
+           std::count_if(keys_ + at, keys_ + count, [=](Key key) { return key > limit; });
   }
 
-  // body(tile, r, the row's distances, its first column above the diagonal)
-  template <class Body>
-  FK_INLINE void each_row(const Side<T>& side, Index part, T* scratch, Body body) const {
-    for (Index number = part; number < side.tiles.count(); number += parts_) {
-      const Tile tile = side.tiles[number];
-      const T* distances = side.tile(tile, scratch);
-      for (int r = 0; r < tile.rows; ++r) body(tile, r, distances + r * kTile, tile.diagonal() ? r + 1 : 0);
+  // The key of this rank, known to lie from `low` to `high`. Bisection has no branch on the data to mispredict.
+  Key select(Index count, Index rank, Key low, Key high) const {
+    while (low < high) {
+      const Key middle = low + (high - low) / 2;
+      const bool enough = count_up_to(count, middle) > rank;
+      high = enough ? middle : high;
+      low = enough ? low : middle + 1;
     }
+    return low;
   }
 
-  void count(Team team, const Side<T>& side, T* scratch, Key low, int shift) const {
-    team.each(parts_, [&](Index part) {
-      Index* counts = counts_ + part * kBins;
-      std::fill_n(counts, kBins, 0);
-      each_row(side, part, scratch, [=](Tile tile, int, const T* row, int first) {
-        Key bins[kTile];
-        for (int c = first / lanes * lanes; c < tile.columns; c += lanes) {
-          const Keys keys = bits_as<Keys>(load(row + c));
-          const Keys windowed = lesser(((keys - low) >> shift), filled<Keys>(Key{kAbove - kWindow})) + kWindow;
-          store(bins + c, keys > 0 ? greater(windowed, filled<Keys>(Key{kBelow})) : Keys{});
-        }
-#pragma GCC unroll 4
-        for (int c = first; c < tile.columns; ++c) ++counts[bins[c]];
-      });
+  void bracket_by_sample(Team team, const Side<T>& side) const {
+    constexpr Index run = 256;
+    team.each(blocks_of(samples_, run), [&](Index task) {
+      for (Index at = task * run; at < lesser(samples_, (task + 1) * run); ++at) {
+        keys_[at] = bits_as<Key>(side.entry(sample_pair(at, side.tiles.n)));
+      }
+    });
+    team.once([&] {
+      const Index zeros = count_up_to(samples_, 0);
+      const BracketRanks ranks(samples_ - zeros);
+      const Key low = ranks.low < 0 ? 1 : select(samples_, zeros + ranks.low, 1, infinity());
+      const Key high =
+          zeros + ranks.high >= samples_ ? infinity() : select(samples_, zeros + ranks.high, low, infinity());
+      *shared_ = {low, high, 0, {}, INT64_MAX};
     });
   }
 
-  template <class Body>
-  void each_between(const Side<T>& side, Index part, T* scratch, Key low, Key high, Body body) const {
-    each_row(side, part, scratch, [&](Tile tile, int r, const T* row, int first) {
-      for (int c = first / lanes * lanes; c < tile.columns; c += lanes) {
-        const Keys keys = bits_as<Keys>(load(row + c));
-        for (unsigned hits = lanes_below<Key>(keys, filled<Keys>(high)) & ~lanes_below<Key>(keys, filled<Keys>(low));
-             hits; hits &= hits - 1) {
-          const int at = c + __builtin_ctz(hits);
-          if (at >= first && at < tile.columns) body(tile.row + r, tile.column + at, row[at]);
+  // Keys strictly between `low` and `high` are collected, so ties at either end take no room. Their order varies from
+  // run to run, which selection does not see.
+  void count_and_collect(Team team, const Side<T>& side, T* scratch, Key* collected, Key low, Key high) const {
+    team.each(side.tiles.count(), [&](Index number) {
+      const Tile tile = side.tiles[number];
+      const T* distances = side.tile(tile, scratch);
+      Keys positive{}, from_low{}, above_low{}, above_high{};
+      Key* end = collected;
+      with_mask<T>(tile, true, [&](const auto& mask) {
+        for (int r = 0; r < tile.rows; ++r) {
+          for (int c = tile.diagonal() ? r / lanes * lanes : 0; c < tile.columns; c += lanes) {
+            const Keys keys = bits_as<Keys>(mask(r, c, load(distances + r * kTile + c)));
+            positive = keys > 0 ? positive + 1 : positive;
+            from_low = keys >= low ? from_low + 1 : from_low;
+            above_low = keys > low ? above_low + 1 : above_low;
+            above_high = keys > high ? above_high + 1 : above_high;
+            end = append_lanes(end, keys,
+                               lanes_below<Key>(filled<Keys>(low), keys) & lanes_below<Key>(keys, filled<Keys>(high)));
+          }
         }
-      }
+      });
+      const auto add = [](Index& total, Index more) { return __atomic_fetch_add(&total, more, __ATOMIC_RELAXED); };
+      Counts& counts = shared_->counts;
+      add(counts.positive, sum_lanes<Key>(positive));
+      add(counts.from_low, sum_lanes<Key>(from_low));
+      add(counts.above_low, sum_lanes<Key>(above_low));
+      add(counts.above_high, sum_lanes<Key>(above_high));
+      const Index place = add(counts.inside, end - collected);
+      if (place + (end - collected) <= capacity_) std::copy(collected, end, keys_ + place);
     });
   }
 };

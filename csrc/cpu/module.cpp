@@ -7,6 +7,7 @@ FK_DECLARE_ENTRIES(baseline)
 #ifdef FK_X86_PATHS
 FK_DECLARE_ENTRIES(avx2)
 FK_DECLARE_ENTRIES(avx512)
+FK_DECLARE_ENTRIES(avx512bf16)
 #endif
 
 namespace {
@@ -20,10 +21,15 @@ struct Path {
 std::vector<Path> find_paths() {
   std::vector<Path> paths;
 #ifdef FK_X86_PATHS
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all of these have F16C
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
     paths.push_back({"avx512", {fk::avx512::dependence, fk::avx512::projection}});
+    if (__builtin_cpu_supports("avx512bf16")) {
+      // On Intel's cores the bfloat16 dot product is slower than the float one (libxsmm/tpp-mlir, pull request 1025).
+      const auto place = __builtin_cpu_is("amd") ? paths.begin() : paths.end();
+      paths.insert(place, {"avx512bf16", {fk::avx512bf16::dependence, fk::avx512bf16::projection}});
+    }
   }
   if (avx2) paths.push_back({"avx2", {fk::avx2::dependence, fk::avx2::projection}});
 #endif

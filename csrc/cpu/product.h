@@ -1,6 +1,7 @@
 // Matrix products on 96×96 tiles.
 #pragma once
 
+#include "cpu/halves.h"
 #include "cpu/team.h"
 
 namespace fk::FK_PATH {
@@ -33,7 +34,7 @@ struct Matrix {
 
 FK_INLINE int tile_extent(Index count, Index first) { return static_cast<int>(lesser<Index>(kTile, count - first)); }
 
-template <class T, bool kTransposed, int kVectors>
+template <class T, bool kTransposed, bool kPaired, int kVectors>
 FK_INLINE void multiply_registers(T* c, const T* a, const T* b, int depth, bool add) {
   constexpr int lanes = kLanes<T>;
   Vector<T> sums[kMicroRows][kVectors] = {};
@@ -44,9 +45,9 @@ FK_INLINE void multiply_registers(T* c, const T* a, const T* b, int depth, bool 
     for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * lanes);
 #pragma GCC unroll 8
     for (int r = 0; r < kMicroRows; ++r) {
-      const T factor = a[kTransposed ? r : r * kTile];
+      const Vector<T> factor = broadcast(a + (kTransposed ? r : r * kTile));
 #pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * columns[v];
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPaired>(sums[r][v], factor, columns[v]);
     }
   }
 #pragma GCC unroll 8
@@ -60,7 +61,8 @@ FK_INLINE void multiply_registers(T* c, const T* a, const T* b, int depth, bool 
 }
 
 // c = a·b, or aᵀ·b, added to c if `add`. With `upper`, blocks of lanes below the diagonal are left out.
-template <bool kTransposed, class T>
+// With kPaired, each element of a and b is two bfloat16 numbers that are neighbours in depth.
+template <bool kTransposed, bool kPaired = false, class T>
 __attribute__((noinline)) void multiply_tile(T* c, const T* a, const T* b, int rows, int columns, int depth, bool add,
                                              bool upper = false) {
   constexpr int lanes = kLanes<T>, strip = kMicroVectors * lanes;
@@ -71,9 +73,9 @@ __attribute__((noinline)) void multiply_tile(T* c, const T* a, const T* b, int r
       const T* a_rows = a + (kTransposed ? row : row * kTile);
       T* c_block = c + row * kTile + column;
       switch (blocks_of(last - column, lanes)) {
-        case 3: multiply_registers<T, kTransposed, 3>(c_block, a_rows, b + column, depth, add); break;
-        case 2: multiply_registers<T, kTransposed, 2>(c_block, a_rows, b + column, depth, add); break;
-        default: multiply_registers<T, kTransposed, 1>(c_block, a_rows, b + column, depth, add);
+        case 3: multiply_registers<T, kTransposed, kPaired, 3>(c_block, a_rows, b + column, depth, add); break;
+        case 2: multiply_registers<T, kTransposed, kPaired, 2>(c_block, a_rows, b + column, depth, add); break;
+        default: multiply_registers<T, kTransposed, kPaired, 1>(c_block, a_rows, b + column, depth, add);
       }
     }
   }
@@ -88,10 +90,10 @@ struct Tile {
 
 // One tile of a·b, or aᵀ·b, over the whole depth.
 template <bool kTransposed, class T>
-void multiply_deep(T* c, const Matrix<T>& a, const Matrix<T>& b, Tile tile, Index depth, bool upper = false) {
+void multiply_deep(T* c, const Matrix<T>& a, const Matrix<T>& b, Tile tile, Index depth) {
   for (Index k = 0; k < depth; k += kTile) {
     multiply_tile<kTransposed>(c, kTransposed ? a.at(k, tile.row) : a.at(tile.row, k), b.at(k, tile.column), tile.rows,
-                               tile.columns, tile_extent(depth, k), k > 0, upper);
+                               tile.columns, tile_extent(depth, k), k > 0);
   }
 }
 

@@ -132,8 +132,8 @@ class ProjectionFit {
     end_ = arena.take<char>(0);
     if (call.centroid_loss) return;
     mokd_loss_.emplace(arena, call.loss, slice, threads, tile_budget);
-    mokd_loss_->sides[0].rows = z_.rows;
-    mokd_loss_->gradients[0] = z_.gradient;
+    mokd_loss_->sides[0].rows.matrix = AnyMatrix<T>::of(z_.rows);
+    mokd_loss_->gradients[0] = AnyMatrix<T>::of(z_.gradient);
   }
 
   void run(Team team) {

@@ -51,34 +51,42 @@ struct Lanes<V, std::enable_if_t<!std::is_arithmetic_v<V>>> {
   }
 };
 
-template <class T>
+template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 FK_INLINE Vector<T> load(const T* from) {
   Vector<T> value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
-template <class T>
+template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 FK_INLINE void store(T* to, Vector<T> value) {
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(to) = value;  // typed, so the compiler knows that it changes no index or pointer
 }
 
-// The end of a caller's row: only `count` elements exist, and the other lanes are zero.
+// The same bits in every lane.
 template <class T>
-FK_INLINE Vector<T> load(const T* from, Index count) {
-  if (count >= kLanes<T>) return load(from);
-  T lanes[kLanes<T>] = {};
-  for (Index lane = 0; lane < count; ++lane) lanes[lane] = from[lane];
-  return load(lanes);
+FK_INLINE Vector<T> broadcast(const T* from) {
+  return filled<Vector<T>>(*from);
 }
 
-template <class T>
-FK_INLINE void store(T* to, Vector<T> value, Index count) {
-  if (count >= kLanes<T>) return store(to, value);
-  T lanes[kLanes<T>];
-  store(lanes, value);
-  for (Index lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
+// The end of a caller's row: only `count` elements exist, and the other lanes are zero. S is T, or a half.
+template <class S>
+FK_INLINE auto load(const S* from, Index count) {
+  constexpr int lanes = sizeof(load(from)) / sizeof(load(from)[0]);
+  if (__builtin_expect(count >= lanes, 1)) return load(from);
+  S padded[lanes] = {};
+  for (Index lane = 0; lane < count; ++lane) padded[lane] = from[lane];
+  return load(static_cast<const S*>(padded));
+}
+
+template <class S, class V>
+FK_INLINE void store(S* to, V value, Index count) {
+  constexpr int lanes = sizeof(V) / sizeof(value[0]);
+  if (__builtin_expect(count >= lanes, 1)) return store(to, value);
+  S padded[lanes];
+  store(padded, value);
+  for (Index lane = 0; lane < count; ++lane) to[lane] = padded[lane];
 }
 
 // Lane l of the result is lane Pick::lane(l) of a and b laid end to end.
@@ -150,6 +158,22 @@ FK_INLINE unsigned lanes_below(Vector<T> a, Vector<T> b) {
   unsigned bits = 0;
   for (int lane = 0; lane < kLanes<T>; ++lane) bits |= below[lane] & (1 << lane);
   return bits;
+#endif
+}
+
+// Appends the lanes whose bits are set, and returns the new end. It may write a whole vector's length.
+template <class Key>
+FK_INLINE Key* append_lanes(Key* to, Vector<Key> keys, unsigned bits) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Key) == 4) store(to, Vector<Key>(_mm512_maskz_compress_epi32(bits, __m512i(keys))));
+  if constexpr (sizeof(Key) == 8) store(to, Vector<Key>(_mm512_maskz_compress_epi64(bits, __m512i(keys))));
+  return to + __builtin_popcount(bits);
+#else
+  for (int lane = 0; lane < kLanes<Key> && bits; ++lane) {
+    *to = keys[lane];
+    to += bits >> lane & 1;
+  }
+  return to;
 #endif
 }
 

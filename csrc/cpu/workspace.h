@@ -8,7 +8,6 @@ namespace fk::FK_PATH {
 
 constexpr int kScratchTiles = 4;            // per thread: distances and weights, for each side
 constexpr Index kMostSumBytes = 256 << 20;  // row sums come in a part per thread, up to this size
-constexpr Index kPanelsPerTask = 3;         // of the gradient product: more tasks than rows of tiles alone give
 
 template <class T>
 struct Workspace {
@@ -18,12 +17,12 @@ struct Workspace {
   bool keeps;
   Side<T> sides[2];
   Median<T> median;
-  Matrix<T> gradients[2];
+  AnyMatrix<T> gradients[2];
   Term<T>* terms;
   Index stride, parts, slots;
-  Index task_panels, scratch_elements;
   double *sums, *slopes;
-  T *vectors, *scratch_tiles, *centred_rows;
+  T *vectors, *scratch_tiles;
+  T* product_rows;  // with kept tiles, the packed rows and later each thread's panel of X; otherwise WX
   Index* by_class;  // the rows in the order of their labels
 
   Workspace(Arena& arena, const Dependence& call, Slice slice, int threads, Index tile_budget)
@@ -32,28 +31,28 @@ struct Workspace {
         tiles{slice.n},
         keeps(2 * tiles.count() * kTileArea * static_cast<Index>(sizeof(T)) <= tile_budget),
         sides{make_side(arena, 0), make_side(arena, 1)},
-        median(arena, slice.n, threads, tile_budget) {
+        median(arena, slice.n, tile_budget) {
     const Index count = call.options.terms;
     Index widest = 0;  // of the sides with a gradient
     for (int side = 0; side < 2; ++side) {
-      gradients[side] = Matrix<T>::row_major(call.gradient[side], slice.start, call.width[side]);
+      gradients[side] = AnyMatrix<T>::row_major(call.gradient[side], gradient_format(call.format[side]), slice.start,
+                                                call.width[side]);
       if (call.gradient[side]) widest = greater(widest, call.width[side]);
     }
     const Index room[2] = {sides[0].packed_elements(threads), sides[1].packed_elements(threads)};
-    const Index rows_room = Matrix<T>::elements(slice.n, widest);
-    centred_rows = arena.take<T>(keeps ? greater(rows_room, greater(room[0], room[1])) : rows_room);
-    for (int side = 0; side < 2; ++side) sides[side].packed = keeps ? centred_rows : arena.take<T>(room[side]);
+    const Index panels_room = widest ? threads * tiles.side() * kTileArea : 0;
+    product_rows =
+        arena.take<T>(keeps ? std::max({panels_room, room[0], room[1]}) : Matrix<T>::elements(slice.n, widest));
+    for (int side = 0; side < 2; ++side) sides[side].packed = keeps ? product_rows : arena.take<T>(room[side]);
 
     stride = round_up(slice.n, kPadding);
     parts = lesser<Index>(threads, lesser(tiles.count(), 1 + kMostSumBytes / (count * kSums * stride * 8)));
     slots = keeps ? parts : tiles.side();
-    task_panels = keeps ? kPanelsPerTask : greater<Index>(1, blocks_of(widest, kTile));
-    scratch_elements = (kScratchTiles + task_panels) * kTileArea;
     terms = arena.take<Term<T>>(count);
     sums = arena.take<double>(parts * count * kSums * stride);
     slopes = arena.take<double>(slots * count * 2);
     vectors = arena.take<T>(count * kRowVectors * stride);
-    scratch_tiles = arena.take<T>(threads * scratch_elements);
+    scratch_tiles = arena.take<T>(threads * kScratchTiles * kTileArea);
     by_class = arena.take<Index>(slice.n);
   }
 
@@ -62,12 +61,16 @@ struct Workspace {
             call.options.terms * kSums * stride, static_cast<int>(parts)};
   }
 
-  T* scratch(Team team, int tile) const { return scratch_tiles + team.rank * scratch_elements + tile * kTileArea; }
+  // W's row sums take the place of the kernels', which the statistics have used up by then.
+  double* weight_sums(int side, Index part) const { return rows(0).sum(kSumX + side, part); }
+
+  T* scratch(Team team, int tile) const { return scratch_tiles + (team.rank * kScratchTiles + tile) * kTileArea; }
+  T* operand_panel(Team team) const { return product_rows + team.rank * tiles.side() * kTileArea; }
 
   // body(tile, x's entries, y's entries) for one part's tiles.
   template <class Body>
   FK_INLINE void each_tile_of(Team team, Index part, Body body) const {
-    for (Index number = part; number < tiles.count(); number += parts) {
+    for (Index number = part; number < tiles.count() && !team.stopping(); number += parts) {
       const Tile tile = tiles[number];
       body(tile, sides[0].tile(tile, scratch(team, 0)), sides[1].tile(tile, scratch(team, 1)));
     }
@@ -75,25 +78,18 @@ struct Workspace {
 
  private:
   Side<T> make_side(Arena& arena, int side) const {
-    return Side<T>(arena, slice.n, call.width[side],
-                   Matrix<T>::row_major(call.input[side], slice.start, call.width[side]),
-                   call.labels ? call.labels + slice.start : nullptr, call.options.kernel == Kernel::linear, keeps);
+    const auto input = AnyMatrix<T>::row_major(call.input[side], call.format[side], slice.start, call.width[side]);
+    return Side<T>(arena, input, slice.n, call.width[side], call.labels ? call.labels + slice.start : nullptr,
+                   call.options.kernel, keeps);
   }
 };
 
-// Ones, but for zeros on the matrix's diagonal, beyond its last column and, with `upper`, below the diagonal.
+// Adds a vector to as many doubles.
 template <class T>
-class TileMask {
- public:
-  explicit TileMask(Tile tile, bool upper = false) {
-    for (int c = 0; c < kTile; ++c) inside_[c] = c < tile.columns;
-    std::fill_n(hole_, 2 * kTile, T{1});
-    if (tile.diagonal()) std::fill(hole_ + (upper ? 0 : kTile), hole_ + kTile + 1, T{0});
-  }
-  FK_INLINE Vector<T> operator()(int r, int c) const { return load(inside_ + c) * load(hole_ + kTile + c - r); }
-
- private:
-  alignas(kVectorBytes) T inside_[kTile], hole_[2 * kTile];
-};
+FK_INLINE void add_lanes(double* to, Vector<T> values) {
+  T parts[kLanes<T>];
+  store(parts, values);
+  for (int lane = 0; lane < kLanes<T>; ++lane) to[lane] += parts[lane];
+}
 
 }  // namespace fk::FK_PATH

@@ -10,6 +10,10 @@ struct Slice {
   Index problem, n, first_row, first_band, first_tile, first_entry;
 
   FK_INLINE Index bands() const { return blocks_of(n, kTile); }
+  // The upper triangle's tiles are numbered along each band in turn, so a run of bands is a run of tiles.
+  FK_INLINE Index tile_number(Index band, Index column_band) const {
+    return band * bands() - triangle(band) + column_band;
+  }
   FK_INLINE Slice next(Index size) const {
     return {problem + 1,        size, first_row + n, first_band + bands(), first_tile + triangle(bands()),
             first_entry + n * n};
@@ -57,14 +61,21 @@ constexpr int kRowWays = kTile / kWarps;
 
 // Sizes travel as arguments. A copy from the host would wait for it, or outlive its source in a CUDA graph.
 struct Sizes {
-  static constexpr int kMost = 960;
+  static constexpr int kMost = 896;
   Slice first, period;  // the first problem here, and the totals of one repeat of all the sizes
   Index repeats;
   int count, sizes[kMost];
 };
 
-static FK_KERNEL fill_table(FK_ARGUMENT Sizes given, Slice* slices) {
+// The part of a workspace that starts as zero.
+struct Cleared {
+  Count* words;
+  Index count;
+};
+
+static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cleared) {
   const Index task = block() * kThreads + thread(), repeat = task / given.count;
+  for (Index word = task; word < cleared.count; word += Index{gridDim.x} * kThreads) cleared.words[word] = 0;
   if (repeat >= given.repeats) return;
   Slice slice = given.first;
   for (int at = 1; at <= task % given.count; ++at) slice = slice.next(given.sizes[at]);
@@ -88,7 +99,7 @@ inline Table take_table(Arena& arena, const Batch& batch) {
   return table;
 }
 
-inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table) {
+inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table, Cleared cleared = {}) {
   const Index count = static_cast<Index>(batch.sizes.size());
   for (Index first = 0; first < count; first += Sizes::kMost) {
     Sizes given{totals_of(batch, first),
@@ -97,7 +108,9 @@ inline void write_table(const Runtime& runtime, const Batch& batch, const Table&
                 static_cast<int>(lesser<Index>(Sizes::kMost, count - first)),
                 {}};
     for (int at = 0; at < given.count; ++at) given.sizes[at] = static_cast<int>(batch.sizes[first + at]);
-    launch(runtime, fill_table, blocks_of(given.count * batch.repeats, kThreads), given, table.slices);
+    const Index threads = greater(given.count * batch.repeats, cleared.count / 8);
+    launch(runtime, start_batch, blocks_of(threads, kThreads), given, table.slices, cleared);
+    cleared = {};
   }
 }
 

@@ -1,6 +1,6 @@
 // Launches, shared memory and reductions. Every kernel runs 256 threads in a one-dimensional grid.
 //
-// Every barrier and shuffle is reached by the whole block: early exits depend on the block alone, never the thread.
+// Every barrier is reached by the whole block, and every shuffle by the whole warp.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,20 +8,21 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/radial.h"
+#include "common/formats.h"
 
 // Lets a kernel take references into its arguments without a copy for each thread.
 #define FK_ARGUMENT const __grid_constant__
 // Two blocks at once allow 128 registers. Left to choose, the compiler spills a few to fit one more block.
 #define FK_KERNEL __global__ void __launch_bounds__(kThreads, 2)
-// For kernels that hold several fragments, which the compiler would otherwise spill to fit two blocks at once.
-#define FK_LARGE_KERNEL __global__ void __launch_bounds__(kThreads, 1)
+// Double fragments take twice the registers, so kernels that hold several run one block at a time in double.
+#define FK_TILE_KERNEL(T) __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
 
 namespace fk::FK_PATH {
 
 constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
 constexpr unsigned kWholeWarp = 0xffffffff;
-using Count = unsigned long long;  // the 64-bit type of CUDA's atomics
+constexpr Index kBlocksToFill = 264;  // two for each multiprocessor of a large card
+using Count = unsigned long long;     // the 64-bit type of CUDA's atomics
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -86,5 +87,25 @@ struct WholeBlock {
 
   FK_DEVICE bool leads() const { return thread() == 0; }
 };
+
+struct Arrival {
+  bool is_last;
+};
+
+// Counts `done` of `total` pieces of work on a ticket that starts at zero. True in the block that completes them,
+// which then sees all that the others wrote, and can finish their stage without another launch. The ticket is zero
+// again afterwards.
+FK_DEVICE bool arrives_last(Count& ticket, Index done, Index total) {
+  Arrival& arrival = shared<Arrival>();
+  __threadfence();
+  __syncthreads();  // this block's writes are out, and the last call's readers are done
+  if (thread() == 0) {
+    arrival.is_last = atomicAdd(&ticket, static_cast<Count>(done)) + done == static_cast<Count>(total);
+    if (arrival.is_last) ticket = 0;
+    __threadfence();
+  }
+  __syncthreads();
+  return arrival.is_last;
+}
 
 }  // namespace fk::FK_PATH

@@ -1,49 +1,98 @@
-// The tile pipeline: distances, median, statistics, gradient.
+// The tile pipeline: norms, distances, median, statistics, weights, gradient. The host only queues it, and never waits.
 #pragma once
 
 #include "cuda/centred.cuh"
 #include "cuda/gradient.cuh"
 #include "cuda/median.cuh"
+#include "cuda/norms.cuh"
 #include "cuda/statistics.cuh"
+#include "cuda/tiles.cuh"
+#include "cuda/weights.cuh"
 
 namespace fk::FK_PATH {
 
+// Leaves each problem's terms, and its tiles if they are kept.
 template <class T>
-FK_KERNEL finish_problems(FK_ARGUMENT Workspace<T> space) {
-  const Dependence& call = space.call;
-  const Slice slice = space.table.slices[block()];
-  const WholeBlock group;
-  const double* slopes = space.slopes + slice.first_band * call.options.terms * 2;
-  write_results(group, call, slice.problem, space.terms_of(slice), slopes, slice.bands());
-  if (call.owner) group.each(slice.n, [&](Index i) { call.owner[slice.first_row + i] = slice.problem; });
-  if (call.median_pairs && thread() < 2) {
-    const Count complement = thread() < space.sides ? space.state(slice.problem, thread()).pair_complement : 0;
-    call.median_pairs[2 * slice.problem + thread()] = static_cast<Index>(~complement);
+void prepare_terms(const Runtime& runtime, const Workspace<T>& space, const Group& group) {
+  const bool median = space.has_median(0) || space.has_median(1);
+  write_table(runtime, group.batch, space.table, space.cleared);
+  prepare_sides(runtime, space);
+  if (median && !space.keeps) {
+    launch(runtime, bracket_medians<T>, blocks_of(space.samples, kWarps) * space.sides, space);
   }
+  if (median || space.keeps) {
+    for (const Panel& panel : group.panels()) store_tiles(runtime, space, panel, median);
+  }
+  if (median) return finish_medians(runtime, space, group.whole());
+  launch(runtime, make_terms<T>, space.table.total.problem, space);
 }
 
-template <class T>
-void solve_dependence(const Runtime& runtime, const Workspace<T>& space) {
-  const Slice& total = space.table.total;
-  prepare_distances(runtime, space);
-  find_medians(runtime, space);
-  with_kernels(space.call.options.kernel, space.sides == 1, [&](auto x, auto y) {
-    constexpr Kernel kX = decltype(x)::value, kY = decltype(y)::value;
-    compute_statistics<kX, kY>(runtime, space);
-    for (int side = 0; side < 2; ++side) {
-      launch(runtime, multiply_weights<kX, kY, T>, total.first_band * space.ways[side], space, side);
-    }
-    if (space.call.centred) launch(runtime, write_centred<kX, T>, total.first_tile, space);
+template <Kernel kX, Kernel kY, class T>
+void solve_terms(const Runtime& runtime, const Workspace<T>& space, const Group& group) {
+  const Dependence& call = space.call;
+  const std::vector<Panel> panels = group.panels();
+  // body(a panel whose tiles are stored), until the whole triangle has been seen.
+  const auto each_stored = [&](auto body) {
+    if (space.keeps) return body(group.whole());
+    for (const Panel& panel : panels) store_tiles(runtime, space, panel, false), body(panel);
+  };
+
+  each_stored([&](const Panel& panel) {
+    if (call.median_pairs) launch(runtime, find_median_pair<true, T>, panel.tiles * space.sides, space, panel);
+    sum_panel<Pass::statistics, kX, kY>(runtime, space, panel);
   });
-  launch(runtime, finish_problems<T>, total.problem, space);
+  if (call.options.statistic == Statistic::variance) {
+    each_stored([&](const Panel& panel) { sum_panel<Pass::variance, kX, kY>(runtime, space, panel); });
+    if (wants_gradient(call)) {
+      each_stored([&](const Panel& panel) { sum_panel<Pass::offsets, kX, kY>(runtime, space, panel); });
+    }
+  }
+  if (call.centred) {
+    each_stored([&](const Panel& panel) { launch(runtime, write_centred<kX, T>, panel.tiles, space, panel); });
+  }
+  if (wants_gradient(call)) {
+    each_stored([&](const Panel& stored) {
+      launch(runtime, write_weights<kX, kY, T>, stored.tiles, space, stored);
+      for (const Panel& panel : space.keeps ? panels : std::vector<Panel>{stored}) pull_panel(runtime, space, panel);
+    });
+  }
+  if (!call.gradient[0] && !call.gradient[1]) launch(runtime, finish_problems<T>, space.table.total.problem, space);
 }
+
+// A batch's groups, laid out in one piece of memory that each uses in turn.
+template <class T>
+class Pipeline {
+ public:
+  Pipeline(Arena& arena, const Dependence& call, const Batch& batch, const Runtime& runtime)
+      : call_(call), groups_(plan_groups(call, batch, runtime)) {
+    Index bytes = 0;
+    for (const Group& group : groups_) {
+      Arena measure;
+      Workspace<T>(measure, call, group, runtime);
+      bytes = greater(bytes, measure.bytes());
+    }
+    memory_ = arena.take<char>(bytes);
+  }
+
+  void run(const Runtime& runtime) const {
+    for (const Group& group : groups_) {
+      Arena arena(memory_);
+      const Workspace<T> space(arena, call_, group, runtime);
+      prepare_terms(runtime, space, group);
+      with_kernels(call_.options.kernel, space.sides == 1,
+                   [&](auto x, auto y) { solve_terms<decltype(x)::value, decltype(y)::value>(runtime, space, group); });
+    }
+  }
+
+ private:
+  Dependence call_;
+  std::vector<Group> groups_;
+  char* memory_;
+};
 
 template <class T>
 void run_dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const auto space =
-      allocate(runtime, [&](Arena& arena) { return Workspace<T>(arena, call, batch, runtime.tile_budget); });
-  write_table(runtime, batch, space.table);
-  solve_dependence(runtime, space);
+  allocate(runtime, [&](Arena& arena) { return Pipeline<T>(arena, call, batch, runtime); }).run(runtime);
 }
 
 }  // namespace fk::FK_PATH

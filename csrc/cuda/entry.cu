@@ -1,38 +1,26 @@
 // Every CUDA kernel is instantiated here. The tests also compile this file with the host compiler.
+//
+// Each entry selects its device and leaves it selected. Selecting the caller's again would make a context there, of
+// several hundred megabytes, so that is left to torch, which knows whether one exists.
 #include "cuda/projection.cuh"
 
 namespace fk::FK_PATH {
 
-// Selects the tensors' device, and puts the caller's back.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&saved_));
-    if (saved_ != device_) check(cudaSetDevice(device_));
-  }
-  ~DeviceGuard() {
-    if (saved_ != device_) cudaSetDevice(saved_);
-  }
-
- private:
-  int device_, saved_ = 0;
-};
-
 void dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const DeviceGuard guard(runtime.device);
-  (runtime.is_double ? run_dependence<double> : run_dependence<float>)(call, batch, runtime);
+  check(cudaSetDevice(runtime.device));
+  (call.format[0] == Format::float64 ? run_dependence<double> : run_dependence<float>)(call, batch, runtime);
 }
 
 void projection(const Projection& call, const Batch& batch, const Runtime& runtime) {
-  const DeviceGuard guard(runtime.device);
-  (runtime.is_double ? run_projection<double> : run_projection<float>)(call, batch, runtime);
+  check(cudaSetDevice(runtime.device));
+  (call.loss.format[0] == Format::float64 ? run_projection<double> : run_projection<float>)(call, batch, runtime);
 }
 
 // Throws if the driver is too old for this runtime, or if the build has no code for the card.
 void probe(int device) {
-  const DeviceGuard guard(device);
+  check(cudaSetDevice(device));
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, fill_table));
+  check(cudaFuncGetAttributes(&attributes, start_batch));
 }
 
 }  // namespace fk::FK_PATH

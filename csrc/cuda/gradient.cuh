@@ -1,78 +1,120 @@
-// Stage 4: W = ∂f/∂D, summed over the scales, and ∂f/∂X = 4 (diag(W1) − W) X.
-//
-// A block sweeps a band from side to side. It builds each tile of W in shared memory, and adds that tile's share to
-// the panels of the gradient that it alone owns.
+// Stage 5: ∂f/∂X = 4 (diag(W1) − W) X, by one deep product over the stored W, and the results.
 #pragma once
 
-#include "cuda/distances.cuh"
+#include "cuda/library.cuh"
 
 namespace fk::FK_PATH {
 
-template <class T>
-struct WeightTile {
-  alignas(16) T entries[kTileArea];
+// A Source of one band of W: its direct tiles, from the diagonal on, or else the mirror images of those above it.
+template <class T, bool kDirect>
+struct WeightLines {
+  using Raw = T;
+  static constexpr bool kAlongDepth = kDirect;
+  const T* tiles;  // where the problem's tile number 0 is, or would be if it were stored
+  int band, bands;
+
+  FK_DEVICE Raw fetch(int line, Index k) const {
+    const int other = static_cast<int>(k) / kTile, within = static_cast<int>(k) % kTile;
+    const Index top = kDirect ? band : other, number = top * bands - triangle(top) + (kDirect ? other : band);
+    return tiles[number * kTileArea + (kDirect ? line * kTile + within : within * kTile + line)];
+  }
+  FK_DEVICE T decode(Raw raw) const { return raw; }
 };
 
-// Also adds each term's Σ W∘D to the band's slopes, where the bandwidth needs a gradient.
-template <Kernel kOwn, Kernel kOther, class T>
-FK_DEVICE Fragment<T> weigh_tile(const Workspace<T>& space, const Band& band, int side, Index column) {
-  const Fragment<T> own = entries_of(space, band, side, band.row, column);
-  const Fragment<T> other = entries_of(space, band, 1 - side, band.row, column);
-  const int terms = space.call.options.terms;
-  const bool variance = space.call.options.statistic == Statistic::variance;
-  Fragment<T> weights{};
-  for (int number = 0; number < terms; ++number) {
-    const Term<T>& term = space.terms_of(band)[number];
-    const Radial<T> own_radial = term.radial[side], other_radial = term.radial[1 - side];
-    const T cross = term.cross, self = term.self[side], m = static_cast<T>(band.n - 2);
-    const TermRows<T> rows = space.rows(band, number);
-    const T *u = rows.vector(kOffsetX + side), *e = rows.vector(kInfluence), *b = rows.vector(kRowY - side);
-    T slope = 0;
-    each_inside(band.row, column, band.n, band.n, [&](int r, int c, Index i, Index j) {
-      if (i == j || (kOwn != Kernel::linear && own(r, c) <= 0)) return;  // equal rows pull nowhere
-      const T l = evaluate<kOther>(other_radial, other(r, c)).value;
-      const auto k = evaluate<kOwn>(own_radial, own(r, c));
-      T gradient = entry_gradient(cross, self, k.value, l, u[i], u[j]);
-      if (variance) gradient += variance_gradient(m, l, e[i], e[j], b[i], b[j]);
-      weights(r, c) += gradient * k.slope;
-      slope += gradient * k.slope * own(r, c);
-    });
-    if (!space.call.bandwidth_gradient || band.way > 0) continue;
-    const double total = WholeBlock{}.sum(slope);
-    double& stored = space.slopes[((band.first_band + band.row / kTile) * terms + number) * 2 + side];
-    if (thread() == 0) stored = column ? stored + total : total;
+template <class T>
+FK_DEVICE void finish_problem(const Workspace<T>& space, const Slice& slice) {
+  const Dependence& call = space.call;
+  const WholeBlock group;
+  const double* slopes = space.slopes + slice.first_tile * call.options.terms * 2;
+  const Index slots = space.keeps ? triangle(slice.bands()) : space.stored_tiles;
+  write_results(group, call, slice.problem, space.terms_of(slice), slopes, slots);
+  if (call.owner)
+    group.each(slice.n, [&](Index i) { call.owner[slice.first_row + i] = space.first_problem + slice.problem; });
+  if (call.median_pairs && thread() < 2) {
+    const Count complement = thread() < space.sides ? space.state(slice.problem, thread()).search.pair_complement : 0;
+    call.median_pairs[2 * slice.problem + thread()] = static_cast<Index>(~complement);
   }
-  return weights;
 }
 
-// y has weights only where it has x's kernel, so the sides can swap.
-template <Kernel kOwn, Kernel kOther, class T>
-FK_LARGE_KERNEL multiply_weights(FK_ARGUMENT Workspace<T> space, int side) {
-  const Band band(space.table, space.ways[side]);
-  const Index width = space.call.width[side];
-  const T* centred = space.centred[side] + band.first_row * width;
-  const bool finite = all_finite(space.terms_of(band), space.call.options.terms);
-  const T scale = static_cast<T>(finite ? 4 * space.prescale(band, side) : NAN);
-  T* tile = shared<WeightTile<T>>().entries;
-  for (Index column = 0; column < band.n; column += kTile) {
-    const Fragment<T> weights = weigh_tile<kOwn, kOther>(space, band, side, column);
-    if (!space.call.gradient[side]) continue;
-    T* out = static_cast<T*>(space.call.gradient[side]) + band.first_row * width;
-    T totals[kQuad] = {};
-    each_entry([&](int r, int c) { totals[r] += weights(r, c); });
+// For calls with no gradient, whose last launch would otherwise do it.
+template <class T>
+FK_KERNEL finish_problems(FK_ARGUMENT Workspace<T> space) {
+  finish_problem(space, space.table.slices[block()]);
+}
+
+// The panel's share of one tile of WX.
+template <class T>
+FK_DEVICE Fragment<T> pull_tile(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
+                                const Input<T>& x) {
+  Fragment<T> pulled{};
+  if (space.state(band.problem, side).library) {
+    const T* product = space.pulled + band.first_row * x.width;
+    const T unscale = 1 / weight_scale(space, band.problem, side);
+    each_inside(band.row(), band.way * kTile, band.n, x.width,
+                [&](int r, int c, Index i, Index k) { pulled(r, c) = product[i * x.width + k] * unscale; });
+    return pulled;
+  }
+  const T* tiles = space.tiles[side] + space.place(band, panel, 0, 0) * kTileArea;
+  const int own = static_cast<int>(band.band), bands = static_cast<int>(band.bands());
+  const InputLines<T, false> columns(x, band.way * kTile);
+  const Index end = lesser(band.n, band.end_column * kTile);
+  add_product(pulled, WeightLines<T, false>{tiles, own, bands}, columns, panel.first_row(), lesser(end, band.row()));
+  add_product(pulled, WeightLines<T, true>{tiles, own, bands}, columns, band.row(), end);
+  return pulled;
+}
+
+// The panel's share of W's sums, for this thread's rows.
+template <class T>
+FK_DEVICE Quad<T> sum_weights(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side) {
+  Quad<T> totals{};
+  for (Index other = panel.first_band + thread() % kRowLanes; other < band.end_column; other += kRowLanes) {
+    const Index place = space.place(band, panel, lesser(band.band, other), greater(band.band, other));
+    const T* sums = space.weight_sums[side] + (2 * place + (other < band.band)) * kTile + fragment_row();
 #pragma unroll
-    for (int r = 0; r < kQuad; ++r) totals[r] = sum_lanes<kRowLanes>(totals[r]);
-    store_tile(tile, weights);
-    __syncthreads();  // the tile of W is whole
-    for (Index panel = band.way * kTile; panel < width; panel += space.ways[side] * kTile) {
-      const Fragment<T> pulled = multiply_tile(Lines<T, true>(tile, kTile, 0, kTile),
-                                               Lines<T, false>(centred + column * width, width, panel, width),
-                                               lesser(Index{kTile}, band.n - column));
-      each_inside(band.row, panel, band.n, width, [&](int r, int c, Index i, Index k) {
-        const T share = (totals[r] * centred[i * width + k] - pulled(r, c)) * scale;
-        out[i * width + k] = column ? out[i * width + k] + share : share;
-      });
-    }
+    for (int r = 0; r < kQuad; ++r) totals.at[r] += sums[r];
+  }
+#pragma unroll
+  for (int r = 0; r < kQuad; ++r) totals.at[r] = sum_lanes<kRowLanes>(totals.at[r]);
+  return totals;
+}
+
+// A block adds the panel's share to one tile of the gradient. No later panel touches this one's own bands, so those
+// are complete, and are written out.
+template <class T>
+FK_TILE_KERNEL(T)
+write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool finishes) {
+  const PanelBand band(space.table, panel, blocks_of(space.call.width[side], kTile));
+  const Input<T> x = space.input(band, side);
+  Fragment<T> shares = pull_tile(space, panel, band, side, x);
+  const Quad<T> totals = sum_weights(space, panel, band, side);
+  const T* centred = space.centred[side];  // as the library saw it
+  T* unfinished = space.unfinished[side];
+  const auto each_element = [&](auto body) {
+    each_inside(band.row(), band.way * kTile, band.n, x.width,
+                [&](int r, int c, Index i, Index k) { body(r, c, i, k, (band.first_row + i) * x.width + k); });
+  };
+  // All loads come before any store, which the compiler would have to assume changes them.
+  each_element([&](int r, int c, Index i, Index k, Index at) {
+    const T before = panel.first_band ? unfinished[at] : T{0};
+    shares(r, c) = before + (totals.at[r] * (centred ? centred[at] : x.centred(i, k)) - shares(r, c));
+  });
+  const T scale = all_finite(space.terms_of(band), space.call.options.terms) ? 4 * x.prescale : T{NAN};
+  const Format format = gradient_format(x.format);
+  each_element([&](int r, int c, Index, Index, Index at) {
+    if (band.band < panel.end_band) return store_element(space.call.gradient[side], format, at, shares(r, c) * scale);
+    unfinished[at] = shares(r, c);
+  });
+  if (finishes && band.band == panel.first_band && band.way == 0) finish_problem(space, band);
+}
+
+template <class T>
+void pull_panel(const Runtime& runtime, const Workspace<T>& space, const Panel& panel) {
+  for (int side = 0; side < 2; ++side) {
+    if (!space.call.gradient[side]) continue;
+    if (space.library[side]) multiply_weights(runtime, space, panel, side);
+    const Index blocks = PanelBand::count(space.table, panel) * blocks_of(space.call.width[side], kTile);
+    const bool finishes = panel.last && (side == 1 || !space.call.gradient[1]);
+    launch(runtime, write_gradient<T>, blocks, space, panel, side, finishes);
   }
 }
 

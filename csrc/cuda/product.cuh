@@ -7,6 +7,7 @@ namespace fk::FK_PATH {
 
 // 64 is the usual batch of one domain, and gives a few-shot problem enough tiles to spread over the card.
 constexpr int kTile = 64, kTileArea = kTile * kTile, kQuad = 4, kRowLanes = kTile / kQuad;
+constexpr Index kMostDepth = 4096;  // that one sum runs over. Longer float sums lose digits
 
 // Only workspace and shared memory are read this way, so a caller's tensors need no alignment.
 template <class T>
@@ -20,6 +21,11 @@ struct Fragment {
 
   FK_DEVICE T& operator()(int r, int c) { return rows[r].at[c]; }
   FK_DEVICE T operator()(int r, int c) const { return rows[r].at[c]; }
+
+  FK_DEVICE void operator+=(const Fragment& other) {
+#pragma unroll
+    for (int at = 0; at < kQuad * kQuad; ++at) (*this)(at / kQuad, at % kQuad) += other(at / kQuad, at % kQuad);
+  }
 };
 
 FK_DEVICE int fragment_row() { return thread() / kRowLanes * kQuad; }
@@ -43,6 +49,9 @@ FK_DEVICE void each_inside(Index row, Index column, Index rows, Index columns, B
   });
 }
 
+// The last of the 64 lines from `first` that lies before `end`.
+FK_DEVICE int last_line(Index first, Index end) { return static_cast<int>(lesser<Index>(kTile, end - first)) - 1; }
+
 template <class T>
 FK_DEVICE void store_tile(T* tile, const Fragment<T>& fragment) {
 #pragma unroll
@@ -52,12 +61,12 @@ FK_DEVICE void store_tile(T* tile, const Fragment<T>& fragment) {
 }
 
 template <class T>
-FK_DEVICE Fragment<T> load_tile(const T* tile, bool mirrored) {
+FK_DEVICE Fragment<T> load_tile(const T* tile, bool mirrored = false, Index stride = kTile) {
   const T* corner =
-      tile + (mirrored ? fragment_column() * kTile + fragment_row() : fragment_row() * kTile + fragment_column());
+      tile + (mirrored ? fragment_column() * stride + fragment_row() : fragment_row() * stride + fragment_column());
   Fragment<T> stored, fragment;
 #pragma unroll
-  for (int r = 0; r < kQuad; ++r) stored.rows[r] = *reinterpret_cast<const Quad<T>*>(corner + r * kTile);
+  for (int r = 0; r < kQuad; ++r) stored.rows[r] = *reinterpret_cast<const Quad<T>*>(corner + r * stride);
   each_entry([&](int r, int c) { fragment(r, c) = mirrored ? stored(c, r) : stored(r, c); });
   return fragment;
 }
@@ -71,50 +80,73 @@ struct Slabs {
   Quad<T> of[2][kSlabDepth<T>][kRowLanes + 1];  // the spare quad spreads a transposing store over the banks
 };
 
-// Up to 64 lines of a row-major matrix: its rows if kByRow, and otherwise its columns.
-template <class T, bool kByRow>
-struct Lines {
+// One operand of a product: 64 lines, each `depth` deep. A Source has
+//     Raw fetch(line, k), which only loads, so that it can be in flight during the slab before;
+//     T decode(Raw), which gives zero for Raw{}; and
+//     kAlongDepth, whether a line's elements are neighbours in memory.
+template <class T, class Source>
+struct Operand {
   static constexpr int kDepth = kSlabDepth<T>, kLoads = kTile * kDepth / kThreads;
-  const T* data;
-  Index stride, count;
-
-  FK_DEVICE Lines(const T* matrix, Index width, Index first, Index end)
-      : data(matrix + (kByRow ? first * width : first)), stride(width), count(end - first) {}
+  const Source& source;
+  typename Source::Raw next[kLoads];
 
   // Neighbouring threads read neighbouring addresses either way.
-  static FK_DEVICE int line(int load) { return kByRow ? (thread() + load * kThreads) / kDepth : thread() % kTile; }
-  static FK_DEVICE int step(int load) { return kByRow ? thread() % kDepth : (thread() + load * kThreads) / kTile; }
+  static FK_DEVICE int line(int load) {
+    return Source::kAlongDepth ? thread() / kDepth + load * (kThreads / kDepth) : thread() % kTile;
+  }
+  static FK_DEVICE int step(int load) {
+    return Source::kAlongDepth ? thread() % kDepth : thread() / kTile + load * (kThreads / kTile);
+  }
 
-  FK_DEVICE void fetch(T* values, Index start, Index depth) const {
+  FK_DEVICE void fetch(Index start, Index end) {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      const Index k = start + step(load), i = line(load);
-      values[load] = i < count && k < depth ? data[kByRow ? i * stride + k : k * stride + i] : T{0};
+      const Index k = start + step(load);
+      next[load] = k < end ? source.fetch(line(load), k) : typename Source::Raw{};
     }
   }
 
-  static FK_DEVICE void stage(const T* values, Quad<T> (*slab)[kRowLanes + 1]) {
+  FK_DEVICE void stage(Quad<T> (*slab)[kRowLanes + 1]) const {
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load)
-      slab[step(load)][line(load) / kQuad].at[line(load) % kQuad] = values[load];
+    for (int load = 0; load < kLoads; ++load) {
+      slab[step(load)][line(load) / kQuad].at[line(load) % kQuad] = source.decode(next[load]);
+    }
   }
 };
 
-// The dot products of a's lines with b's. The next slab is fetched into registers while this one is multiplied.
-// Ends with a barrier after the last read of a and b.
-template <class T, bool kRowsOfA, bool kRowsOfB>
-FK_DEVICE Fragment<T> multiply_tile(Lines<T, kRowsOfA> a, Lines<T, kRowsOfB> b, Index depth) {
+// A Source in a row-major matrix: its rows if kByRow, and otherwise its columns. Lines past the end repeat the last.
+template <class T, bool kByRow>
+struct Lines {
+  using Raw = T;
+  static constexpr bool kAlongDepth = kByRow;
+  const T* data;
+  Index stride;
+  int last;
+
+  FK_DEVICE Lines(const T* matrix, Index width, Index first, Index end)
+      : data(matrix + (kByRow ? first * width : first)), stride(width), last(last_line(first, end)) {}
+
+  FK_DEVICE Raw fetch(int line, Index k) const {
+    return data[kByRow ? lesser(line, last) * stride + k : k * stride + lesser(line, last)];
+  }
+  FK_DEVICE T decode(Raw raw) const { return raw; }
+};
+
+// Adds the dot products of a's lines with b's, over the depths from `begin` to `end`. The next slab is fetched into
+// registers while this one is multiplied. Ends with a barrier after the last read of a and b.
+template <class T, class A, class B>
+FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, Index begin, Index end) {
   Slabs<T>& slabs = shared<Slabs<T>>();
-  Fragment<T> sums{};
-  T next_a[Lines<T, kRowsOfA>::kLoads], next_b[Lines<T, kRowsOfB>::kLoads];
-  a.fetch(next_a, 0, depth);
-  b.fetch(next_b, 0, depth);
-  for (Index start = 0; start < depth; start += kSlabDepth<T>) {
-    a.stage(next_a, slabs.of[0]);
-    b.stage(next_b, slabs.of[1]);
+  Operand<T, A> left_operand{a, {}};
+  Operand<T, B> right_operand{b, {}};
+  left_operand.fetch(begin, end);
+  right_operand.fetch(begin, end);
+  for (Index start = begin; start < end; start += kSlabDepth<T>) {
+    left_operand.stage(slabs.of[0]);
+    right_operand.stage(slabs.of[1]);
     __syncthreads();  // the slabs are whole
-    a.fetch(next_a, start + kSlabDepth<T>, depth);
-    b.fetch(next_b, start + kSlabDepth<T>, depth);
+    left_operand.fetch(start + kSlabDepth<T>, end);
+    right_operand.fetch(start + kSlabDepth<T>, end);
 #pragma unroll
     for (int k = 0; k < kSlabDepth<T>; ++k) {
       const Quad<T> left = slabs.of[0][k][thread() / kRowLanes], right = slabs.of[1][k][thread() % kRowLanes];
@@ -122,6 +154,12 @@ FK_DEVICE Fragment<T> multiply_tile(Lines<T, kRowsOfA> a, Lines<T, kRowsOfB> b, 
     }
     __syncthreads();  // the slabs are free
   }
+}
+
+template <class T, bool kRowsOfA, bool kRowsOfB>
+FK_DEVICE Fragment<T> multiply_tile(Lines<T, kRowsOfA> a, Lines<T, kRowsOfB> b, Index depth) {
+  Fragment<T> sums{};
+  add_product(sums, a, b, 0, depth);
   return sums;
 }
 

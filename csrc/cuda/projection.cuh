@@ -5,6 +5,7 @@
 
 #include "cuda/centroids.cuh"
 #include "cuda/dependence.cuh"
+#include "cuda/library_fit.cuh"
 
 namespace fk::FK_PATH {
 
@@ -40,52 +41,84 @@ FK_KERNEL project_rows(FK_ARGUMENT Fit<T> fit) {
               [&](int r, int c, Index i, Index k) { fit.z.rows[first + i * width + k] = z(r, c); });
 }
 
-// `updated` is the same as `fit.weight`, or the next step of the history.
+// One step of Adadelta.
 template <class T>
-FK_KERNEL update_weights(FK_ARGUMENT Fit<T> fit, T* updated, T rate, T decay, T* step_losses, int steps) {
+struct Update {
+  const T* gradient;  // from the library, or null for our own product
+  T* updated;         // the same as `fit.weight`, or the next step of the history
+  T* losses;          // this step's, for the first problem
+  T rate, decay;
+  int steps;
+};
+
+template <class T>
+FK_TILE_KERNEL(T)
+update_weights(FK_ARGUMENT Fit<T> fit, FK_ARGUMENT Update<T> update) {
   const WeightPosition tile(fit.table, fit.panels);
   const Index width = fit.width, first = tile.first_row * width;
-  const auto gradient = multiply_tile(Lines<T, false>(fit.z.gradient + first, width, tile.row, width),
-                                      Lines<T, false>(fit.x + first, width, tile.column, width), tile.n);
-  each_inside(tile.row, tile.column, width, width, [&](int r, int c, Index i, Index k) {
-    const Index at = tile.problem * fit.weight_stride + i * width + k, state = (tile.problem * width + i) * width + k;
-    T weight = fit.weight[at];
-    adadelta(gradient(r, c), rate, decay, weight, fit.gradient_squares[state], fit.step_squares[state]);
-    updated[at] = weight;
+  const Index weights_at = tile.problem * fit.weight_stride, state_at = tile.problem * width * width;
+  const auto each_element = [&](auto body) {
+    each_inside(tile.row, tile.column, width, width,
+                [&](int r, int c, Index i, Index k) { body(r, c, i * width + k); });
+  };
+  Fragment<T> gradient{}, weight{}, gradient_squares{}, step_squares{};
+  if (!update.gradient) {
+    gradient = multiply_tile(Lines<T, false>(fit.z.gradient + first, width, tile.row, width),
+                             Lines<T, false>(fit.x + first, width, tile.column, width), tile.n);
+  }
+  // All loads come before any store, which the compiler would have to assume changes them.
+  each_element([&](int r, int c, Index at) {
+    if (update.gradient) gradient(r, c) = update.gradient[state_at + at];
+    weight(r, c) = fit.weight[weights_at + at];
+    gradient_squares(r, c) = fit.gradient_squares[state_at + at];
+    step_squares(r, c) = fit.step_squares[state_at + at];
   });
-  if (tile.row + tile.column + thread() == 0) step_losses[tile.problem * steps] = fit.values[tile.problem];
+  each_element([&](int r, int c, Index at) {
+    adadelta(gradient(r, c), update.rate, update.decay, weight(r, c), gradient_squares(r, c), step_squares(r, c));
+    update.updated[weights_at + at] = weight(r, c);
+    fit.gradient_squares[state_at + at] = gradient_squares(r, c);
+    fit.step_squares[state_at + at] = step_squares(r, c);
+  });
+  if (tile.row + tile.column + thread() == 0) update.losses[tile.problem * update.steps] = fit.values[tile.problem];
 }
 
 template <class T>
 void run_projection(const Projection& call, const Batch& batch, const Runtime& runtime) {
-  std::optional<Workspace<T>> mokd;
+  std::optional<Pipeline<T>> mokd;
+  std::optional<LibraryFit<T>> library;
   Fit<T> fit = allocate(runtime, [&](Arena& arena) {
     const Fit<T> state(arena, call, batch);
     Dependence loss = call.loss;
     loss.input[0] = state.z.rows;
     loss.gradient[0] = state.z.gradient;
     loss.result = state.values;
-    if (!call.centroid_loss) mokd.emplace(arena, loss, batch, runtime.tile_budget);
+    if (!call.centroid_loss) mokd.emplace(arena, loss, batch, runtime);
+    if (LibraryFit<T>::suits(state, batch, runtime)) library.emplace(arena, state, batch);
     return state;
   });
   const Index problems = batch.count(), bands = fit.table.total.first_band, tiles = problems * fit.panels * fit.panels;
   write_table(runtime, batch, fit.table);
   launch(runtime, start_weights<T>, tiles, fit);
-  if (mokd) mokd->table = fit.table;
+  if (library) library->start(runtime, fit);
   if (!mokd) launch(runtime, number_classes<T>, problems, fit, call.loss.labels);
   for (int step = 0; step < call.steps; ++step) {
-    launch(runtime, project_rows<T>, bands * fit.panels, fit);
+    library ? library->project(runtime, fit) : launch(runtime, project_rows<T>, bands * fit.panels, fit);
     if (mokd) {
       launch(runtime, normalise_rows<T>, bands * kRowWays, fit, fit.z);
-      solve_dependence(runtime, *mokd);
+      mokd->run(runtime);
       launch(runtime, normalise_backward<T>, bands * kRowWays, fit, fit.z, false);
     } else {
       evaluate_centroid_loss(runtime, fit);
     }
-    T* updated = fit.weight + (call.history ? fit.width * fit.width : 0);
-    launch(runtime, update_weights<T>, tiles, fit, updated, static_cast<T>(call.rate),
-           static_cast<T>(call.weight_decay), static_cast<T*>(call.losses) + step, call.steps);
-    fit.weight = updated;
+    if (library) library->find_gradient(runtime, fit);
+    const Update<T> update{library ? library->weight_gradient : nullptr,
+                           fit.weight + (call.history ? fit.width * fit.width : 0),
+                           static_cast<T*>(call.losses) + step,
+                           static_cast<T>(call.rate),
+                           static_cast<T>(call.weight_decay),
+                           call.steps};
+    launch(runtime, update_weights<T>, tiles, fit, update);
+    fit.weight = update.updated;
   }
 }
 

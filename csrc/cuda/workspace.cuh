@@ -1,68 +1,188 @@
-// A batch's memory, which every kernel of the pipeline takes as its argument.
+// A group's memory, which every kernel of the pipeline takes as its argument.
 #pragma once
 
+#include <numeric>
+
 #include "common/variance.h"
-#include "cuda/batch.cuh"
+#include "cuda/input.cuh"
+#include "cuda/plan.cuh"
 
 namespace fk::FK_PATH {
 
 constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
-constexpr Index kBlocksToFill = 512;  // a few for each multiprocessor of a large card
-constexpr Index kMostParts = 8;
+constexpr int kMostBracketBits = 21;     // of the one large histogram that a problem beyond the budget has
+constexpr Index kMostSamples = 1 << 16;  // that bracket its median
+constexpr Index kMostParts = 16;         // of the row sums
+constexpr Index kLeastSplitDepth = 128;  // below which a block's epilogue outweighs its product
+constexpr Index kRowsPerCentreBlock = 256;
+
+// The search for a median, among the distances' bit patterns. Bin b counts the keys from low + (b << shift) on.
+struct Search {
+  Count low, end;         // the keys that the bins cover
+  Count positive, below;  // all distances, and those under `low`
+  Count pair_complement;  // ~(i·n + j), so that the greatest is the first pair and zero is none
+  int shift;
+  bool done;       // `low` is the median's key, or zero if no distance is positive
+  bool recounted;  // from our own product, and not from the stored tiles
+};
 
 // One side of one problem. All zero at the start.
 struct SideState {
   Count largest_deviation;  // a double's bits, which order as it does, with NaN last
-  Count prefix, rank;       // the median's digits so far, and its rank among the distances that share them
-  Count pair_complement;    // ~(i·n + j), so that the greatest is the first pair and zero is none
-  Count bins[kBins];
+  Count largest_weight;     // likewise
+  Count ticket;
+  double prescale, mean_norm, mean_square_norm;
+  bool library;    // its products serve. It is off for halves whose mean is too large, which our own product centres
+  bool uncentred;  // halves, as the library multiplies them
+  Search search;
+};
+
+// Which tile a block has, in a grid over a panel.
+struct UpperTile : Slice {
+  Index band, column_band;
+
+  FK_DEVICE UpperTile(const Table& table, const Panel& panel, Index place)
+      : Slice(panel.tiles_each ? table.slices[place / panel.tiles_each] : table.of_tile(place)) {
+    const Index number = panel.tiles_each ? panel.first_tile + place % panel.tiles_each : place - first_tile;
+    const Index from_end = triangle(bands()) - 1 - number, bands_after = triangle_column(from_end);
+    band = bands() - 1 - bands_after;
+    column_band = bands() - 1 - (from_end - triangle(bands_after));
+  }
+
+  FK_DEVICE Index row() const { return band * kTile; }
+  FK_DEVICE Index column() const { return column_band * kTile; }
+};
+
+// Which band a block has, in a grid of `ways` blocks for each band that a panel's tiles touch. Its tiles are those
+// from the panel's first band up to `end_column`: mirrored before the diagonal, and direct from there on.
+struct PanelBand : Slice {
+  Index band, way, end_column;
+
+  static Index count(const Table& table, const Panel& panel) {
+    return table.total.first_band - table.total.problem * panel.first_band;
+  }
+
+  FK_DEVICE PanelBand(const Table& table, const Panel& panel, Index ways) {
+    const Index place = block() / ways, each = table.most_bands - panel.first_band;
+    static_cast<Slice&>(*this) = panel.tiles_each ? table.slices[place / each] : table.of_band(place);
+    band = panel.tiles_each ? panel.first_band + place % each : place - first_band;
+    way = block() % ways;
+    end_column = band < panel.end_band ? bands() : panel.end_band;
+  }
+
+  FK_DEVICE Index row() const { return band * kTile; }
 };
 
 template <class T>
 struct Workspace {
   Dependence call;
   Table table;
-  bool keeps;
-  int sides;      // 1 where y is labels
-  int parts;      // of the row sums: blocks that share a band
-  Index ways[2];  // of the gradient: blocks that share a band's columns
-  SideState* states;
-  T *mean[2], *centred[2], *norms[2], *kept[2];
-  Term<T>* terms;
-  double *sums, *slopes;
-  T* vectors;
+  Index first_problem;  // in the whole batch
+  int sides;            // 1 where y is labels
+  bool keeps, tf32, library[2];
+  int parts;     // of the row sums: blocks that share a band
+  int splits;    // of our own Gram product: blocks that share a tile's depth
+  int bin_bits;  // of a side's histogram
+  Index stored_tiles, samples;
 
-  Workspace(Arena& arena, const Dependence& given, const Batch& batch, Index tile_budget)
-      : call(given), table(take_table(arena, batch)), sides(given.input[1] ? 2 : 1) {
+  Cleared cleared;
+  SideState* states;
+  Count *bins, *problem_tickets, *term_tickets, *split_tickets;
+  double *sums, *slopes;  // slopes are (stored tiles, S, 2)
+
+  T *centre[2], *norms[2], *norm_parts[2], *tiles[2];
+  T* weight_sums[2];  // (stored tiles, 2, 64): along each tile's rows, and along its columns
+  T* unfinished[2];   // the gradient's sum over the panels so far
+  T* centred[2];      // the library's operand, where the input is not halves
+  T *split_tiles, *vectors, *sample;
+  T *strip, *pulled;  // the library's: a panel of the Gram matrix or of W, and W times X
+  Term<T>* terms;
+
+  Workspace(Arena& arena, const Dependence& whole, const Group& group, const Runtime& runtime)
+      : call(call_from(whole, group.origin)),
+        table(take_table(arena, group.batch)),
+        first_problem(group.origin.problem),
+        sides(whole.input[1] ? 2 : 1),
+        keeps(group.keeps),
+        tf32(runtime.tf32 && std::is_same_v<T, float>),
+        library{group.library[0], group.library[1]} {
     const Slice& total = table.total;
-    const Index count = call.options.terms;
-    keeps = sides * total.first_tile * kTileArea * static_cast<Index>(sizeof(T)) <= tile_budget;
-    const Index wanted = blocks_of(kBlocksToFill, total.first_band);
-    parts = static_cast<int>(lesser(lesser(wanted, table.most_bands), Index{kMostParts}));
-    states = arena.take<SideState>(total.problem * sides);
+    const std::vector<Panel> panels = group.panels();
+    const Index count = call.options.terms, widest = greater(call.width[0], call.width[1]);
+    const Index sweeping_bands = keeps ? total.first_band : group.panel_bands;
+    stored_tiles = keeps ? total.first_tile : panels[0].tiles;
+    parts = static_cast<int>(
+        std::min({blocks_of(2 * kBlocksToFill, sweeping_bands * count), table.most_bands, kMostParts}));
+    splits = count_splits(panels[0].tiles, widest);
+    bin_bits = kDigitBits;
+    while (!keeps && bin_bits < kMostBracketBits && Index{128} << bin_bits <= runtime.tile_budget) ++bin_bits;
+    samples = keeps ? 0 : lesser(kMostSamples, blocks_of(total.first_entry, 256));
+
+    take_cleared(arena, panels[0]);
     for (int side = 0; side < 2; ++side) {
-      const Index panels = call.gradient[side] ? blocks_of(call.width[side], kTile) : 1;
-      ways[side] = !wants_weights(call, side) ? 0 : keeps ? lesser(wanted, panels) : 1;
-      mean[side] = arena.take<T>(total.problem * call.width[side]);
-      centred[side] = arena.take<T>(total.first_row * call.width[side]);
+      const Index width = call.width[side], elements = total.first_row * width;
+      centre[side] = arena.take<T>(total.problem * width);
       norms[side] = arena.take<T>(total.first_row);
-      kept[side] = keeps && side < sides ? arena.take<T>(total.first_tile * kTileArea) : nullptr;
+      norm_parts[side] = arena.take<T>(2 * depth_chunks(side) * total.first_row);
+      tiles[side] = arena.take<T>(side < sides ? stored_tiles * kTileArea : 0);
+      weight_sums[side] = arena.take<T>(call.gradient[side] ? stored_tiles * 2 * kTile : 0);
+      unfinished[side] = arena.take<T>(call.gradient[side] && panels.size() > 1 ? elements : 0);
+      centred[side] = library[side] && !is_half(call.format[side]) ? arena.take<T>(elements) : nullptr;
     }
-    terms = arena.take<Term<T>>(total.problem * count);
+    split_tiles = arena.take<T>(splits > 1 ? panels[0].tiles * sides * splits * kTileArea : 0);
     sums = arena.take<double>(parts * count * kSums * total.first_row);
-    slopes = arena.take<double>(total.first_band * count * 2);
     vectors = arena.take<T>(count * kRowVectors * total.first_row);
+    sample = arena.take<T>(sides * samples);
+    terms = arena.take<Term<T>>(total.problem * count);
+
+    Index strips = 0, pulled_width = 0;
+    for (int side = 0; side < 2; ++side) {
+      if (library[side]) strips = greater(strips, total.problem * depth_chunks(side));
+      if (library[side] && call.gradient[side]) pulled_width = greater(pulled_width, call.width[side]);
+    }
+    strip = arena.take<T>(strips * strip_elements(panels[0]));
+    pulled = arena.take<T>(total.first_row * pulled_width);
+  }
+
+  FK_INLINE Index depth_chunks(int side) const { return blocks_of(call.width[side], kMostDepth); }
+
+  // A strip is the rectangle of a panel's bands, from its first diagonal tile to the last column.
+  FK_INLINE Index strip_width(const Panel& panel) const { return (table.most_bands - panel.first_band) * kTile; }
+  FK_INLINE Index strip_elements(const Panel& panel) const {
+    return (panel.end_band - panel.first_band) * kTile * strip_width(panel);
+  }
+  FK_DEVICE Index strip_offset(const Panel& panel, const UpperTile& tile) const {
+    return (tile.row() - panel.first_row()) * strip_width(panel) + tile.column() - panel.first_row();
+  }
+
+  // Significant bits of the library's operands, or 0 if they have all of T's.
+  FK_DEVICE int library_digits(int side) const {
+    if (call.format[side] == Format::bfloat16) return kBFloat16Digits;
+    return call.format[side] == Format::float16 || tf32 ? kFloat16Digits : 0;
+  }
+
+  FK_INLINE bool has_median(int side) const {
+    return side < sides && call.options.median[side] && call.options.kernel != Kernel::linear;
   }
 
   FK_DEVICE SideState& state(Index problem, int side) const { return states[problem * sides + side]; }
+  FK_DEVICE Count* bins_of(Index problem, int side) const { return bins + ((problem * sides + side) << bin_bits); }
   FK_DEVICE Term<T>* terms_of(const Slice& slice) const { return terms + slice.problem * call.options.terms; }
 
-  FK_DEVICE const T* input(const Slice& slice, int side) const {
-    return static_cast<const T*>(call.input[side]) + slice.first_row * call.width[side];
+  // Where a tile of the upper triangle is stored, while `panel` is.
+  FK_DEVICE Index place(const Slice& slice, const Panel& panel, Index band, Index column_band) const {
+    return slice.tile_number(band, column_band) + (keeps ? slice.first_tile : -panel.first_tile);
   }
 
-  FK_DEVICE double prescale(const Slice& slice, int side) const {
-    return prescale_for(bits_as<double>(state(slice.problem, side).largest_deviation));
+  FK_DEVICE Input<T> input(const Slice& slice, int side) const {
+    const SideState& own = state(slice.problem, side);
+    const Index width = call.width[side];
+    return {advanced(call.input[side], call.format[side], slice.first_row * width),
+            own.uncentred ? nullptr : centre[side] + slice.problem * width,
+            slice.n,
+            width,
+            static_cast<T>(own.prescale),
+            call.format[side]};
   }
 
   FK_DEVICE TermRows<T> rows(const Slice& slice, int term) const {
@@ -70,6 +190,51 @@ struct Workspace {
     return {sums + term * (kSums * stride) + slice.first_row, vectors + term * (kRowVectors * stride) + slice.first_row,
             stride, call.options.terms * (kSums * stride), parts};
   }
+
+ private:
+  // Where tiles are too few to fill the card, several blocks share each, and none goes deeper than kMostDepth.
+  int count_splits(Index panel_tiles, Index widest) const {
+    const Index blocks = panel_tiles * sides;
+    if (blocks >= kBlocksToFill) return 1;
+    const Index to_fill = lesser(blocks_of(kBlocksToFill, blocks), widest / kLeastSplitDepth);
+    return static_cast<int>(greater(to_fill, blocks_of(widest, kMostDepth)));
+  }
+
+  // One piece, so that one loop clears it.
+  void take_cleared(Arena& arena, const Panel& largest) {
+    const Index problems = table.total.problem, count = call.options.terms;
+    const Index words[] = {problems * sides * blocks_of(sizeof(SideState), sizeof(Count)),
+                           problems * sides << bin_bits,
+                           problems,
+                           problems * count,
+                           splits > 1 ? largest.tiles * sides : 0,
+                           call.bandwidth_gradient ? stored_tiles * count * 2 : 0};
+    Count* next = arena.take<Count>(std::accumulate(std::begin(words), std::end(words), Index{0}));
+    cleared.words = next;
+    states = reinterpret_cast<SideState*>(next);
+    bins = next += words[0];
+    problem_tickets = next += words[1];
+    term_tickets = next += words[2];
+    split_tickets = next += words[3];
+    slopes = reinterpret_cast<double*>(next += words[4]);
+    cleared.count = next + words[5] - cleared.words;
+  }
 };
+
+// Any stored tile of a side, or for labels [same class].
+template <class T>
+FK_DEVICE Fragment<T> entries_of(const Workspace<T>& space, const Slice& slice, const Panel& panel, int side,
+                                 Index band, Index column_band) {
+  if (side < space.sides) {
+    const Index place = space.place(slice, panel, lesser(band, column_band), greater(band, column_band));
+    return load_tile(space.tiles[side] + place * kTileArea, column_band < band);
+  }
+  Fragment<T> same{};
+  if (!space.call.labels) return same;
+  const Index* labels = space.call.labels + slice.first_row;
+  each_inside(band * kTile, column_band * kTile, slice.n, slice.n,
+              [&](int r, int c, Index i, Index j) { same(r, c) = labels[i] == labels[j]; });
+  return same;
+}
 
 }  // namespace fk::FK_PATH

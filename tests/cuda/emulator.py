@@ -4,11 +4,16 @@ import ctypes
 import hashlib
 import importlib.util
 import os
+import re
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+from fastkernels import engine
 
 ROOT = Path(__file__).parents[2]
 HEADERS = Path(__file__).parent / "emulation"
@@ -28,7 +33,12 @@ def _compile(source, sources, flags):
         pybind11 = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
         includes = [HEADERS, sources, Path(pybind11.origin).parent / "include", sysconfig.get_path("include")]
         command = [COMPILER, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none", *flags]
-        command += ["-DFK_PATH=gpu", '-DFK_ARCHITECTURES="host"', *(f"-I{folder}" for folder in includes)]
+        command += [
+            "-DFK_PATH=gpu",
+            '-DFK_ARCHITECTURES="host"',
+            '-DFK_TOOLKIT="none"',
+            *(f"-I{folder}" for folder in includes),
+        ]
         subprocess.run([*command, "-x", "c++", "-c", source, "-o", target.with_suffix(".partial")], check=True)
         target.with_suffix(".partial").rename(target)
     return target
@@ -44,6 +54,11 @@ def build(sources=ROOT / "csrc", flags=()):
     return library
 
 
+class Launch(NamedTuple):
+    kernel: str  # its name, with any template arguments
+    blocks: int
+
+
 class Emulator:
     """The emulated module. Each call names a device and a stream, which every launch checks."""
 
@@ -51,17 +66,37 @@ class Emulator:
         spec = importlib.util.spec_from_file_location("emulated._fastkernels_cuda", library)
         self.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.module)
-        self._launches = ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "emulated_launches")
-        self._device = ctypes.c_long.in_dll(ctypes.CDLL(str(library)), "emulated_device")
+        self.path, self.library = library, ctypes.CDLL(str(library))
 
-    @property
-    def launches(self):
-        return self._launches.value
+    def variable(self, name):
+        return ctypes.c_long.in_dll(self.library, name)
+
+    @cached_property
+    def kernel_names(self):
+        """By address in this process."""
+        lines = subprocess.check_output(["nm", "--demangle", "--defined-only", self.path], text=True).splitlines()
+        symbols = {name: int(address, 16) for address, _, name in (line.split(" ", 2) for line in lines)}
+        base = ctypes.addressof(self.variable("emulated_device")) - symbols["emulated_device"]
+        return {base + at: re.sub(r"^void |fk::(gpu::)?|\([^()]*\)$", "", name) for name, at in symbols.items()}
+
+    @contextmanager
+    def recording(self, run=True):
+        """Gives the list of the block's launches. Without `run` they are only counted."""
+        launches, names = [], self.kernel_names
+        listener = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long)(
+            lambda kernel, blocks: launches.append(Launch(names[kernel], blocks))
+        )
+        self.variable("emulated_listener").value = ctypes.cast(listener, ctypes.c_void_p).value
+        self.variable("emulated_skips").value = not run
+        try:
+            yield launches
+        finally:
+            self.variable("emulated_listener").value = self.variable("emulated_skips").value = 0
 
     def __getattr__(self, entry):
-        def call(fields, allocate):
-            getattr(self.module, entry)({**fields, "device": 1, "stream": 1234}, allocate)
-            assert self._device.value == 0, "the caller's device was not put back"
+        def call(fields, host):
+            self.variable("emulated_device").value = 0
+            getattr(self.module, entry)(fields | engine.gpu_fields(device=1, stream=1234), host)
 
         return call
 

@@ -14,7 +14,8 @@ from tests.cuda.every_kernel import run_all
 from tests.helpers import related, with_gradients
 
 
-def test_every_order_of_threads_gives_the_same_bits(emulated, tiles, monkeypatch):
+@pytest.mark.parametrize("target", ["emulated-cuda", "emulated-panels"], indirect=True)
+def test_every_order_of_threads_gives_the_same_bits(target, tiles, monkeypatch):
     x, y = related(150, 70, 5)
     runs = []
     for order in ("forward", "reverse", "random"):
@@ -27,11 +28,11 @@ def test_a_ragged_batch_takes_the_launches_of_one_problem(emulated):
     x, y = related(128, 4, 3)
 
     def launches(sizes):
-        before = emulated.launches
-        with_gradients(lambda x: fk.cka(x, y, sizes=sizes), x)
-        return emulated.launches - before
+        with emulated.recording() as found:
+            with_gradients(lambda x: fk.cka(x, y, sizes=sizes), x)
+        return len(found)
 
-    assert launches(None) == launches([72, *[8] * 7]) == 16
+    assert launches(None) == launches([72, *[8] * 7]) == 9
 
 
 def test_more_sizes_than_one_launch_carries(emulated):
@@ -66,7 +67,7 @@ def test_under_address_sanitizer():
     ("right", "wrong", "sanitized", "sign"),
     [
         ("__syncthreads();  // the slabs are free", "", False, "1 failed"),
-        ("i < count && k < depth", "i <= count && k < depth", True, "AddressSanitizer"),
+        ("k < end ? source.fetch", "k <= end ? source.fetch", True, "AddressSanitizer"),
     ],
     ids=["barrier", "off-by-one"],
 )

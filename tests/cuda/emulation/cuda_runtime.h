@@ -16,11 +16,14 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __threadfence()
+#define __ffs __builtin_ffs
 #define __syncthreads() emulation::wait_at(__LINE__)
 
 struct dim3 {
@@ -38,10 +41,12 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
-inline dim3 threadIdx, blockIdx;
+inline dim3 threadIdx, blockIdx, gridDim;
 
 extern "C" {
-__attribute__((visibility("default"), used)) inline long emulated_launches = 0, emulated_device = 0;
+__attribute__((visibility("default"), used)) inline long emulated_device = 0, emulated_skips = 0;
+// Hears of each launch. With `emulated_skips` that is all, so a call of any size can be counted.
+__attribute__((visibility("default"), used)) inline void (*emulated_listener)(void* kernel, long blocks) = nullptr;
 }
 
 namespace emulation {
@@ -122,10 +127,19 @@ inline cudaError_t run_block(unsigned threads) {
   return cudaSuccess;
 }
 
-inline cudaError_t check_target(cudaStream_t stream) {
-  ++emulated_launches;
-  return reinterpret_cast<long>(stream) == kStream && emulated_device == kDevice ? cudaSuccess
-                                                                                 : "wrong stream or device";
+// Offers a value to the warp, waits for all its lanes, and returns what each offered.
+template <class T>
+auto exchange(unsigned mask, T value) {
+  if (mask != 0xffffffff) std::abort();
+  const unsigned thread = threadIdx.x, slot = fibers[thread].shuffles++ % 2;
+  std::memcpy(&fibers[thread].offered[slot], &value, sizeof value);
+  wait_at(kAtShuffle);
+  return [=](int lane) {
+    if (lane < 0 || lane >= kWarp) std::abort();
+    T offered;
+    std::memcpy(&offered, &fibers[thread / kWarp * kWarp + lane].offered[slot], sizeof offered);
+    return offered;
+  };
 }
 
 }  // namespace emulation
@@ -140,18 +154,25 @@ Storage& shared() {
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
-  if (mask != 0xffffffff || distance >= emulation::kWarp) std::abort();
-  const unsigned thread = threadIdx.x, slot = emulation::fibers[thread].shuffles++ % 2;
-  std::memcpy(&emulation::fibers[thread].offered[slot], &value, sizeof value);
-  emulation::wait_at(emulation::kAtShuffle);
-  std::memcpy(&value, &emulation::fibers[thread ^ distance].offered[slot], sizeof value);
-  return value;
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return emulation::exchange(mask, value)(lane);
 }
 
 template <class T>
-void atomicAdd(T* to, T value) {
-  *to += value;
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % emulation::kWarp ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  const auto offered = emulation::exchange(mask, vote);
+  unsigned votes = 0;
+  for (int lane = 0; lane < emulation::kWarp; ++lane) votes |= unsigned{offered(lane)} << lane;
+  return votes;
+}
+
+template <class T>
+T atomicAdd(T* to, T value) {
+  return std::exchange(*to, *to + value);
 }
 
 template <class T>
@@ -162,7 +183,11 @@ void atomicMax(T* to, T value) {
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* launch, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  if (const cudaError_t error = emulation::check_target(launch->stream)) return error;
+  if (reinterpret_cast<long>(launch->stream) != emulation::kStream) return "wrong stream";
+  if (emulated_device != emulation::kDevice) return "wrong device";
+  if (emulated_listener) emulated_listener(reinterpret_cast<void*>(kernel), launch->gridDim.x);
+  if (emulated_skips) return cudaSuccess;
+  gridDim = launch->gridDim;
   while (emulation::started < launch->blockDim.x) emulation::start_fiber();
   emulation::body = [&] { kernel(arguments...); };
   for (const unsigned block : emulation::in_order(launch->gridDim.x)) {
@@ -175,12 +200,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* launch, void (*kernel)(
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemsetAsync(void* to, int value, std::size_t bytes, cudaStream_t stream) {
-  std::memset(to, value, bytes);
-  return emulation::check_target(stream);
-}
-
-inline cudaError_t cudaGetDevice(int* device) { return *device = static_cast<int>(emulated_device), cudaSuccess; }
 inline cudaError_t cudaSetDevice(int device) { return emulated_device = device, cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }

@@ -1,0 +1,225 @@
+// Tiles of one side's Gram matrix, and its rows' squared norms, from a transposed copy of the rows.
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace fk::FK_PATH {
+
+// The upper triangle of an n×n matrix, in tiles.
+struct Triangle {
+  Index n;
+
+  Index side() const { return blocks_of(n, kTile); }
+  Index count() const { return triangle(side()); }
+  Tile at(Index row, Index column) const { return {row, column, tile_extent(n, row), tile_extent(n, column)}; }
+  Tile operator[](Index number) const {
+    const Index j = triangle_column(number);
+    return at((number - triangle(j)) * kTile, j * kTile);
+  }
+  static Index offset(Tile tile) { return (triangle(tile.column / kTile) + tile.row / kTile) * kTileArea; }
+};
+
+// The copy holds one of three things:
+// - for float and double, the centred rows;
+// - for halves, their bits as they came, which each product widens and centres a block at a time;
+// - with `paired`, bfloat16 in pairs for the processor's dot product. These can't be centred.
+// A `streamed` side has no copy. Each thread packs one panel at a time, and adds it to a Gram matrix of its own.
+template <class T>
+class Gram {
+  using V = Vector<T>;
+  static constexpr int lanes = kLanes<T>;
+
+ public:
+  Rows<T> rows;
+  Triangle tiles;
+  Kernel kernel;
+  bool streamed, paired = false;
+  T *norms, *kept;
+  T* packed;  // set by the owner to packed_elements() of room, which is free again once tiles are kept
+
+  Gram(Arena& arena, AnyMatrix<T> matrix, Index n, Index width, Kernel kernel, bool keep)
+      : rows{matrix, n, width, arena.take<T>(round_up(width, kTile))},
+        tiles{n},
+        kernel(kernel),
+        // With few rows and many columns, a copy would cost as much as the product and leave the cache.
+        streamed(keep && width >= 2048 && n <= 6 * kTile),
+        norms(arena.take<T>(round_up(n, kTile))),
+        kept(keep ? arena.take<T>(tiles.count() * kTileArea) : nullptr) {}
+
+  Index packed_elements(int threads) const {
+    if (streamed) return threads * stream_elements();
+    return Matrix<T>::elements(is_half(rows.matrix.format) ? blocks_of(rows.width, 2) : rows.width, rows.n);
+  }
+
+  // Whether the processor has dot products for these rows, and their mean is small enough to go uncentred.
+  bool suits_pairs() const {
+    if (!kHasPairs<T> || rows.matrix.format != Format::bfloat16) return false;
+    int suitable = 0;
+    for (int number = 0; number < kTypicalPairs; ++number) {
+      const Pair pair = sample_pair(number, rows.n);
+      const T both = rows.sum_columns(pair, [](V a, V b, V) { return a * a + b * b; });
+      suitable += both <= most_cancellation(kernel, rows.width) * rows.sum_columns(pair, rows.squared_difference());
+    }
+    return 2 * suitable > kTypicalPairs;
+  }
+
+  // Finds the centre and the norms. A streamed side also leaves its whole product in the kept tiles.
+  void prepare(Team team) {
+    if (paired) team.once([&] { std::fill_n(rows.centre, round_up(rows.width, kTile), T{0}); });
+    if (streamed) return stream(team);
+    team.each(blocks_of(depth(), kTile), [&](Index panel) {
+      narrow() ? pack_bits(panel * kTile) : pack(panel * kTile, Matrix<T>::panels(packed, depth()), panel * kTile);
+    });
+    team.each(tiles.side(), [&](Index block) { find_norms(block * kTile); });
+  }
+
+  // On the diagonal, only the blocks of lanes on or above it.
+  void multiply(Tile tile, T* out) const {
+    alignas(kVectorBytes) Widened left, right;
+    for (Index k = 0; k < depth(); k += kTile) {
+      const T* a = block(k, tile.row, left);
+      add_product(out, a, tile.diagonal() ? a : block(k, tile.column, right), tile, k, k > 0);
+    }
+  }
+
+ private:
+  using Widened = T[std::is_same_v<T, float> ? kTileArea : 1];
+
+  Index depth() const { return paired ? blocks_of(rows.width, 2) : rows.width; }
+  bool narrow() const { return std::is_same_v<T, float> && is_half(rows.matrix.format) && !paired; }
+  Index stream_elements() const { return Matrix<T>::elements(kTile, rows.n) + tiles.count() * kTileArea; }
+
+  template <class S>
+  Matrix<S> narrow_copy() const {
+    return Matrix<S>::panels(reinterpret_cast<S*>(packed), rows.width);
+  }
+
+  void add_product(T* out, const T* a, const T* b, Tile tile, Index k, bool add) const {
+    (paired ? multiply_tile<true, kHasPairs<T>, T> : multiply_tile<true, false, T>)(out, a, b, tile.rows, tile.columns,
+                                                                                    tile_extent(depth(), k), add,
+                                                                                    tile.diagonal());
+  }
+
+  // Writes `read(row, c)`, a vector of the panel's columns, transposed from row `first` of `to`.
+  // The last row is repeated as padding, so that it is finite wherever the rows are.
+  template <class S, class Read>
+  FK_INLINE void transpose_panel(Index panel, Matrix<S> to, Index first, Read read) const {
+    const Index last = rows.n - 1;
+    const int columns = tile_extent(depth(), panel);
+    for (Index i = 0; i < round_up(rows.n, kPadding); i += lanes) {
+      for (int c = 0; c < columns; c += lanes) {
+        S* target = to.at(first + c, i);
+        const auto write = [&](int k, V column) { store(target + k * kTile, column); };
+        if (i + lanes <= rows.n && c + lanes < columns + (panel + kTile < depth())) {
+          transpose_block<T>([&](int r) { return read(i + r, c, std::true_type{}); }, write);
+        } else {
+          V edge[lanes];
+          for (int r = 0; r < lanes; ++r) edge[r] = read(lesser(i + r, last), c, std::false_type{});
+          transpose_block<T>([&](int r) { return edge[r]; }, write);
+        }
+      }
+    }
+  }
+
+  void pack(Index panel, Matrix<T> to, Index first) const {
+    if constexpr (kHasPairs<T>) {
+      if (paired) {
+        const BFloat16* top = rows.matrix.template as<BFloat16>().data + 2 * panel;
+        const Index stride = rows.matrix.row_stride, columns = rows.width - 2 * panel;
+        return transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
+          return load_pairs(top + i * stride + 2 * c, whole ? 2 * lanes : columns - 2 * c);
+        });
+      }
+    }
+    rows.find_centre(panel, kernel == Kernel::linear);
+    rows.matrix.visit([&](auto x) {
+      const auto* top = x.at(0, panel);
+      const T prescale = rows.prescale, *centre = rows.centre + panel;
+      const Index stride = x.row_stride, columns = rows.width - panel;
+      transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
+        return (load(top + i * stride + c, whole ? lanes : columns - c) - load(centre + c)) * prescale;
+      });
+    });
+  }
+
+  void pack_bits(Index panel) const {
+    if constexpr (std::is_same_v<T, float>) {
+      rows.find_centre(panel, kernel == Kernel::linear);
+      const HalfBits* top = rows.matrix.template as<HalfBits>().at(0, panel);
+      const Index stride = rows.matrix.row_stride, columns = rows.width - panel;
+      transpose_panel(panel, narrow_copy<HalfBits>(), panel, [=](Index i, int c, auto whole) {
+        return load(top + i * stride + c, whole ? lanes : columns - c);
+      });
+    }
+  }
+
+  // The product's operand for depths from k and rows from `row`.
+  const T* block(Index k, Index row, T* widened) const {
+    if (!narrow()) return Matrix<T>::panels(packed, depth()).at(k, row);
+    const int count = round_up(tile_extent(rows.n, row), kPadding), steps = tile_extent(rows.width, k);
+    const T prescale = rows.prescale;
+    rows.matrix.visit([&](auto x) {
+      const auto* from = narrow_copy<std::remove_pointer_t<decltype(x.data)>>().at(k, row);
+      for (int step = 0; step < steps; ++step) {
+        const T centre = rows.centre[k + step];
+        for (int at = step * kTile; at < step * kTile + count; at += lanes) {
+          store(widened + at, (load(from + at) - centre) * prescale);
+        }
+      }
+    });
+    return widened;
+  }
+
+  // Summed in the product's own order, so that the distance of equal rows is exactly zero.
+  void find_norms(Index first) const {
+    alignas(kVectorBytes) Widened widened;
+    const int count = tile_extent(rows.n, first);
+    V totals[kTile / lanes] = {};
+    for (Index k = 0; k < depth(); k += kTile) {
+      const T* operand = block(k, first, widened);
+      V sums[kTile / lanes] = {};
+      for (int step = 0; step < tile_extent(depth(), k); ++step) {
+#pragma GCC unroll 6
+        for (int v = 0; v < kTile / lanes; ++v) {
+          const V value = v * lanes < count ? load(operand + step * kTile + v * lanes) : V{};
+          sums[v] = paired ? multiply_add<kHasPairs<T>>(sums[v], value, value) : sums[v] + value * value;
+        }
+      }
+      for (int v = 0; v < kTile / lanes; ++v) totals[v] += sums[v];
+    }
+    for (int c = 0; c < kTile; c += lanes) store(norms + first + c, totals[c / lanes]);
+  }
+
+  void stream(Team team) const {
+    const Index panels = blocks_of(depth(), kTile), parts = lesser<Index>(team.size, panels);
+    const auto gram_of = [&](Index part) { return packed + part * stream_elements(); };
+    team.each(parts, [&](Index part) {
+      const auto slab = Matrix<T>::panels(gram_of(part) + tiles.count() * kTileArea, kTile);
+      const Index begin = panels * part / parts * kTile, end = panels * (part + 1) / parts * kTile;
+      for (Index panel = begin; panel < end && !team.stopping(); panel += kTile) {
+        pack(panel, slab, 0);
+        for (Index number = 0; number < tiles.count(); ++number) {
+          const Tile tile = tiles[number];
+          add_product(gram_of(part) + number * kTileArea, slab.at(0, tile.row), slab.at(0, tile.column), tile, panel,
+                      panel > begin);
+        }
+      }
+    });
+    team.each(tiles.count(), [&](Index number) {
+      const Tile tile = tiles[number];
+      for (int r = 0; r < tile.rows; ++r) {
+        for (int c = tile.diagonal() ? r / lanes * lanes : 0; c < tile.columns; c += lanes) {
+          const Index at = number * kTileArea + r * kTile + c;
+          V sum{};
+          for (Index part = 0; part < parts; ++part) sum += load(gram_of(part) + at);
+          store(kept + at, sum);
+        }
+      }
+      for (int r = 0; r < kTile && tile.diagonal(); ++r) {
+        norms[tile.row + r] = r < tile.rows ? kept[number * kTileArea + r * (kTile + 1)] : 0;
+      }
+    });
+  }
+};
+
+}  // namespace fk::FK_PATH

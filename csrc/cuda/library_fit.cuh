@@ -1,0 +1,83 @@
+// The two d×d products of many head fits at once, as batched products of the library's.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/fit.cuh"
+
+namespace fk::FK_PATH {
+
+// Copies each problem's rows into or out of an array that has `most_rows` for each. The rest of those are zero.
+template <class T>
+FK_KERNEL pad_rows(FK_ARGUMENT Fit<T> fit, Index most_rows, const T* from, T* to, bool into_padded) {
+  const Index padded_row = block() * kWarps + warp(), problem = padded_row / most_rows, i = padded_row % most_rows;
+  if (problem >= fit.table.total.problem) return;
+  const Slice slice = fit.table.slices[problem];
+  const Index padded = padded_row * fit.width, packed = (slice.first_row + i) * fit.width;
+  for (Index k = lane(); k < fit.width; k += kWarp) {
+    if (into_padded) to[padded + k] = i < slice.n ? from[packed + k] : T{0};
+    if (!into_padded && i < slice.n) to[packed + k] = from[padded + k];
+  }
+}
+
+template <class T>
+class LibraryFit {
+ public:
+  T* weight_gradient;  // (P, d, d)
+
+  // A ragged batch is padded to its largest problem, which tensor cores can afford far more of.
+  static bool suits(const Fit<T>& fit, const Batch& batch, const Runtime& runtime) {
+    const double rows = static_cast<double>(fit.table.total.first_row);
+    const double most_padding = runtime.tf32 && std::is_same_v<T, float> ? 8 : 2;
+    return rows * fit.width * fit.width >= runtime.library_work &&
+           batch.count() * largest(batch) <= most_padding * rows;
+  }
+
+  LibraryFit(Arena& arena, const Fit<T>& fit, const Batch& batch)
+      : weight_gradient(arena.take<T>(batch.count() * fit.width * fit.width)),
+        problems_(batch.count()),
+        rows_(largest(batch)),
+        ragged_(problems_ * rows_ != fit.table.total.first_row),
+        padded_x_(arena.take<T>(ragged_ * problems_ * rows_ * fit.width)),
+        padded_z_(arena.take<T>(ragged_ * problems_ * rows_ * fit.width)) {}
+
+  void start(const Runtime& runtime, const Fit<T>& fit) const { copy(runtime, fit, fit.x, padded_x_, true); }
+
+  // Z = XWᵀ
+  void project(const Runtime& runtime, const Fit<T>& fit) const {
+    const Strided weight{fit.weight, fit.weight_stride, fit.width, 1};
+    runtime.multiply({kFormatOf<T>, problems_, rows_, fit.width, fit.width, rows(fit, fit.x, padded_x_),
+                      weight.transposed(), rows(fit, fit.z.rows, padded_z_)});
+    copy(runtime, fit, padded_z_, fit.z.rows, false);
+  }
+
+  // W' = Z'ᵀX
+  void find_gradient(const Runtime& runtime, const Fit<T>& fit) const {
+    copy(runtime, fit, fit.z.gradient, padded_z_, true);
+    runtime.multiply({kFormatOf<T>,
+                      problems_,
+                      fit.width,
+                      fit.width,
+                      rows_,
+                      rows(fit, fit.z.gradient, padded_z_).transposed(),
+                      rows(fit, fit.x, padded_x_),
+                      {weight_gradient, fit.width * fit.width, fit.width, 1}});
+  }
+
+ private:
+  Index problems_, rows_;
+  bool ragged_;
+  T *padded_x_, *padded_z_;
+
+  static Index largest(const Batch& batch) { return *std::max_element(batch.sizes.begin(), batch.sizes.end()); }
+
+  Strided rows(const Fit<T>& fit, const T* packed, const T* padded) const {
+    return {ragged_ ? padded : packed, rows_ * fit.width, fit.width, 1};
+  }
+
+  void copy(const Runtime& runtime, const Fit<T>& fit, const T* from, T* to, bool into_padded) const {
+    if (ragged_) launch(runtime, pad_rows<T>, blocks_of(problems_ * rows_, kWarps), fit, rows_, from, to, into_padded);
+  }
+};
+
+}  // namespace fk::FK_PATH
