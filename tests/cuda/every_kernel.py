@@ -1,6 +1,7 @@
 """One small call of every kernel, for sanitizers: `python -m tests.cuda.every_kernel DEVICE`."""
 
 import sys
+from itertools import product
 
 import torch
 
@@ -17,11 +18,12 @@ def run_all(x, y):
         *fk.fit_projection(x, labels, steps=2, sizes=sizes),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
         fk.cka_matrix([x, y]),
+        *with_gradients(fk.cka, x.bfloat16(), y.half()),
     ]
 
 
 if __name__ == "__main__":
     with fk.use_backend("native"), torch.device(sys.argv[1]):
-        for budget in (engine.TILE_BUDGET, {"cpu": 0, "cuda": 0}):
-            engine.TILE_BUDGET = budget
+        for budget, work in product((engine.TILE_BUDGET, {"cpu": 0, "cuda": 0}), (engine.LIBRARY_WORK, 0.0)):
+            engine.TILE_BUDGET, engine.LIBRARY_WORK = budget, work
             assert all(each.isfinite().all() for each in run_all(*related(150, 70, 5)))

@@ -13,12 +13,16 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def step(x, y, labels):
     scale = fk.search_bandwidth(x, labels).scale
     loss = fk.CKALoss(median_grad=True)(x, y, [130, 70]) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=1, gamma=3)
-    loss = loss + fk.hsic_with_variance(x, y)[1]
+    loss = loss + fk.hsic_with_variance(x, y)[1] + fk.cka(x.bfloat16(), y.half())
     return loss, *torch.autograd.grad(loss, x), fk.fit_projection(x, labels, scale_zy=scale, steps=2).weight
 
 
-@pytest.fixture
-def inputs():
+@pytest.fixture(params=["own", "panels", "panels beyond the budget"])
+def inputs(request, monkeypatch):
+    if request.param != "own":
+        monkeypatch.setattr(engine, "LIBRARY_WORK", 0.0)
+    if request.param.endswith("budget"):
+        monkeypatch.setitem(engine.TILE_BUDGET, "cuda", 0)
     x, y = related(200, 33, 5)
     return x.cuda().requires_grad_(), y.cuda(), torch.arange(200).cuda() % 5
 

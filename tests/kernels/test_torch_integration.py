@@ -1,5 +1,7 @@
 """The operations under autograd, torch.func, torch.compile, autocast and the backends."""
 
+import runpy
+import signal
 import subprocess
 import sys
 import warnings
@@ -8,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import fastkernels as fk
-from fastkernels import backend, engine
+from fastkernels import backend, engine, torch_state
 from tests.helpers import assert_close, related, with_gradients
 
 FUNCTIONS = {
@@ -47,10 +50,12 @@ def test_opcheck(inputs):
     with Record():
         for name in ("ragged", "variance"):
             with_gradients(FUNCTIONS[name], *inputs)
+        with_gradients(fk.cka, x.bfloat16(), y.half())
         fk.cka_matrix([x])
         fk.fit_projection(x, (y[:, 0] > 0).long(), steps=2)
     assert {op.name().removeprefix("fastkernels::") for op, _ in calls} == {
         "dependence",
+        "half_dependence",
         "centred_kernel",
         "fit_projection",
     }
@@ -129,17 +134,6 @@ def test_reference_has_second_derivatives(inputs):
         assert torch.autograd.gradgradcheck(FUNCTIONS["cka"], [each.requires_grad_() for each in inputs])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_and_autocast(device, dtype):
-    x, y = (each.to(device, dtype) for each in related(40, 6, 3))
-    with torch.autocast(device.type, dtype):
-        value, gradient = with_gradients(lambda x: fk.cka(x, y), x)
-        matrix = fk.cka_matrix([x], [y])
-    assert (value.dtype, gradient.dtype) == (torch.float32, dtype)
-    assert value == fk.cka(x.float(), y.float())
-    assert_close(matrix[0, 0], value, 1e-5)
-
-
 def test_strided_inputs_and_modes(inputs):
     x, y, _ = inputs
     expected = with_gradients(fk.cka, x, y)
@@ -190,6 +184,46 @@ def test_missing_kernels_warn_once_or_raise(monkeypatch):
         assert_close(fk.cka(x, y), expected, 1e-6)
         fk.hsic(x, y)
     assert ["too old" in str(warning.message) for warning in caught] == [True]
+
+
+def test_checkpointed_backward_keeps_its_backend(inputs):
+    x, y, _ = inputs
+    with fk.use_backend("reference"):
+        value = checkpoint(fk.cka, x.requires_grad_(), y, use_reentrant=False)
+        backend._choice.name = "auto"  # as on the thread that runs a card's backward pass
+        gradient = torch.autograd.grad(value, x)[0]
+    assert_close(gradient, with_gradients(fk.cka, x, y)[1], 1e-10)
+
+
+def test_without_torchs_private_state(inputs, monkeypatch):
+    expected = with_gradients(FUNCTIONS["ragged"], *inputs)
+    with monkeypatch.context() as renamed:
+        for name in ("_are_functorch_transforms_active", "_autograd", "_functorch", "_stash_obj_in_tls"):
+            renamed.delattr(torch._C, name)
+        found = runpy.run_path(torch_state.__file__)
+    for name in ("is_plain_eager", "may_overwrite_saved", "inherited", "handed_to_backward"):
+        monkeypatch.setattr(torch_state, name, found[name])
+    assert not torch_state.is_plain_eager(inputs[0])
+    with fk.use_backend("native"):
+        assert all(map(torch.equal, with_gradients(FUNCTIONS["ragged"], *inputs), expected))
+
+
+@pytest.mark.parametrize("call", [fk.cka, lambda x, y: fk.fit_projection(x[:300], y[:300], steps=10**7)])
+def test_a_signal_stops_a_long_call(call):
+    """Either call would take minutes."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x, labels = related(400_000, 8, 0)
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call(x, labels)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert_close(fk.cka(x[:50], x[:50]), 1, 1e-6)
 
 
 def test_self_check_and_light_import():

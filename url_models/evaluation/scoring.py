@@ -65,8 +65,18 @@ def score_features(
     return _shared_out(score, list(batched(episodes, group_size)), title)
 
 
+class _AlsoAnArray(Tensor):
+    """Stays on its device for a head written in torch, and comes to the host for one that reads it as NumPy does."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(force=True), dtype)
+
+
 def _own_prediction(fit: OwnHead, task: Task, query: Tensor) -> Tensor:
-    predicted = torch.as_tensor(fit(task.features, task.labels).predict(query))
+    features, labels, query = (
+        each if each.is_cpu else each.as_subclass(_AlsoAnArray) for each in (task.features, task.labels, query)
+    )
+    predicted = torch.as_tensor(fit(features, labels).predict(query)).as_subclass(Tensor)
     if predicted.shape != (len(query),):
         raise UserError(
             f"A head must predict one label for each of {len(query)} rows, but gave {tuple(predicted.shape)}."

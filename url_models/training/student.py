@@ -62,7 +62,8 @@ class Student(nn.Module):
         """(domains, terms). Their mean over the processes is the whole batch's loss."""
         sizes = batch.rank_sizes[rank()]
         with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.settings.amp):
-            features = self.backbone(batch.images).float().split(sizes)
+            rows = self.backbone(batch.images)
+            features = rows.float().split(sizes)
             annealing = self.url.annealing(step) if self.url else []
             taught = [
                 teacher(images) if w else (None, None)
@@ -73,7 +74,8 @@ class Student(nn.Module):
         logits = [classifier(each) for classifier, each in zip(self.classifiers, features, strict=True)]
         if self.url:
             targets, scores = zip(*taught, strict=True)
-            return self.url.terms(features, logits, batch.labels, targets, scores, step, batch.rank_sizes)
+            matched = rows.bfloat16().split(sizes) if self.settings.amp else features
+            return self.url.terms(matched, logits, batch.labels, targets, scores, step, batch.rank_sizes)
         losses = zip(
             rank_shares(sizes, batch.rank_sizes), map(functional.cross_entropy, logits, batch.labels), strict=True
         )

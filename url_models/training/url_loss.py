@@ -26,7 +26,8 @@ class URLLoss(nn.Module):
 
     It owns one bias-free linear adaptor per domain, from the student's `width` to that teacher's. `w` falls from 1 to
     0 over `anneal_steps`. With a process `group`, each rank passes its own rows, and under DistributedDataParallel
-    the gradients equal one process's on the whole batch.
+    the gradients equal one process's on the whole batch. Given half-precision features, CKA takes its rows in that
+    format. All else is computed in float32.
     """
 
     def __init__(
@@ -123,7 +124,10 @@ class URLLoss(nn.Module):
         if not active:
             return {}
         table = rank_sizes and [[sizes[number] for number in active] for sizes in rank_sizes]
-        values = self.cka(_stacked(ours), _stacked(theirs), [len(each) for each in ours], rank_sizes=table)
+        rows = [_stacked(ours), _stacked(theirs)]
+        if features[0].dtype in (torch.bfloat16, torch.float16):  # so that a card multiplies them on tensor cores
+            rows = [each.to(features[0].dtype) for each in rows]
+        values = self.cka(*rows, [len(each) for each in ours], rank_sizes=table)
         return dict(zip(active, values, strict=True))
 
 

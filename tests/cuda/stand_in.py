@@ -1,0 +1,89 @@
+"""A stand-in for a card. Its tensors keep their data on the CPU, but say and behave as if they were on cuda:0.
+
+Mixing them with the host's tensors raises, and so does `.numpy()`. Each read of their values by the host is counted.
+A tensor's place is a mark on its storage, so that views, parameters and gradients follow without a class of their own.
+"""
+
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+CARD = torch.device("cuda", 0)
+PACKAGES = ("fastkernels", "url_models")
+READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__format__"}
+READS |= {"nonzero", "unique", "bincount", "equal"}  # their result's size or value has to reach the host
+MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__", "to"}
+
+
+def on_card(value):
+    with torch._C.DisableTorchFunction():
+        return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_card", False)
+
+
+def _mark(values):
+    for each in tree_leaves(values):
+        if isinstance(each, Tensor):
+            each.untyped_storage().on_card = True
+    return values
+
+
+def _as_device(value):
+    is_name = isinstance(value, str) and value.split(":")[0] in ("cpu", "cuda")
+    return torch.device(value) if is_name or isinstance(value, torch.device) else None
+
+
+class StandIn(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.reads = Counter()  # by the name of our innermost function
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options, name = options or {}, function.__name__
+        if name == "__get__":
+            name = function.__self__.__name__
+        leaves = tree_leaves((arguments, options))
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        involved = any(map(on_card, tensors))
+        answers = {"device": CARD, "is_cuda": True, "is_cpu": False, "get_device": 0}
+        if name in answers and involved:
+            return answers[name]
+        if name in ("device", "_parse_to"):
+            return function(*arguments, **options)
+        if name == "pin_memory":
+            return arguments[0].clone()
+        if involved:
+            self._check(name, tensors, options)
+
+        named = next(filter(None, map(_as_device, leaves)), None)
+        if name == "to" and isinstance(other := next(iter(arguments[1:]), None), Tensor):
+            named = CARD if on_card(other) else torch.device("cpu")
+        arguments, options = tree_map(lambda each: "cpu" if _as_device(each) else each, (arguments, options))
+        result = function(*arguments, **options)
+        if name in ("copy_", "__setitem__", "__set__"):
+            return result
+        ends_on_card = named.type == "cuda" if named else involved and name != "cpu"
+        if involved and (name in READS or not ends_on_card):
+            self._count_read()
+        if isinstance(result, Tensor) and ends_on_card != involved and any(result is each for each in tensors):
+            result = result.clone()  # a move, which the CPU had no need for
+        elif name == "as_tensor" and ends_on_card and not tensors:
+            result = result.clone()  # or it would share an array's memory
+        return _mark(result) if ends_on_card else result
+
+    @staticmethod
+    def _check(name, tensors, options):
+        if name == "__array__" or (name == "numpy" and not options.get("force")):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        at_home = [each for each in tensors if not on_card(each) and each.ndim]
+        indexes_the_host = name in ("__getitem__", "__setitem__") and not on_card(tensors[0])
+        if (at_home and name not in MAY_MIX) or indexes_the_host:
+            raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found cuda:0 and cpu")
+
+    def _count_read(self):
+        ours = [frame.name for frame in traceback.extract_stack() if set(Path(frame.filename).parts) & set(PACKAGES)]
+        self.reads[ours[-1] if ours else ""] += 1

@@ -1,0 +1,121 @@
+"""Every command and method on a stand-in for a card, which refuses what a card would refuse."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sklearn.linear_model import RidgeClassifier
+
+import fastkernels as fk
+import url_models as um
+from fastkernels import engine
+from tests.cuda.stand_in import CARD, StandIn, on_card
+from tests.helpers import related
+from tests.models.helpers import SMALL
+from url_models.adaptation.methods import METHODS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2"}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The CPU's kernels serve it. Worker threads are on it too."""
+    mode, run, run_thread, module = StandIn(), engine.run, threading.Thread.run, engine.load_module("cpu")
+
+    def run_on_the_host(entry, tensors, fields):
+        with torch._C.DisableTorchFunction():
+            run(entry, tensors, fields)
+
+    def run_thread_on_it(thread):
+        with mode:
+            run_thread(thread)
+
+    monkeypatch.setattr(engine, "run", run_on_the_host)
+    monkeypatch.setattr(engine, "module_for", lambda device: module)
+    monkeypatch.setattr(threading.Thread, "run", run_thread_on_it)
+    monkeypatch.setattr(torch.cuda, "default_generators", [torch.Generator()])
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
+    with mode:
+        yield mode
+
+
+def test_it_refuses_what_a_card_would(card):
+    x = torch.ones(3, device=CARD)
+    assert (x.device, x[1:].device, x.cpu().device.type) == (CARD, CARD, "cpu")
+    with pytest.raises(RuntimeError, match="same device"):
+        x + torch.ones(3)
+    with pytest.raises(TypeError, match="numpy"):
+        x.numpy()
+    assert (x.sum().item(), card.reads.total()) == (3, 2)
+
+
+def test_the_losses_never_wait(card):
+    x, y = (each.to(CARD) for each in related(600, 5, 3))
+    x, labels = x.requires_grad_(), torch.arange(600, device=CARD) % 4
+    scale = fk.search_bandwidth(x, labels).scale
+    loss = fk.CKALoss(median_grad=True)(x, y, [500, 100]) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=1, gamma=3)
+    (loss + fk.cka(x.bfloat16(), y, kernel="linear", unbiased=True)).backward()
+    results = [x.grad, fk.fit_projection(x, labels, steps=2).weight, fk.cka_matrix([x.detach(), y])]
+    assert all(map(on_card, results))
+    assert not card.reads
+
+
+def test_a_seeded_independence_test_under_a_default_device(card):
+    x, y = related(30, 3, 2)
+    expected = fk.independence_test(x, y, permutations=19, scales=[1, 2], seed=1)
+    with torch.device(CARD):
+        assert fk.independence_test(x.to(CARD), y.to(CARD), permutations=19, scales=[1, 2], seed=1) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"objective": "protonet"}, {"amp": True, "classifier": "cosine"}], ids=str)
+def test_train(folders, tmp_path, card, options):
+    assert um.train(folders, tmp_path, **SMALL | {"device": "cuda"} | options).device == CARD
+
+
+def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, card):
+    reads = []
+    for steps in (2, 5):
+        card.reads.clear()
+        um.distill(
+            folders, teachers, tmp_path / str(steps), **SMALL | {"device": "cuda", "steps": steps, "validate_every": 9}
+        )
+        reads.append(card.reads.copy())
+    assert reads[0] == reads[1]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_evaluate(folders, teachers, card, name):
+    arguments = teachers if name == "sur" else teachers[0], folders[1], QUICK.get(name, name)
+    found, expected = (um.evaluate(*arguments, episodes=2, device=device)["domains"] for device in ("cuda", "cpu"))
+    assert found == expected
+
+
+def test_a_callers_heads(folders, teachers, card):
+    def ridge(features, labels):
+        return RidgeClassifier().fit(features, labels)
+
+    def in_torch(features, labels):
+        assert features.device == labels.device == CARD
+        return SimpleNamespace(predict=lambda query: labels[torch.cdist(query, features).argmin(1)])
+
+    found = um.evaluate(teachers[0], folders[1], [ridge, in_torch], episodes=2, device="cuda")["domains"]["beta"]
+    assert found["ridge"] == um.evaluate(teachers[0], folders[1], [ridge], episodes=2)["domains"]["beta"]["ridge"]
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "sur"])
+def test_fit_and_predict(folders, teachers, tmp_path, command, card, name):
+    support, model = folders[1] / "val", tmp_path / "classifier.pt"
+    command(
+        "fit", support, "--backbone", teachers[0], "--method", QUICK.get(name, name), "--out", model, "--device", CARD
+    )
+    for device in ("cuda", "cpu"):
+        command("predict", model, support, "--out", tmp_path / device, "--device", device)
+    assert (tmp_path / "cuda").read_text() == (tmp_path / "cpu").read_text()
+
+
+def test_retrieve(folders, teachers, tmp_path, card):
+    found = um.retrieve(teachers[0], folders[1], device="cuda", picture=tmp_path / "neighbours.png")
+    assert found["domains"] == um.retrieve(teachers[0], folders[1], device="cpu")["domains"]
