@@ -21,6 +21,10 @@ def upper_triangle(n, device):
     return _TRIANGLES[n, device]
 
 
+def forget_triangles():
+    _TRIANGLES.clear()
+
+
 def median(distances):
     return distances.detach().flatten()[upper_triangle(len(distances), distances.device)].median()
 
@@ -40,14 +44,17 @@ def cka(x, y):
     return k @ l / ((k @ k) * (l @ l)).sqrt()
 
 
-def batched_cka(x, y):
-    def kernels(x):
-        norms = x.square().sum(2)
-        distances = torch.baddbmm(norms[:, None] + norms[..., None], x, x.mT, alpha=-2)
-        medians = distances.detach().flatten(1)[:, upper_triangle(x.shape[1], x.device)].median(1).values
-        return torch.vmap(centred)((distances * (-0.5 / medians[:, None, None])).exp()).flatten(1)
+def batched_exponents(x):
+    """(batch, n, n): −D / 2·median."""
+    norms = x.square().sum(2)
+    distances = torch.baddbmm(norms[:, None] + norms[..., None], x, x.mT, alpha=-2)
+    medians = distances.detach().flatten(1)[:, upper_triangle(x.shape[1], x.device)].median(1).values
+    return distances * (-0.5 / medians[:, None, None])
 
-    return functional.cosine_similarity(kernels(x), kernels(y))
+
+def batched_cka(x, y):
+    k, l = (torch.vmap(centred)(batched_exponents(each).exp()).flatten(1) for each in (x, y))
+    return functional.cosine_similarity(k, l)
 
 
 def linear_cka(x, y):
@@ -98,7 +105,7 @@ def pa_loss(weight, x, labels, averaging):
 
 
 def descend(loss, x, lr, *arguments):
-    weight = torch.eye(x.shape[1], dtype=x.dtype, device=x.device, requires_grad=True)
+    weight = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).repeat(*x.shape[:-2], 1, 1).requires_grad_()
     optimiser = torch.optim.Adadelta([weight], lr)
     for _ in range(40):
         optimiser.zero_grad()
@@ -115,6 +122,30 @@ def mokd(x, labels, loss=mokd_loss, powers=search):
     scale = best_scale(powers(functional.normalize(x), labels))
     l = label_kernel((labels[:, None] == labels).to(x.dtype), scale)
     return descend(loss, x, 0.25, l, l.sum(1), scale)
+
+
+def batched_mokd(x, labels):
+    """Episodes of one size, (batch, n, d), with every product a batched one."""
+    n, same = x.shape[1], (labels[:, None] == labels[..., None]).to(x.dtype)
+    off_diagonal, hsic = 1 - torch.eye(n, device=x.device), torch.vmap(hsic_from_sums)
+
+    def label_kernels(scale):
+        return (same + (1 - same) * torch.as_tensor(-0.5 / scale).exp()) * off_diagonal
+
+    def loss(weight, x):
+        k = (batched_exponents(functional.normalize(x @ weight.mT, dim=2)) / scale).exp() * off_diagonal
+        a = k.sum(2)
+        return n * (3 * hsic((k * k).sum((1, 2)), a, a) - hsic((k * l).sum((1, 2)), a, l_sums)).sum()
+
+    exponents = batched_exponents(functional.normalize(x, dim=2))
+    powers = [
+        torch.vmap(power)((exponents / each).clamp_min_(-40).exp_().mul_(off_diagonal), label_kernels(each))
+        for each in fk.DEFAULT_SCALES
+    ]
+    scale = x.new_tensor(fk.DEFAULT_SCALES)[torch.stack(powers).argmax(0), None, None]
+    l = label_kernels(scale)
+    l_sums = l.sum(2)
+    return descend(loss, x, 0.25)
 
 
 def averaging_matrix(labels, like):

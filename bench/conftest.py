@@ -1,5 +1,8 @@
+import copy
+import math
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -7,7 +10,8 @@ import torch
 import fastkernels as fk
 from bench import table, timing
 
-ROWS, RATES = [], {}
+RECORDS = []  # pytest-benchmark's own
+BASELINES = ("eager", "compiled", "batched", "widened")
 
 
 def pytest_addoption(parser):
@@ -15,14 +19,13 @@ def pytest_addoption(parser):
     parser.addoption("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if ROWS:
+    if rows := table.rows_from([each.as_dict(include_data=False) for each in RECORDS if each]):
         terminalreporter.section("fastkernels against PyTorch")
-        terminalreporter.write_line(text := table.render(ROWS, RATES))
+        terminalreporter.write_line(table.render(rows))
         if folder := config.getoption("--figures", None):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "performance.md").write_text(text + "\n", encoding="utf-8")
-            table.plot(ROWS, folder / "performance.png")
+            table.write_figures(rows, folder)
 
 
 @pytest.fixture(params=["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))])
@@ -30,13 +33,48 @@ def device(request):
     torch.manual_seed(0)
     device = torch.device(request.param)
     with fk.use_backend("native"):
-        RATES[device] = timing.best_rate(device)
         yield device
 
 
+class Precision(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    bounds: tuple[float, float]  # on the errors of ours and of the baselines
+
+    def autocast(self, device):
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
 @pytest.fixture
-def record(device):
-    return lambda work, ours, **fields: ROWS.append(table.Row(work, str(device), ours, **fields))
+def precision(request, device):
+    """float32, TF32 or bfloat16: for us and for the baseline alike."""
+    if request.param == "TF32" and device.type != "cuda":
+        pytest.skip("needs a GPU")
+    switch = torch.backends.cuda.matmul
+    previous, switch.fp32_precision = switch.fp32_precision, "tf32" if request.param == "TF32" else "ieee"
+    dtype = torch.bfloat16 if request.param == "bfloat16" else torch.float32
+    yield Precision(request.param, dtype, (1e-4, 0.02) if request.param == "float32" else (1e-2, math.inf))
+    switch.fp32_precision = previous
+
+
+@pytest.fixture
+def open_row(benchmark, device):
+    """Gives a benchmark for each contender, in the row's group. `facts` are kept with ours, for the table."""
+
+    def open_row(work, names, baselines=BASELINES, flops=None, **facts):
+        benchmark.group = work if device.type == "cpu" else f"{work} [{device}]"
+        benchmarks = {name: benchmark if name == "ours" else copy.copy(benchmark) for name in names}
+        for name, each in benchmarks.items():
+            each.name, each.fullname = f"{each.name}: {name}", f"{each.fullname}: {name}"
+            each.extra_info = {"contender": name, "baseline": name in baselines}
+        facts |= {"hardware": table.hardware(device), "rate": timing.product_rate(device), "flops": flops}
+        benchmark.extra_info |= facts
+        opened.extend(benchmarks.values())
+        return benchmarks
+
+    opened = []
+    yield open_row
+    RECORDS.extend(each.stats for each in opened)
 
 
 @pytest.fixture
@@ -47,28 +85,23 @@ def compiled(request):
 
 
 @pytest.fixture
-def compare(device, record):
-    """Times the contenders, whose first is ours. The baseline is the faster of `eager` and `compiled`.
+def compare(device, open_row):
+    """Times the contenders, one of which is "ours". The row's baseline is the fastest of those in `baselines`.
 
-    The error is relative to how far `exact` lies from `start`.
+    Errors are relative to how far `exact` lies from `start`. `bounds` has the most that ours and the others may be off.
     """
 
-    def run(work, contenders, *, exact=None, flops=None, targets=(None, None), start=0, budget=3.0, **fields):
+    def run(work, contenders, *, exact=None, start=0, bounds=(1e-4, 0.02), budget=3.0, memory=True, **facts):
         contenders = {name: each for name, each in contenders.items() if each}
-        error = None
-        if exact is not None:
-            checked = contenders.keys() & {"ours", "eager", "compiled", "literal"}
-            errors = {name: float((contenders[name]() - exact).norm() / (exact - start).norm()) for name in checked}
-            error = errors["ours"]
-            assert error < 1e-4 and max(errors.values()) < 0.02, errors
-        times = timing.interleaved(contenders, device, budget)
-        ours, baselines = times.pop("ours"), {name: times.pop(name) for name in ("eager", "compiled") if name in times}
-        best = min(baselines, key=baselines.get, default=None)
-        if best:
-            fields |= {"baseline": baselines.pop(best), "baseline_name": best}
-            fields["baseline_memory"] = timing.peak_bytes(contenders["eager"], device)
-        fields |= {"floor": flops and flops / RATES[device], "target": targets[device.type == "cuda"], "error": error}
-        record(work, ours, memory=timing.peak_bytes(contenders["ours"], device), others=baselines | times, **fields)
+        benchmarks = open_row(work, contenders, **facts)
+        for name, each in benchmarks.items():
+            if exact is not None and name in ("ours", "literal", *BASELINES):
+                error = each.extra_info["error"] = float((contenders[name]() - exact).norm() / (exact - start).norm())
+                assert error < bounds[name != "ours"], name
+        timing.take_turns(benchmarks, contenders, device, budget)
+        for name in contenders.keys() & {"ours", "eager", "batched"} if memory else ():
+            benchmarks[name].extra_info["memory"] = timing.peak_bytes(contenders[name], device)
+        return benchmarks
 
     return run
 

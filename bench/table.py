@@ -1,72 +1,88 @@
-"""The benchmarks' one table, and its plot."""
+"""The benchmarks' one table and its plot, from pytest-benchmark's records: `python -m bench.table RUN.json DIR`."""
 
+import json
 import platform
 import re
-from dataclasses import dataclass, field
+import sys
+from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fastkernels import engine
 from url_models.evaluation.tables import MISSING, Table
 
+HEADER = ["Work", "Ours, ms", "Baseline, ms", "Ratio", "Floor / ours", "Peak MB", "Error", "Others, ms"]
 
-@dataclass
-class Row:
-    """Times are seconds. `others` has the contenders that are neither ours nor the baseline."""
 
+class Contender(NamedTuple):
+    name: str
+    seconds: float
+    facts: dict  # its record's extra_info
+
+
+class Row(NamedTuple):
     work: str
-    device: str
-    ours: float
-    baseline: float | None = None
-    baseline_name: str = "eager"
-    floor: float | None = None
-    target: float | None = None
-    memory: int | None = None
-    baseline_memory: int | None = None
-    error: float | None = None
-    others: dict = field(default_factory=dict)
-    remark: str = ""
-    sweep: tuple | None = None  # (n, d)
+    ours: Contender
+    baseline: Contender | None
+    others: list[Contender]
 
-    def verdict(self):
-        if self.target is None:
-            return MISSING
-        met = self.baseline / self.ours >= self.target or (self.floor and self.ours <= 1.3 * self.floor)
-        return f"{self.target:g}× {'met' if met else 'MISSED'}"
+    def fact(self, name):
+        """Ours, and then the baseline's or, where it has none, eager PyTorch's."""
+        theirs = [each for each in (self.baseline, *self.others) if each and each.facts["baseline"]]
+        return [each.facts[name] for each in (self.ours, *theirs) if name in each.facts][:2]
 
-    def cells(self):
-        memory = " / ".join(_number(each / 1e6) for each in (self.memory, self.baseline_memory) if each is not None)
-        others = [f"{name} {_number(1e3 * seconds)}" for name, seconds in self.others.items()]
+    def cells(self, rate):
+        ours, baseline, flops = self.ours.seconds, self.baseline, self.ours.facts["flops"]
+        others = [f"{each.name} {_number(1e3 * each.seconds)}" for each in self.others]
         return [
-            self.work if self.device == "cpu" else f"{self.work} [{self.device}]",
-            _number(1e3 * self.ours),
-            f"{_number(1e3 * self.baseline)} {self.baseline_name}" if self.baseline else MISSING,
-            f"{_number(self.baseline / self.ours)}×" if self.baseline else MISSING,
-            self.verdict(),
-            f"{self.floor / self.ours:.0%}" if self.floor else MISSING,
-            memory or MISSING,
-            MISSING if self.error is None else f"{self.error:.0e}",
-            "; ".join(filter(None, [*others, self.remark])) or MISSING,
+            self.work,
+            _number(1e3 * ours),
+            f"{_number(1e3 * baseline.seconds)} {baseline.name}" if baseline else MISSING,
+            f"{_number(baseline.seconds / ours)}×" if baseline else MISSING,
+            f"{flops / rate / ours:.0%}" if flops else MISSING,
+            " / ".join(_number(each / 1e6) for each in self.fact("memory")) or MISSING,
+            " / ".join(f"{each:.0e}" for each in self.fact("error")) or MISSING,
+            "; ".join(filter(None, [*others, self.ours.facts.get("remark")])) or MISSING,
         ]
+
+
+def rows_from(records):
+    rows = []
+    for work, group in groupby(records, lambda record: record["group"]):
+        found = {}
+        for record in group:
+            facts = record["extra_info"]  # a baseline that is timed on a part of the work says how much more there is
+            seconds = record["stats"]["median"] * facts.get("times", 1)
+            found[facts["contender"]] = Contender(facts["contender"], seconds, facts)
+        baselines = [each for each in found.values() if each.facts["baseline"]]
+        baseline = min(baselines, key=lambda each: each.seconds, default=None)
+        ours = found.pop("ours")
+        rows.append(Row(work, ours, baseline, [each for each in found.values() if each is not baseline]))
+    return rows
 
 
 def _number(value):
     return f"{value:,.{0 if value >= 100 else 1 if value >= 3 else 2}f}"
 
 
-def hardware(rates):
+def hardware(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device) + (" with TF32" if engine.allows_tf32() else "")
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    processor = f"{model[1] if model else platform.machine()}, {engine.cpu_path()}, {torch.get_num_threads()} threads"
-    names = [torch.cuda.get_device_name(device) if device.type == "cuda" else processor for device in rates]
-    devices = [f"{name}, {rate / 1e9:,.0f} GFLOP/s at best" for name, rate in zip(names, rates.values(), strict=True)]
-    return "; ".join([*devices, f"torch {torch.__version__}"])
+    return f"{model[1] if model else platform.machine()}, {engine.cpu_path()}, {torch.get_num_threads()} threads"
 
 
-def render(rows, rates):
-    header = ["Work", "Ours, ms", "Baseline, ms", "Ratio", "Target", "Floor / ours", "Peak MB, ours / eager", "Error"]
-    return Table(hardware(rates), [*header, "Others, ms"], [row.cells() for row in rows], []).markdown()
+def render(rows):
+    rates = defaultdict(float)  # the best of the whole run
+    for facts in (row.ours.facts for row in rows):
+        rates[facts["hardware"]] = max(rates[facts["hardware"]], facts["rate"])
+    title = [f"{name}, {rate / 1e9:,.0f} GFLOP/s at best" for name, rate in rates.items()]
+    cells = [row.cells(rates[row.ours.facts["hardware"]]) for row in rows]
+    return Table("; ".join([*title, f"torch {torch.__version__}"]), HEADER, cells, []).markdown()
 
 
 def plot(rows, path):
@@ -74,17 +90,29 @@ def plot(rows, path):
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     time, memory = figure.subplots(1, 2, sharex=True)
-    swept = sorted((row for row in rows if row.sweep), key=lambda row: row.sweep)
-    for number, (device, d) in enumerate(sorted({(row.device, row.sweep[1]) for row in swept})):
-        line = [row for row in swept if (row.device, row.sweep[1]) == (device, d)]
-        n, style = [row.sweep[0] for row in line], {"color": f"C{number}", "markersize": 4}
-        time.loglog(n, [1e3 * row.ours for row in line], "o-", label=f"fastkernels, d = {d}, {device}", **style)
-        time.loglog(n, [1e3 * row.baseline for row in line], "s--", label=f"PyTorch, d = {d}, {device}", **style)
-        memory.loglog(n, [row.memory / 1e6 for row in line], "o-", **style)
-        memory.loglog(n, [row.baseline_memory / 1e6 for row in line], "s--", **style)
+    points = sorted((*row.ours.facts["sweep"], row) for row in rows if "sweep" in row.ours.facts)
+    for number, ((device, d), line) in enumerate(groupby(points, lambda point: point[:2])):
+        *_, n, line = zip(*line, strict=True)
+        style = {"color": f"C{number}", "markersize": 4}
+        time.loglog(n, [1e3 * row.ours.seconds for row in line], "o-", label=f"fastkernels, d = {d}, {device}", **style)
+        time.loglog(
+            n, [1e3 * row.baseline.seconds for row in line], "s--", label=f"PyTorch, d = {d}, {device}", **style
+        )
+        for side, marks in enumerate(("o-", "s--")):
+            memory.loglog(n, [row.fact("memory")[side] / 1e6 for row in line], marks, **style)
     for axes, label in ((time, "Milliseconds"), (memory, "Peak MB")):
         axes.set(xlabel="Rows, n", ylabel=label)
         axes.grid(alpha=0.3)
     figure.suptitle("RBF CKA with the median heuristic, forward and backward")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)
+
+
+def write_figures(rows, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "performance.md").write_text(render(rows) + "\n", encoding="utf-8")
+    plot(rows, folder / "performance.png")
+
+
+if __name__ == "__main__":
+    write_figures(rows_from(json.loads(Path(sys.argv[1]).read_bytes())["benchmarks"]), Path(sys.argv[2]))

@@ -10,23 +10,22 @@ import fastkernels as fk
 import url_models as um
 from bench import baselines
 from bench.inputs import exactly
-from bench.timing import interleaved
 
 
-@pytest.mark.parametrize(("kernel", "target"), [("rbf", 4), ("linear", 1)])
-@pytest.mark.parametrize(("n", "d"), [(256, 512), (1024, 512), (256, 8192)])
-def test_matrix(device, compare, kernel, target, n, d):
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+@pytest.mark.parametrize(("n", "d"), [(256, 512), (1024, 512), (64, 65_536)])
+def test_matrix(device, compare, kernel, n, d):
     layers = [torch.randn(n, d, device=device).relu() for _ in range(16)]
 
     def ours(*layers):
         return fk.cka_matrix(layers[:8], layers[8:], kernel=kernel)
 
     contenders = {"ours": lambda: ours(*layers), "eager": lambda: baselines.cka_matrix(layers[:8], layers[8:], kernel)}
-    options = {"exact": exactly(ours, *layers), "flops": 16 * n * n * d, "targets": (target, None)}
+    options = {"exact": exactly(ours, *layers), "flops": 16 * n * n * d}
     compare(f"8×8 layers, {kernel}, n = {n:,}, d = {d:,}", contenders, **options, budget=1.5)
 
 
-def test_whole_models(device, record):
+def test_whole_models(device, compare):
     other = pytest.importorskip("cka", reason="pytorch-cka is not installed")
     a, b = (um.build_network("conv4").to(device).eval() for _ in range(2))
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(512, 3, 28, 28)), 128)
@@ -39,16 +38,11 @@ def test_whole_models(device, record):
     def ours():
         fk.compare_models(a, b, loader, layers_a=layers, layers_b=layers, kernel="linear")
 
-    times = interleaved({"ours": ours, "theirs": theirs}, device)
-    record(
-        "Two conv4s, 4×4 layers, linear, 512 images",
-        times["ours"],
-        baseline=times["theirs"],
-        baseline_name="pytorch-cka",
-    )
+    contenders = {"ours": ours, "pytorch-cka": theirs}
+    compare("Two conv4s, 4×4 layers, linear, 512 images", contenders, baselines=["pytorch-cka"], memory=False)
 
 
-def test_independence(device, record):
+def test_independence(device, compare):
     hyppo = pytest.importorskip("hyppo.independence", reason="hyppo is not installed")
     x, y = torch.randn(2, 200, 5, dtype=torch.float64, device=device)
     arrays = x.numpy(force=True), y.numpy(force=True)
@@ -56,5 +50,4 @@ def test_independence(device, record):
         "ours": lambda: fk.independence_test(x, y, permutations=999),
         "hyppo": lambda: hyppo.Hsic().test(*arrays, reps=1000, auto=False),
     }
-    times = interleaved(contenders, device)
-    record("Independence test, n = 200, 999 orders", times["ours"], baseline=times["hyppo"], baseline_name="hyppo")
+    compare("Independence test, n = 200, 999 orders", contenders, baselines=["hyppo"], memory=False)

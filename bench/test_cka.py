@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from bench import baselines, timing
+from bench import baselines
 from bench.inputs import exact_gradient, exactly, features, gradient
 
 URL_SIZES = [448, *[64] * 7]
@@ -42,8 +42,8 @@ def keops_cka():
     return cka
 
 
-@pytest.mark.parametrize(("n", "target"), [(448, 4), (2048, 5)])
-def test_cka(device, compare, compiled, n, target):
+@pytest.mark.parametrize("n", [448, 2048])
+def test_cka(device, compare, compiled, n):
     x, y = features(n, 512, device)
     baselines.upper_triangle(n, x.device)
     functions = {"ours": fk.cka, "eager": baselines.cka, "compiled": compiled and compiled(baselines.cka)}
@@ -51,7 +51,7 @@ def test_cka(device, compare, compiled, n, target):
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
     contenders["ckatorch, forward only"] = ckatorch_forward(x, y)
     exact, flops = exact_gradient(fk.cka, x, y), 4 * n * n * 512
-    compare(f"CKA, n = {n:,}", contenders, exact=exact, flops=flops, targets=(target, None), sweep=(n, 512), budget=6)
+    compare(f"CKA, n = {n:,}", contenders, exact=exact, flops=flops, sweep=(str(device), 512, n), budget=5)
 
 
 def test_url_step(device, compare, compiled):
@@ -74,9 +74,7 @@ def test_url_step(device, compare, compiled):
     if device.type == "cuda":
         contenders["ours as a graph"] = as_graph(contenders["ours"], device)
     flops = sum(4 * n * n * 512 for n in URL_SIZES)
-    compare(
-        "URL step, 448 + 7×64", contenders, exact=exact_gradient(ours, x, y), flops=flops, targets=(5, 10), budget=6
-    )
+    compare("URL step, 448 + 7×64", contenders, exact=exact_gradient(ours, x, y), flops=flops, budget=5)
 
 
 def as_graph(work, device):
@@ -98,8 +96,11 @@ def test_sweep(device, compare, n, d):
     x, y = features(n, d, device)
     functions = {"ours": fk.cka, "eager": baselines.cka, "KeOps": keops_cka() if (n, d) == (448, 64) else None}
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
+    contenders["`(x * y).sum()`"] = gradient(lambda x, y: (x * y).sum(), x, y) if (n, d) == (16, 64) else None
     exact = exact_gradient(fk.cka, x, y) if n <= 2048 else None
-    compare(f"CKA, n = {n:,}, d = {d:,}", contenders, exact=exact, flops=4 * n * n * d, sweep=(n, d), budget=1)
+    compare(
+        f"CKA, n = {n:,}, d = {d:,}", contenders, exact=exact, flops=4 * n * n * d, sweep=(str(device), d, n), budget=1
+    )
 
 
 def test_batch(device, compare):
@@ -125,17 +126,24 @@ def test_linear_in_feature_space(device, compare):
     compare("Linear CKA, n = 50,000, d = 64", contenders, exact=exact, budget=1)
 
 
-@pytest.mark.parametrize("n", [20_000, 50_000])
-def test_beyond_the_tile_budget(device, record, n):
-    """Once, and with no baseline, which would hold several n×n matrices."""
-    work, seconds = gradient(fk.cka, *features(n, 64, device)), []
-    memory = timing.peak_bytes(lambda: seconds.append(timing.seconds_for(work, device)), device)
-    record(f"CKA, n = {n:,}, d = 64", seconds[0], memory=memory, floor=4 * n * n * 64 / timing.best_rate(device))
+HARD_ROWS = {
+    "two tight clusters": lambda x: 1e-3 * x + x[torch.arange(len(x)) % 2],
+    "80% zero rows": lambda x: x * (torch.arange(len(x), device=x.device) % 5 == 0)[:, None],
+    "one row × 1e6": lambda x: torch.cat([1e6 * x[:1], x[1:]]),
+}
 
 
-def test_large_on_a_gpu(device, compare):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    x, y = features(16_384, 512, device)
-    contenders = {"ours": gradient(fk.cka, x, y), "eager": gradient(baselines.cka, x, y)}
-    compare("CKA, n = 16,384", contenders, flops=4 * 16_384**2 * 512, targets=(None, 3))
+@pytest.mark.parametrize("name", HARD_ROWS)
+def test_hard_rows(device, compare, name):
+    """With no baseline: distances from a plain Gram matrix are far off here."""
+    x, y = torch.randn(2, 2048, 512, device=device)
+    hard = HARD_ROWS[name](x).requires_grad_()
+    contenders = {"ours": gradient(fk.cka, hard, y), "Gaussian rows": gradient(fk.cka, x.requires_grad_(), y)}
+    compare(f"CKA, n = 2,048, {name}", contenders, exact=exact_gradient(fk.cka, hard, y), memory=False, budget=2)
+
+
+def test_beyond_the_tile_budget(device, compare):
+    """With no baseline, which would hold several n×n matrices."""
+    large, small = (gradient(fk.cka, *features(n, 64, device)) for n in (20_000, 4000))
+    contenders = {"ours": large, "as many pairs at n = 4,000": lambda: [small() for _ in range(25)] and None}
+    compare("CKA, n = 20,000, d = 64", contenders, flops=4 * 20_000**2 * 64, budget=0)

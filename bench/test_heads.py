@@ -30,11 +30,11 @@ def test_search(device, compare, compiled):
     functions |= {"compiled": compiled and compiled(baselines.search), "literal": baselines.literal_search}
     contenders = {name: each and partial(each, z, labels) for name, each in functions.items()}
     exact = exactly(functions["ours"], z, labels)
-    compare("Search, 15 scales, n = 375", contenders, exact=exact, flops=375 * 375 * D, targets=(20, 20), budget=5)
+    compare("Search, 15 scales, n = 375", contenders, exact=exact, flops=375 * 375 * D, budget=5)
 
 
-@pytest.mark.parametrize(("n", "classes", "target"), [(375, 25, 3), (25, 5, 5)])
-def test_mokd_episode(device, compare, compiled, n, classes, target):
+@pytest.mark.parametrize(("n", "classes"), [(375, 25), (25, 5)])
+def test_mokd_episode(device, compare, compiled, n, classes):
     x, labels = task(n, classes, device)
     baselines.upper_triangle(n, x.device)
     contenders = {
@@ -52,8 +52,7 @@ def test_mokd_episode(device, compare, compiled, n, classes, target):
         exact=exact,
         start=torch.eye(D, device=device),
         flops=mokd_flops(n),
-        targets=(target, None),
-        budget=12 if n > 25 else 4,
+        budget=8 if n > 25 else 3,
     )
 
 
@@ -70,19 +69,29 @@ def test_pa_episode(device, compare, compiled):
         exact=exact,
         start=torch.eye(D, device=device),
         flops=40 * 4 * 375 * D * D,
-        targets=(2.2, None),
-        budget=8,
+        budget=4,
     )
 
 
-def test_many_mokd_episodes(device, compare):
+@pytest.mark.parametrize("precision", ["float32", "TF32"], indirect=True)
+def test_many_mokd_episodes(device, compare, precision):
     count = 64 if device.type == "cuda" else 4
     tasks = [task(375, 25, device) for _ in range(count)]
-    x, labels = (torch.cat(each) for each in zip(*tasks, strict=True))
+    x, labels = (torch.stack(each) for each in zip(*tasks, strict=True))
 
-    def ours():
-        scale = fk.search_bandwidth(functional.normalize(x), labels, sizes=[375] * count).scale
-        return fk.fit_projection(x, labels, scale_zy=scale, sizes=[375] * count)
+    def ours(x, labels):
+        scale = fk.search_bandwidth(functional.normalize(x, dim=2), labels).scale
+        return fk.fit_projection(x, labels, scale_zy=scale).weight
 
-    contenders = {"ours": ours, "eager": lambda: [baselines.mokd(*each) for each in tasks]}
-    compare(f"{count} MOKD episodes at once, n = 375", contenders, flops=count * mokd_flops(375), targets=(None, 15))
+    compare(
+        f"{count} MOKD episodes at once, n = 375, {precision.name}",
+        {
+            "ours": lambda: ours(x, labels),
+            "batched": lambda: baselines.batched_mokd(x, labels),
+            "eager": lambda: torch.stack([baselines.mokd(*each) for each in tasks]),
+        },
+        exact=exactly(ours, x, labels),
+        start=torch.eye(D, device=device),
+        bounds=precision.bounds,
+        flops=count * mokd_flops(375),
+    )

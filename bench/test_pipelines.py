@@ -1,14 +1,12 @@
 """From real images to a table, and to trained weights."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import url_models as um
-from bench import baselines, timing
+from bench import baselines
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import place
 from url_models.training.batches import Batches
@@ -19,12 +17,8 @@ from url_models.training.student import Student
 EPISODES, TIMED_ANEW = 600, 4
 
 
-def test_evaluate(device, record, real_data):
+def test_evaluate(device, open_row, real_data):
     backbone = um.Backbone(um.build_network("resnet18"), Preprocessing()).to(device).eval()
-    started = time.perf_counter()
-    um.format_results(um.evaluate(backbone, real_data / "quickdraw", "ncc,mokd", episodes=EPISODES))
-    ours = time.perf_counter() - started
-
     domain = um.load_domain(real_data / "quickdraw")
     episodes = um.sample_episodes(domain, EPISODES)
     sizes = np.array([len(each.support) + len(each.query) for each in episodes])
@@ -38,20 +32,21 @@ def test_evaluate(device, record, real_data):
         for weight in (torch.eye(512, device=device), baselines.mokd(x, labels)):
             (functional.normalize(query @ weight.T) @ functional.normalize(centroids @ weight.T).T).argmax(1).tolist()
 
-    seconds = timing.seconds_for(lambda: [anew(episodes[number]) for number in timed], device)
     distinct = len(np.unique(np.concatenate([part for each in episodes for part in (each.support, each.query)])))
-    record(
+    baseline = f"scaled from {TIMED_ANEW} episodes"
+    benchmarks = open_row(
         f"evaluate: ResNet-18, QuickDraw, {EPISODES} episodes, ncc and mokd",
-        ours,
-        baseline=seconds * sizes.sum() / sizes[timed].sum(),
-        baseline_name=f"scaled from {TIMED_ANEW} episodes",
-        target=20,
+        ["ours", baseline],
+        baselines=[baseline],
         remark=f"each of {distinct:,} images recurs {sizes.sum() / distinct:.0f} times",
     )
+    benchmarks["ours"].pedantic(um.evaluate, (backbone, real_data / "quickdraw", "ncc,mokd"), {"episodes": EPISODES})
+    benchmarks[baseline].pedantic(lambda: [anew(episodes[number]) for number in timed])
+    benchmarks[baseline].extra_info["times"] = float(sizes.sum() / sizes[timed].sum())
 
 
 @pytest.mark.parametrize(("network", "size", "batch"), [("conv4", 28, 64), ("resnet18", 84, 16)])
-def test_training(device, record, real_data, network, size, batch):
+def test_training(device, compare, real_data, network, size, batch):
     """A whole step, with loading and augmentation, beside the same network and optimiser on one fixed batch."""
     domain = um.load_domain(real_data / "fruits360")
     settings = resolve(
@@ -70,7 +65,7 @@ def test_training(device, record, real_data, network, size, batch):
         sgd.step()
         sgd.zero_grad()
 
-    times = timing.interleaved({"ours": lambda: optimisation.step(next(batches), 0), "bare": bare}, device)
-    remark = f"{batch / times['ours']:,.0f} against {batch / times['bare']:,.0f} images/s"
-    work = f"Training step: {network}, {size} px, {batch} images"
-    record(work, times["ours"], baseline=times["bare"], baseline_name="bare network", remark=remark)
+    contenders = {"ours": lambda: optimisation.step(next(batches), 0), "bare network": bare}
+    compare(
+        f"Training step: {network}, {size} px, {batch} images", contenders, baselines=["bare network"], memory=False
+    )

@@ -1,8 +1,6 @@
 """Interleaved timing, the best matrix-product rate, and peak memory."""
 
-import statistics
 import time
-from functools import cache
 from itertools import accumulate
 
 import torch
@@ -26,29 +24,29 @@ def seconds_for(work, device):
     return time.perf_counter() - started
 
 
-def interleaved(contenders, device, budget=3.0):
-    """Median seconds per call. They take turns, so that a change in the machine's speed falls on all alike."""
-    for work in contenders.values():
+def take_turns(benchmarks, contenders, device, budget):
+    """Fills each contender's benchmark. They take turns, so that a change in the machine's speed falls on all alike."""
+    first = {}
+    for name, work in contenders.items():
         work()
-    first = {name: seconds_for(work, device) for name, work in contenders.items()}
-    calls = {name: max(1, int(TURN_SECONDS / seconds)) for name, seconds in first.items()}
-    rounds = int(budget / sum(first[name] * calls[name] for name in first))
-    times = {name: [] for name in contenders}
-    for _ in range(max(3, rounds)):
-        for name, work in contenders.items():
-            times[name] += [seconds_for(work, device) for _ in range(calls[name])]
-    return {name: statistics.median(each) for name, each in times.items()}
+        first[name] = benchmarks[name].pedantic(seconds_for, (work, device))  # which opens its record
+    # One that takes seconds, and is ten times behind, is not timed again.
+    most = max(1, 10 * first["ours"])
+    calls = {name: max(1, int(TURN_SECONDS / seconds)) for name, seconds in first.items() if seconds < most}
+    rounds = max(2, int(budget / sum(first[name] * count for name, count in calls.items())))
+    for _ in range(rounds if benchmarks["ours"].enabled else 0):
+        for name, count in calls.items():
+            for _ in range(count):
+                benchmarks[name].stats.update(seconds_for(contenders[name], device))
 
 
-@cache
-def best_rate(device):
-    """FLOP/s: the best of torch's product and our own Gram product, over a few shapes and many tries."""
-    rates = []
-    for n, d in [(8192, 8192)] if device.type == "cuda" else [(768, 768), (1536, 1536), (2048, 512)]:
-        x, out = torch.randn(n, d, device=device), torch.empty(n, n, device=device)
-        rates += [2 * n * n * d / seconds_for(lambda: torch.mm(x, x.T, out=out), device) for _ in range(12)]  # noqa: B023
-    x, labels = torch.randn(768, 8192, device=device), torch.arange(768, device=device) % 2
-    rates += [x.numel() * len(x) / seconds_for(lambda: fk.hsic(x, labels, kernel="linear"), device) for _ in range(12)]
+def product_rate(device):
+    """FLOP/s now: the best of torch's product and our own Gram product, over a few tries."""
+    n = 8192 if device.type == "cuda" else 1024
+    x, out = torch.randn(n, n, device=device), torch.empty(n, n, device=device)
+    rates = [2 * n**3 / seconds_for(lambda: torch.mm(x, x.T, out=out), device) for _ in range(5)]
+    x, labels = torch.randn(768, 4096, device=device), torch.arange(768, device=device) % 2
+    rates += [x.numel() * len(x) / seconds_for(lambda: fk.hsic(x, labels, kernel="linear"), device) for _ in range(5)]
     return max(rates)
 
 
