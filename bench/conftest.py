@@ -98,8 +98,9 @@ def compare(device, open_row):
             if exact is not None and name in ("ours", "literal", *BASELINES):
                 error = each.extra_info["error"] = float((contenders[name]() - exact).norm() / (exact - start).norm())
                 assert error < bounds[name != "ours"], name
-        timing.take_turns(benchmarks, contenders, device, budget)
-        for name in contenders.keys() & {"ours", "eager", "batched"} if memory else ():
+        warm = [name for name, each in benchmarks.items() if "error" in each.extra_info]
+        timing.take_turns(benchmarks, contenders, device, budget, warm)
+        for name in contenders.keys() & {"ours", "eager", "batched", "widened"} if memory else ():
             benchmarks[name].extra_info["memory"] = timing.peak_bytes(contenders[name], device)
         return benchmarks
 

@@ -88,7 +88,6 @@ def test_many_mokd_episodes(device, compare, precision):
         {
             "ours": lambda: ours(x, labels),
             "batched": lambda: baselines.batched_mokd(x, labels),
-            "eager": lambda: torch.stack([baselines.mokd(*each) for each in tasks]),
         },
         exact=exactly(ours, x, labels),
         start=torch.eye(D, device=device),

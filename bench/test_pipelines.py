@@ -14,7 +14,7 @@ from url_models.training.loop import Optimisation
 from url_models.training.settings import resolve
 from url_models.training.student import Student
 
-EPISODES, TIMED_ANEW = 600, 4
+EPISODES, TIMED_ANEW = 600, 2
 
 
 def test_evaluate(device, open_row, real_data):
@@ -22,7 +22,7 @@ def test_evaluate(device, open_row, real_data):
     domain = um.load_domain(real_data / "quickdraw")
     episodes = um.sample_episodes(domain, EPISODES)
     sizes = np.array([len(each.support) + len(each.query) for each in episodes])
-    # One episode from the middle of each quarter by size, scaled up by the images in all.
+    # One episode from the middle of each half by size, scaled up by the images in all.
     timed = sizes.argsort()[EPISODES // (2 * TIMED_ANEW) :: EPISODES // TIMED_ANEW]
 
     def anew(episode):

@@ -24,11 +24,12 @@ def seconds_for(work, device):
     return time.perf_counter() - started
 
 
-def take_turns(benchmarks, contenders, device, budget):
+def take_turns(benchmarks, contenders, device, budget, warm=()):
     """Fills each contender's benchmark. They take turns, so that a change in the machine's speed falls on all alike."""
     first = {}
     for name, work in contenders.items():
-        work()
+        if name not in warm:
+            work()
         first[name] = benchmarks[name].pedantic(seconds_for, (work, device))  # which opens its record
     # One that takes seconds, and is ten times behind, is not timed again.
     most = max(1, 10 * first["ours"])
