@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from url_models.errors import UserError
+from url_models.errors import UserError, first_line
 
 Item = TypeVar("Item")
 DeviceLike = str | torch.device | None
@@ -24,9 +24,11 @@ def choose_device(device: DeviceLike = None) -> torch.device:
         chosen = torch.device(device)
         if chosen.type == "cuda" and chosen.index is None:
             chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        return torch.empty(0, device=chosen).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Can't use the device {str(device)!r}: {str(error).splitlines()[0]}. Try 'cpu'.") from error
+        probe = torch.zeros(1, device=chosen)
+        probe.cpu()  # which the meta device can't do
+        return probe.device
+    except Exception as error:  # each of torch's backends has its own way to be absent
+        raise UserError(f"Can't use the device {str(device)!r}: {first_line(error)}. Try 'cpu'.") from error
 
 
 def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,17 +1,17 @@
-"""Stored files: written atomically, versioned, and read without running pickled code."""
+"""Reading stored files: checked against their checksums and a schema, and without running pickled code."""
 
-import io
+import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 
-from url_models.errors import UserError, require_choice
+from url_models import schema
+from url_models.errors import UserError, is_out_of_memory
 
 PathLike = str | os.PathLike[str]
 
@@ -23,85 +23,87 @@ _NUMPY_GLOBALS: list[Any] = [
     np.dtype,
     *(type(np.dtype(name)) for name in ("float64", "float32", "int64", "int32", "bool")),
 ]
+_FOLDER_ATTRIBUTE = 0x10  # of an entry in a zip file
 
 
-def prepare_output(path: PathLike) -> Path:
-    """Make the file's folder now, so that a bad path fails before the work and not after it."""
-    path = Path(path)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give the name of a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+def user_path(path: PathLike) -> Path:
+    """With `~` expanded. That of an unknown user stays as it is."""
+    return Path(os.path.expanduser(path))
 
 
-@contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` only once it is written in full."""
-    path = prepare_output(path)
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        if error.filename is None:  # a full disk names no file
-            error.filename = str(path)
-        raise
-    finally:
-        scratch.unlink(missing_ok=True)
+class Format(NamedTuple):
+    """One kind of stored file. `remedy` says how to get a whole one again."""
+
+    kind: str
+    newest: int
+    schema: dict[Any, Any]
+    remedy: str
+
+    def check(self, content: Any, path: PathLike) -> None:
+        """Refuse a file of another kind, one written by a later release, and one that is damaged."""
+        if not isinstance(content, dict) or "format" not in content or content.get("kind", self.kind) != self.kind:
+            raise UserError(f"{path} is not a url-models {self.kind} file, or is damaged. {self.remedy}")
+        if isinstance(content["format"], int) and content["format"] > self.newest:
+            raise UserError(
+                f"{path} has {self.kind} format {content['format']}, and this release reads up to {self.newest}. "
+                "Upgrade fastkernels."
+            )
+        if fault := next(schema.faults(content, {"format": schema.whole(1), **self.schema}), None):
+            raise self.damaged(path, fault)
+
+    def damaged(self, path: PathLike, fault: str) -> UserError:
+        return UserError(f"{path} is damaged: {fault}. {self.remedy}")
+
+    def read_json(self, path: PathLike) -> dict[str, Any]:
+        content: dict[str, Any] = read_json(path, self.remedy)
+        self.check(content, path)
+        if "checksum" in content and content != with_checksum(content):
+            raise UserError(
+                f"{path} is damaged: its checksum is wrong. {self.remedy} If you edited it, delete its checksum entry."
+            )
+        return content
+
+    def read_tensors(self, path: PathLike) -> dict[str, Any]:
+        content: dict[str, Any] = read_tensors(path, self.remedy)
+        self.check(content, path)
+        return content
 
 
-def write_text(path: PathLike, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
+    """It covers the values, so that an editor's line endings and indentation don't count."""
+    values = {key: value for key, value in content.items() if key != "checksum"}
+    return {**values, "checksum": hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]}
 
 
-def write_json(path: PathLike, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=1) + "\n")
-
-
-def picture_format(path: PathLike) -> str:
-    suffix = Path(path).suffix.lower()
-    require_choice("picture suffix", suffix, (".png", ".jpg", ".jpeg", ".svg", ".pdf"))
-    return suffix[1:]
-
-
-def write_figure(path: PathLike, figure: Any) -> None:
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format=picture_format(path), dpi=130)
-
-
-def read_json(path: PathLike) -> Any:
+def read_json(path: PathLike, remedy: str = "Copy it again.") -> Any:
     try:
         return json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. {remedy}") from error
 
 
-def write_tensors(path: PathLike, content: dict[str, Any]) -> None:
-    buffer = io.BytesIO()  # torch's own file writer hides the cause of a failed write
-    torch.save(content, buffer)
-    with atomic(path) as scratch:
-        scratch.write_bytes(buffer.getbuffer())
-
-
-def read_tensors(path: PathLike) -> Any:
+def read_tensors(path: PathLike, remedy: str = "Copy or download it again.") -> Any:
     with Path(path).open("rb") as file, torch.serialization.safe_globals(_NUMPY_GLOBALS):
         try:
+            _verify_archive(file)
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle can raise nearly anything
+            if is_out_of_memory(error):
+                raise
             raise UserError(
-                f"{path} is corrupt, is not a PyTorch file, or holds pickled code, which is never run. "
-                "Copy or download it again."
+                f"{path} is corrupt, is not a PyTorch file, or holds pickled code, which is never run. {remedy}"
             ) from error
 
 
-def require_format(content: Any, path: PathLike, kind: str, newest: int) -> None:
-    """Refuse a file of another kind, or one written by a later release."""
-    if not (isinstance(content, dict) and isinstance(content.get("format"), int) and content.get("kind", kind) == kind):
-        raise UserError(f"{path} is not a url-models {kind} file.")
-    if content["format"] > newest:
-        raise UserError(
-            f"{path} has {kind} format {content['format']}, and this release reads up to {newest}. Upgrade fastkernels."
-        )
+def _verify_archive(file: BinaryIO) -> None:
+    """Torch writes a checksum for each entry, and reads none. Its older format, the authors', has none."""
+    if file.read(2) != b"PK":
+        return
+    with zipfile.ZipFile(file) as archive:
+        # Torch reads an entry that is marked as a folder as uninitialised memory.
+        if any(entry.file_size and entry.external_attr & _FOLDER_ATTRIBUTE for entry in archive.infolist()):
+            raise zipfile.BadZipFile("an entry is marked as a folder")
+        # All are zero where a program has turned them off.
+        if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {name} is wrong")

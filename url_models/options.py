@@ -4,22 +4,26 @@ import numbers
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from url_models.errors import UserError, require_at_least, require_choice
-from url_models.files import PathLike
+from url_models.errors import UserError, require_choice
+from url_models.files import PathLike, user_path
+from url_models.limits import MOST, MOST_OF_ANY_OTHER, require_within
 
 ConfigLike = PathLike | Mapping[str, Any] | None
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def checked(options: Any, annotations: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """The options as their annotated types. No number may be negative."""
+def checked(options: Any, annotations: Mapping[str, Any], owner: str, most: Mapping[str, int] = MOST) -> dict[str, Any]:
+    """The options as their annotated types. No number may be negative, or above its limit."""
     for name in as_table(options, owner):
         require_choice(f"{owner} option", name, annotations)
-    return {name: _converted(f"{owner} option {name}", value, annotations[name]) for name, value in options.items()}
+    converted = {}
+    for name, value in options.items():
+        label, limit = f"{owner} option {name}", most.get(name, MOST_OF_ANY_OTHER)
+        converted[name] = _converted(label, value, annotations[name], limit)
+    return converted
 
 
 def as_table(value: Any, owner: str) -> dict[str, Any]:
@@ -28,7 +32,7 @@ def as_table(value: Any, owner: str) -> dict[str, Any]:
     return dict(value)
 
 
-def _converted(name: str, value: Any, kind: Any) -> Any:
+def _converted(name: str, value: Any, kind: Any, most: int) -> Any:
     if get_origin(kind) in (Union, UnionType):
         if value is None:
             return None
@@ -43,8 +47,12 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, wanted) or isinstance(value, bool) != (kind is bool):
         raise UserError(f"The {name} must be {_DESCRIPTIONS[kind]}, but is {value!r}.")
     if kind in (int, float):
-        require_at_least(0, **{f"The {name}": kind(value)})
+        require_within(f"The {name}", value, 0, most)
     return kind(value)
+
+
+def config_files(config: ConfigLike) -> list[str]:
+    return [] if config is None or isinstance(config, Mapping) else [str(user_path(config))]
 
 
 def read_config(config: ConfigLike, domains: list[str]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -53,10 +61,10 @@ def read_config(config: ConfigLike, domains: list[str]) -> tuple[dict[str, Any],
         content = dict(config or {})
     else:
         try:
-            content = tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+            content = tomllib.loads(user_path(config).read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError as error:
             raise UserError(f"{config} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
-        except tomllib.TOMLDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{config} is not valid TOML: {error}.") from error
     tables = as_table(content.pop("domains", {}), "domains")
     for name in tables:

@@ -126,7 +126,7 @@ def test_fit_and_predict_commands(teachers, support, tmp_path, command):
 def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkeypatch):
     model, alive, read = um.FewShotClassifier(teachers[0], batch_size=4).fit(support), [], predictions.read_image
 
-    def watched(path):
+    def watched(path, bit_depth):
         assert sum(each() is not None for each in alive) <= 4
         alive.append(weakref.ref(pixels := read(path)))
         return pixels

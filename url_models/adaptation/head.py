@@ -12,7 +12,7 @@ from url_models.adaptation.methods import Method
 from url_models.adaptation.projection import Centroids
 from url_models.adaptation.task import Scorer, Task
 from url_models.adaptation.teachers import combined
-from url_models.errors import UserError
+from url_models.errors import UserError, some_of
 
 Features = Tensor | np.ndarray | Sequence[Tensor]  # (n, d), or one such matrix for each teacher
 
@@ -29,18 +29,23 @@ class Head:
     teachers: str = "concat"
 
     def logits(self, query: Features) -> Tensor:
+        """(n, classes). The row of a query that holds NaN or infinity is NaN."""
         parts = [part.to(self.device, self.dtype) for part in feature_matrices(query)]
         if (widths := tuple(part.shape[1] for part in parts)) != self.widths:
             raise UserError(f"The head was fitted on features of width {self.widths}, but the query has {widths}.")
         with torch.autocast(self.device.type, enabled=False):
-            return self.scorer(combined(parts, self.teachers))
+            usable = torch.stack([_usable(part) for part in parts]).all(0)
+            return self.scorer.logits(combined(parts, self.teachers)).where(usable[:, None], torch.nan)
 
     def predict_proba(self, query: Features) -> Tensor:
         return self.logits(query).softmax(1)
 
     def predict(self, query: Features) -> Any:
-        """The caller's label values: a tensor if they were one, and otherwise an array."""
-        best = self.logits(query).argmax(1)
+        """The caller's label values: a tensor if they were one, and otherwise an array. NaN features are refused."""
+        logits = self.logits(query)
+        if spoiled := logits.isnan().any(1).nonzero()[:, 0].tolist():
+            raise UserError(f"These rows of the query hold NaN or infinity, and get no label: {some_of(spoiled)}.")
+        best = logits.argmax(1)
         return self.classes[best] if isinstance(self.classes, Tensor) else self.classes[best.numpy(force=True)]
 
     @property
@@ -71,17 +76,24 @@ def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, 
         raise UserError(
             f"Give one label for each of the {rows} examples, but the labels have shape {tuple(labels.shape)}."
         )
+    if (labels != labels).any():
+        raise UserError("Some labels are NaN. Leave those examples out.")
     classes, numbers = (torch.unique if isinstance(labels, Tensor) else np.unique)(labels, return_inverse=True)
     if len(classes) < 2:
         raise UserError(f"A classifier needs examples of at least 2 classes, but got {len(classes)}.")
     return classes, torch.as_tensor(numbers, device=device)
 
 
+def _usable(features: Tensor) -> Tensor:
+    """By row. One whose norm overflows would be normalised to zeros, and tie with every class."""
+    return features.detach().norm(dim=1).isfinite()  # type: ignore[no-any-return]
+
+
 def require_finite(features: Tensor, owner: str) -> None:
-    if not features.isfinite().all():
-        rows = (~features.isfinite().all(1)).sum()
+    if rows := int((~_usable(features)).sum()):
         raise UserError(
-            f"{owner} hold NaN or infinity in {rows} of {len(features)} rows. Check the backbone's weights."
+            f"{owner} hold NaN or infinity, or are too large to square, in {rows} of {len(features)} rows. "
+            "Check the backbone's weights."
         )
 
 
@@ -95,9 +107,10 @@ def fit_head(features: Features, labels: Any, method: str = "auto", **options: A
     require_combinable(chosen, widths)
     x = combined(parts, chosen.teachers)
     classes, numbers = numbered_labels(labels, len(x), x.device)
-    require_finite(x, "The features")
+    for part in parts:
+        require_finite(part, "The features")
     with torch.autocast(x.device.type, enabled=False):
-        scorer = chosen.fit([Task(x, numbers, len(classes), widths)])[0]
+        scorer = chosen.vetted(chosen.fit([Task(x, numbers, len(classes), widths)])[0])
     return Head(scorer, classes, widths, x.dtype, x.device, chosen.teachers)
 
 

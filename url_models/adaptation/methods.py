@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from url_models.adaptation import classical, projection, teachers, tuning, whitening
 from url_models.adaptation.task import Scorer, Task
-from url_models.errors import UserError, require_choice
+from url_models.errors import UserError, require_choice, warn
+from url_models.limits import MOST_HISTORY_ENTRIES, MOST_METHOD_STEPS
 from url_models.options import checked
 
 # (tasks) -> scorers
@@ -38,7 +39,9 @@ def _parameters(name: str) -> list[inspect.Parameter]:
 
 
 def checked_options(name: str, options: Any) -> dict[str, Any]:
-    return checked(options, {each.name: each.annotation for each in _parameters(name)}, name)
+    return checked(
+        options, {each.name: each.annotation for each in _parameters(name)}, name, {"steps": MOST_METHOD_STEPS}
+    )
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,34 @@ class Method:
         if self.tunes_backbone:
             raise UserError(f"{self.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
         if self.name in _MANY_AT_ONCE:
+            self.require_room(tasks[0].features.shape[1])
             return list(METHODS[self.name](tasks, **self.options))
         return [METHODS[self.name](task, **self.options) for task in tasks]
 
     def tune(self, *support: Any) -> Any:
         return METHODS[self.name](*support, **self.options)
+
+    def require_room(self, width: int) -> None:
+        options = self.resolved().options
+        most = max(0, MOST_HISTORY_ENTRIES // width**2 - 1)
+        if options.get("history") and options["steps"] > most:
+            raise UserError(
+                f"{self.name} can keep the weights of at most {most:,} steps at "
+                f"a width of {width}, but has {options['steps']:,}. Take fewer steps, or leave out --curves."
+            )
+
+    def took_no_step(self, scorer: Scorer) -> bool:
+        """Whether it was to learn, but found nothing to learn from, and so is ncc."""
+        stayed = isinstance(scorer, projection.Centroids) and scorer.weight is None
+        return stayed and self.name in _MANY_AT_ONCE and bool(self.resolved().options.get("steps"))
+
+    def diverged(self, where: str = "") -> UserError:
+        return UserError(f"The fit of {self.name} diverged{where}: its weights left the range of floats. Lower its lr.")
+
+    def vetted(self, scorer: Scorer) -> Scorer:
+        """For a fit that is handed to the user."""
+        if not scorer.is_sound():
+            raise self.diverged()
+        if self.took_no_step(scorer):
+            warn(f"{self.name} took no step, and is ncc: it needs 4 examples, and a class with 2 or more.")
+        return scorer

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 COSINE_SCALE = 10.0
+ENTRIES_AT_ONCE = 1 << 21  # of a table over rows and classes. A larger one is worked through in parts
+_QUERIES_AT_ONCE = 512
 
 
 class Task(NamedTuple):
@@ -22,6 +25,9 @@ class Task(NamedTuple):
         return self.features.new_zeros(self.classes, len(self.labels)).scatter_(0, self.labels[None], 1)
 
     def means(self) -> Tensor:
+        if self.classes * len(self.labels) > ENTRIES_AT_ONCE:  # a class at a time, in the same fixed order
+            by_class = self.features[self.labels.argsort(stable=True)].split(self.labels.bincount().tolist())
+            return torch.stack([rows.mean(0) for rows in by_class])
         membership = self.membership()
         return membership @ self.features / membership.sum(1, keepdim=True)
 
@@ -42,6 +48,15 @@ class Scorer:
 
     def __call__(self, query: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def logits(self, query: Tensor) -> Tensor:
+        """The same for any number of rows, in memory that grows with the result alone."""
+        return torch.cat([self(rows) for rows in query.split(_QUERIES_AT_ONCE)])
+
+    def is_sound(self) -> Tensor:
+        """Whether the fit stayed in range. A norm overflows long before its entries do, and every cosine is then 0."""
+        tensors = [each for each in vars(self).values() if isinstance(each, Tensor) and each.is_floating_point()]
+        return torch.stack([each.norm().isfinite() for each in tensors]).all()
 
     def state(self) -> dict[str, Any]:
         return {"kind": self.kind, **{field.name: getattr(self, field.name) for field in fields(self)}}

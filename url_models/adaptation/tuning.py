@@ -1,4 +1,7 @@
-"""Methods that adapt a copy of the backbone: tsa and finetune. Batch norm stays frozen in both."""
+"""Methods that adapt a copy of the backbone: tsa and finetune. Batch norm stays frozen in both.
+
+A network may change its input in place, so each pass gets a copy of the images.
+"""
 
 import copy
 from collections.abc import Callable
@@ -12,16 +15,22 @@ from torch.utils.checkpoint import checkpoint
 from url_models.adaptation.projection import Centroids
 from url_models.adaptation.task import Task
 from url_models.backbones.backbone import Backbone
-from url_models.errors import UserError
+from url_models.backbones.checks import no_gradient, require_gradient
+from url_models.errors import UserError, warn
 from url_models.progress import progress
 
 _PIXELS_AT_ONCE = 1 << 21  # beyond this, activations are recomputed part by part in the backward pass
 
 
-def adaptable_convolutions(network: nn.Module) -> list[nn.Conv2d]:
+def adaptable_convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
     """The 3×3 convolutions after the first layer that are centred on their input, as a residual block's are."""
-    convolutions = [module for module in network.modules() if isinstance(module, nn.Conv2d)][1:]
-    found = [each for each in convolutions if each.kernel_size == (3, 3) and each.padding in (each.dilation, "same")]
+    convolutions = [(name, each) for name, each in network.named_modules() if isinstance(each, nn.Conv2d)][1:]
+    found = {
+        name: each
+        for name, each in convolutions
+        # A weight that is computed from others, as under weight_norm, could not keep its adapter.
+        if each.kernel_size == (3, 3) and each.padding in (each.dilation, "same") and "weight" in each._parameters
+    }
     if not found:
         raise UserError("tsa adapts 3×3 convolutions, and this backbone has none. Use finetune or auto instead.")
     return found
@@ -40,22 +49,35 @@ def tsa(
 ) -> tuple[Backbone, Centroids]:
     """Task-specific adapters (Li, Liu and Bilen, CVPR 2022): a 1×1 convolution beside each 3×3 one, and W."""
     tuned = copy.deepcopy(backbone).eval().requires_grad_(False)
-    adapters = {each: _near_zero_adapter(each) for each in adaptable_convolutions(tuned.network)}
+    convolutions = adaptable_convolutions(tuned)
+    adapters = {name: _near_zero_adapter(each) for name, each in convolutions.items()}
+    # A 1×1 convolution is a 3×3 one's centre. Beside a plain convolution it is cheaper to train apart. Any other kind
+    # may do more with its weight, such as standardise it, so there the adapter joins the weight from the start.
+    apart = {each: adapters[name] for name, each in convolutions.items() if type(each) is nn.Conv2d}
 
     def add_adapter(convolution: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         stride, groups = convolution.stride, convolution.groups
-        return output + functional.conv2d(inputs[0], adapters[convolution], stride=stride, groups=groups)
+        return output + functional.conv2d(inputs[0], apart[convolution], stride=stride, groups=groups)
+
+    def joined(name: str) -> Tensor:
+        return convolutions[name].weight + functional.pad(adapters[name], (1, 1, 1, 1))
+
+    def embed(batch: Tensor) -> Tensor:
+        weights = {f"{name}.weight": joined(name) for name, each in convolutions.items() if each not in apart}
+        features = torch.func.functional_call(tuned, weights, (batch.clone(),))
+        if torch.is_grad_enabled() and not features.requires_grad:
+            raise no_gradient("tsa")
+        return features.float() @ weight.T  # type: ignore[no-any-return]
 
     with torch.no_grad():
-        weight = torch.eye(tuned(images[:1]).shape[1], device=images.device, requires_grad=True)
-    hooks = [convolution.register_forward_hook(add_adapter) for convolution in adapters]
+        weight = torch.eye(tuned(images[:1].clone()).shape[1], device=images.device, requires_grad=True)
+    hooks = [convolution.register_forward_hook(add_adapter, prepend=True) for convolution in apart]
     groups = [{"params": list(adapters.values()), "lr": adapter_lr}, {"params": [weight], "lr": lr}]
-    _descend(
-        lambda batch: tuned(batch).float() @ weight.T, torch.optim.Adadelta(groups), images, labels, classes, steps
-    )
-    for hook, (convolution, adapter) in zip(hooks, adapters.items(), strict=True):
+    _descend(embed, torch.optim.Adadelta(groups), images, labels, classes, steps)
+    for hook in hooks:
         hook.remove()
-        convolution.weight[:, :, 1:2, 1:2] += adapter.detach()  # a 1×1 convolution is a 3×3 one's centre
+    for name, convolution in convolutions.items():
+        convolution.weight.copy_(joined(name).detach())
     return tuned, _centroids(tuned, images, labels, classes, weight.detach())
 
 
@@ -67,7 +89,10 @@ def finetune(
     if next(backbone.parameters(), None) is None:
         raise UserError("finetune needs a backbone with weights, and this one has none. Use auto instead.")
     tuned = copy.deepcopy(backbone).eval().float().requires_grad_()
-    _descend(tuned, torch.optim.Adam(tuned.parameters(), lr), images, labels, classes, steps)
+    require_gradient(tuned, images[:1], "finetune")
+    _descend(
+        lambda batch: tuned(batch.clone()), torch.optim.Adam(tuned.parameters(), lr), images, labels, classes, steps
+    )
     tuned.requires_grad_(False).zero_grad()
     return tuned, _centroids(tuned, images, labels, classes, None)
 
@@ -78,7 +103,7 @@ def _near_zero_adapter(convolution: nn.Conv2d) -> Tensor:
 
 
 def _parts(images: Tensor) -> tuple[Tensor, ...]:
-    return images.split(max(1, _PIXELS_AT_ONCE // images[0, 0].numel()))
+    return images.split(max(1, _PIXELS_AT_ONCE // (images[0].numel() // 3)))
 
 
 @torch.enable_grad()
@@ -92,15 +117,19 @@ def _descend(
 ) -> None:
     *earlier, last = _parts(images.clone())
     labels = labels.clone()
+    losses = []
     for _ in progress(range(steps), "adapting", leave=False):
         features = torch.cat([*(checkpoint(embed, part, use_reentrant=False) for part in earlier), embed(last)])
         logits = Centroids(Task(features, labels, classes).means())(features)
         optimiser.zero_grad()
-        functional.cross_entropy(logits, labels).backward()
+        (loss := functional.cross_entropy(logits, labels)).backward()
         optimiser.step()
+        losses.append(loss.detach())
+    if losses and losses[-1] > 2 * losses[0] + 0.1:
+        warn("Adapting the backbone more than doubled its loss on the support set. Lower the method's lr.")
 
 
 @torch.no_grad()
 def _centroids(tuned: Backbone, images: Tensor, labels: Tensor, classes: int, weight: Tensor | None) -> Centroids:
-    features = torch.cat([tuned(part).float() for part in _parts(images)])
+    features = torch.cat([tuned(part.clone()).float() for part in _parts(images)])
     return Centroids(Task(features, labels, classes).means(), weight)

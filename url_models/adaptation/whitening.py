@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.adaptation.task import Scorer, Task
+from url_models.adaptation.task import ENTRIES_AT_ONCE, Scorer, Task
 
 # Log-normal priors, as (median, standard deviation of the logarithm). They decide alone at one shot.
 RIDGE_PRIOR = (0.35, 0.7)  # in units of the within-class covariance's trace
@@ -53,8 +53,10 @@ def auto(task: Task) -> Whitened:
     trace = (variances.sum() / (len(residuals) - task.classes)).clamp_min(_LEAST_TRACE)
     ridges, ridge_prior = _grid(RIDGE_PRIOR, _RIDGE_STEPS, means)
     sharpnesses, sharpness_prior = _grid(SHARPNESS_PRIOR, _SHARPNESS_STEPS, means)
-    cosines = left_out_cosines(task, means, residuals, variances, axes, ridges * trace)
-    posterior = _log_likelihood(task, cosines, sharpnesses) + ridge_prior[:, None] + sharpness_prior
+    posterior, step = ridge_prior[:, None] + sharpness_prior, max(1, ENTRIES_AT_ONCE // (8 * task.classes))
+    for rows in (slice(start, start + step) for start in range(0, len(residuals), step)):
+        cosines = left_out_cosines(task, means, residuals, variances, axes, ridges * trace, rows)
+        posterior = posterior + _log_likelihood(task, cosines, sharpnesses, rows)
     best = posterior.logsumexp(1).argmax(0, keepdim=True)
     ridge, sharpness = ridges[best] * trace, (posterior[best][0].softmax(0) @ sharpnesses.log()).exp()
     stretch = (1 + variances / ridge).sqrt()  # 1 − 1/stretch = variance / (ridge · stretch · (1 + stretch))
@@ -76,22 +78,29 @@ def principal_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def left_out_cosines(
-    task: Task, means: Tensor, residuals: Tensor, variances: Tensor, axes: Tensor, ridges: Tensor
+    task: Task,
+    means: Tensor,
+    residuals: Tensor,
+    variances: Tensor,
+    axes: Tensor,
+    ridges: Tensor,
+    rows: slice = slice(None),
 ) -> Tensor:
-    """(ridges, n, classes): each row's cosines to the centroids of a head fitted on the other rows."""
-    own = task.membership().T
-    count = own @ own.sum(0)[:, None]
+    """(ridges, rows, classes): each row's cosines to the centroids of a head fitted on all the other rows."""
+    labels, residuals = task.labels[rows], residuals[rows]
+    own, count = functional.one_hot(labels, task.classes).to(means), _class_sizes(task)[rows, None]
     pull = 1 / (count - 1).clamp_min(1)  # leaving a row out moves its centroid by −pull · residual
     # Products aᵀ (scatter + ridge)⁻¹ b among means (m) and each row's residual (r).
     m, r, damping = means @ axes.T, residuals @ axes.T, 1 / (variances + ridges[:, None, None])
-    mm = (means @ means.T - m @ (damping * m).mT) / ridges[:, None, None]
+    own_mm = (means[labels] @ means.T - m[labels] @ (damping * m).mT) / ridges[:, None, None]
+    same_mm = (means.square().sum(1) - damping @ m.square().T) / ridges[:, None, None]
     rm = (residuals @ means.T - r @ (damping * m).mT) / ridges[:, None, None]
     rr = (residuals.square().sum(1, keepdim=True) - r.square() @ damping.mT) / ridges[:, None, None]
     # The scatter loses count · pull · r rᵀ, and Sherman and Morrison give the new products.
     gain = 1 / (1 - count * pull * rr).clamp_min(1e-4)
     update, rm_own = count * pull * gain, (rm * own).sum(2, keepdim=True)
-    cross = mm[:, task.labels] + update * rm_own * rm
-    squares = mm.diagonal(dim1=1, dim2=2)[:, None] + update * rm.square()
+    cross = own_mm + update * rm_own * rm
+    squares = same_mm + update * rm.square()
     rm, rm_own, rr = gain * rm, gain * rm_own, gain * rr
     # The row is now its mean + a·r, and each centroid its mean + b·r, since the centre moves too.
     a, b = 1 + pull / (task.classes + 1), pull / (task.classes + 1) - pull * own
@@ -100,11 +109,15 @@ def left_out_cosines(
     return ((cross + b * rm_own + a * rm + a * b * rr) / norms).clamp(-1, 1)
 
 
-def _log_likelihood(task: Task, cosines: Tensor, sharpnesses: Tensor) -> Tensor:
+def _class_sizes(task: Task) -> Tensor:
+    """(n,): of each row's class."""
+    return task.labels.bincount()[task.labels].to(task.features)
+
+
+def _log_likelihood(task: Task, cosines: Tensor, sharpnesses: Tensor, rows: slice) -> Tensor:
     """(ridges, sharpnesses), over rows whose class has another. Targets are softened as Platt's (1999) are."""
-    own = task.membership().T
-    usable = (own @ own.sum(0) > 1).to(own)
+    own, usable = functional.one_hot(task.labels[rows], task.classes).to(cosines), (_class_sizes(task) > 1).to(cosines)
     doubt = 1 / (usable.sum() + 2)
     matched = (cosines * ((1 - doubt) * own + doubt / task.classes)).sum(2)
     by_ridge = [(sharpnesses[:, None, None] * each).logsumexp(2) for each in cosines]
-    return (sharpnesses[:, None] * matched[:, None] - torch.stack(by_ridge)) @ usable
+    return (sharpnesses[:, None] * matched[:, None] - torch.stack(by_ridge)) @ usable[rows]

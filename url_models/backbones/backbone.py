@@ -1,6 +1,9 @@
 """A network together with its preprocessing and its history."""
 
 import hashlib
+import os
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +16,7 @@ from url_models.data.domain import Domain
 from url_models.data.images import ImageLike, read_image
 from url_models.data.preprocessing import Preprocess, batched, prefetched
 from url_models.errors import UserError
+from url_models.files import PathLike
 from url_models.progress import progress
 
 
@@ -21,7 +25,7 @@ class Backbone(nn.Module):
 
     `preprocess` makes that batch from images. `trained_on` has each training domain's class names, where they are
     known, and `classifiers` its classifier. `origin` says how to build the network again, and is empty for a
-    caller's own.
+    caller's own. `files` are those that it was read from.
     """
 
     def __init__(
@@ -32,6 +36,7 @@ class Backbone(nn.Module):
         trained_on: Mapping[str, Sequence[str]] | None = None,
         classifiers: Mapping[str, nn.Module] | None = None,
         origin: Mapping[str, Any] | None = None,
+        files: Iterable[PathLike] = (),
     ) -> None:
         super().__init__()
         self.network = network
@@ -39,6 +44,7 @@ class Backbone(nn.Module):
         self.trained_on = dict(trained_on or {})
         self.classifiers = dict(classifiers or {})
         self.origin = dict(origin or {})
+        self.files = [os.path.abspath(each) for each in files]
 
     @property
     def device(self) -> torch.device:
@@ -50,9 +56,9 @@ class Backbone(nn.Module):
             raise UserError(f"A backbone must return an (n, d) tensor, but returned {type(features).__name__}.")
         return features.flatten(1)
 
-    def embed(self, images: Iterable[ImageLike]) -> Tensor:
-        """Features of one batch of images, in eval mode."""
-        return self._embed(self.preprocess(map(read_image, images)))
+    def embed(self, images: Iterable[ImageLike], bit_depth: int | None = None) -> Tensor:
+        """Features of one batch of images, in eval mode. `bit_depth` says how many bits of 16-bit files are in use."""
+        return self._embed(self.preprocess(read_image(image, bit_depth) for image in images))
 
     def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64) -> Tensor:
         """Features of a domain's images, a batch at a time."""
@@ -69,16 +75,29 @@ class Backbone(nn.Module):
         return self.embed([np.zeros((64, 64, 3), np.uint8)]).shape[1]
 
 
+_borrowers: Counter[nn.Module] = Counter()
+_modes: dict[nn.Module, bool] = {}
+_lock = threading.Lock()
+
+
 @contextmanager
 def eval_mode(network: nn.Module) -> Iterator[None]:
-    """Eval mode, after which every submodule has the mode that it had."""
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
+    """Eval mode. Each submodule gets back the mode that it had when the last thread that uses it is done."""
+    modules = list(network.modules())
+    with _lock:
+        _borrowers.update(modules)
+        for module in modules:
+            _modes.setdefault(module, module.training)
+        network.eval()
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        with _lock:
+            _borrowers.subtract(modules)
+            for module in modules:
+                if not _borrowers[module]:
+                    module.training = _modes.pop(module)
+                    del _borrowers[module]
 
 
 def fingerprint(network: nn.Module) -> str:

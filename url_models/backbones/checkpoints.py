@@ -4,15 +4,27 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import build_network, classifier_from
-from url_models.data.preprocessing import Preprocessing
-from url_models.errors import UserError, some_of
-from url_models.files import read_tensors, require_format
+from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
+from url_models.errors import UserError, first_line, some_of
+from url_models.files import Format, read_tensors
+from url_models.schema import one_of, whole
 
-FORMAT = 1
+CHECKPOINT = Format(
+    "checkpoint",
+    1,
+    {
+        "origin": {"image_size": whole(1), "resize": one_of(RESIZE_METHODS), "architecture?": str},
+        "network": dict,
+        "trained_on": {str: [str]},
+        "classifiers": {str: {"weight": lambda weight: getattr(weight, "ndim", 0) == 2}},
+    },
+    "Copy or download it again.",
+)
 # The authors' teacher folders and their domains, in the order of a student's classifiers.
 _AUTHORS_DOMAINS = {
     "imagenet-net": "ilsvrc_2012",
@@ -28,7 +40,7 @@ _AUTHORS_DOMAINS = {
 
 def to_checkpoint(backbone: Backbone) -> dict[str, Any]:
     return {
-        "format": FORMAT,
+        "format": CHECKPOINT.newest,
         "kind": "checkpoint",
         "origin": backbone.origin,
         "network": backbone.network.state_dict(),
@@ -44,36 +56,43 @@ def read_checkpoint(path: Path, network: nn.Module | None = None) -> Backbone:
     return from_checkpoint(content, path, network)
 
 
+@torch.random.fork_rng([])  # the first weights, which are never used, leave the caller's random numbers alone
 def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) -> Backbone:
-    require_format(content, path, "checkpoint", FORMAT)
+    CHECKPOINT.check(content, path)
     try:
         origin = content["origin"]
         if network is None:
             if "architecture" not in origin:
                 raise UserError(f"{path} holds a network of your own. Load it with load_backbone(path, network=...).")
-            network = build_network(origin["architecture"])
+            network = build_network(origin["architecture"], origin["image_size"])
+        classifiers = {name: classifier_from(state) for name, state in content["classifiers"].items()}
         _load_strictly(network, content["network"], path)
         return Backbone(
             network,
             Preprocessing(origin["image_size"], origin["resize"]),
             trained_on=content["trained_on"],
-            classifiers={name: classifier_from(state) for name, state in content["classifiers"].items()},
+            classifiers=classifiers,
             origin=origin,
+            files=[path],
         ).eval()
-    except (KeyError, RuntimeError) as error:
-        raise UserError(f"{path} is not a whole checkpoint: missing or unexpected entry {error}.") from error
+    except RuntimeError as error:
+        raise CHECKPOINT.damaged(path, first_line(error)) from error
 
 
 def _load_strictly(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:
     expected = network.state_dict()
     faults = {
         "missing": sorted(expected.keys() - state.keys()),
-        "unexpected": sorted(state.keys() - expected.keys()),
-        "wrong shape": [key for key in state if key in expected and state[key].shape != expected[key].shape],
+        "unexpected": sorted(map(str, state.keys() - expected.keys())),
+        "wrong shape": [key for key in state if key in expected and _shape(state[key]) != _shape(expected[key])],
     }
     if found := "; ".join(f"{kind}: {some_of(keys, 3)}" for kind, keys in faults.items() if keys):
         raise UserError(f"The weights in {path} belong to another network ({found}).")
     network.load_state_dict(state)
+
+
+def _shape(value: Any) -> Any:
+    return getattr(value, "shape", None)  # a module's extra state has none
 
 
 def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -81,6 +100,7 @@ def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
     network = {}
     classifiers: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in content["state_dict"].items():
+        key = str(key).removeprefix("module.").removeprefix("_orig_mod.")  # as DataParallel and torch.compile save it
         if key.startswith("cls_fn."):
             number, _, name = key.removeprefix("cls_fn.").rpartition(".")
             classifiers[int(number) if number.isdigit() else 0][name] = tensor
@@ -88,7 +108,7 @@ def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
             network[key] = tensor
     domains = _authors_domains(content.get("args"), path, len(classifiers))
     return {
-        "format": FORMAT,
+        "format": 1,
         "origin": {"architecture": "resnet18", "image_size": 84, "resize": "paper"},
         "network": network,
         "trained_on": {name: [] for name in domains},

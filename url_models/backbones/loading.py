@@ -4,7 +4,6 @@ import copy
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checkpoints import read_checkpoint
+from url_models.backbones.checks import require_repeatable
 from url_models.backbones.pretrained import load_pretrained, timm_transform
 from url_models.data.preprocessing import PillowTransform
 from url_models.devices import DeviceLike, choose_device
 from url_models.errors import UserError
-from url_models.files import PathLike
+from url_models.files import PathLike, user_path
 
 BackboneLike = PathLike | nn.Module
 Transform = Callable[[Image.Image], Tensor]
@@ -30,7 +30,7 @@ def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Back
     `source` is our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision
     model's name or folder. `network` receives the weights of a checkpoint trained from the caller's own network.
     """
-    path = Path(source).expanduser()
+    path = user_path(source)
     for candidate in (path, *(path / name for name in _CHECKPOINT_NAMES)):
         if candidate.is_file():
             return read_checkpoint(candidate, network)
@@ -54,8 +54,14 @@ def as_backbone(source: BackboneLike, transform: Transform | None = None, device
     else:
         backbone = Backbone(source, PillowTransform(transform) if transform else timm_transform(source))
     if transform:
-        history: dict[str, Any] = {"trained_on": backbone.trained_on, "origin": backbone.origin}
+        history: dict[str, Any] = {
+            "trained_on": backbone.trained_on,
+            "origin": backbone.origin,
+            "files": backbone.files,
+        }
         backbone = Backbone(backbone.network, PillowTransform(transform), **history)
     if device is not None and backbone.device != choose_device(device):
         backbone = copy.deepcopy(backbone).to(choose_device(device))
+    if transform or not backbone.origin:  # a part of it is the caller's own
+        require_repeatable(backbone)
     return backbone

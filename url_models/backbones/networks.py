@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from url_models.errors import UserError
+from url_models.errors import UserError, first_line, warn
 
 
 def resnet18() -> nn.Module:
@@ -30,17 +30,40 @@ def conv4() -> nn.Module:
 ARCHITECTURES = {"resnet18": resnet18, "conv4": conv4}
 
 
-def build_network(architecture: str) -> nn.Module:
-    """An untrained network: ours by name, or any of timm's as `timm/NAME`."""
+def build_network(architecture: str, image_size: int | None = None) -> nn.Module:
+    """An untrained network: ours by name, or any of timm's as `timm/NAME`.
+
+    `image_size` is the input's side, for a network that takes one size only, as a ViT does. By default that is the
+    size it was published with.
+    """
     if architecture in ARCHITECTURES:
         return ARCHITECTURES[architecture]()
     if architecture.startswith("timm/"):
         import timm
 
         if timm.is_model(name := architecture.removeprefix("timm/")):
-            network: nn.Module = timm.create_model(name, num_classes=0)
+            try:
+                fixed = image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+                network: nn.Module = timm.create_model(name, num_classes=0, **{"img_size": image_size} if fixed else {})
+            except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
+                sized = f" for images of {image_size} pixels" if image_size else ""
+                raise UserError(f"timm can't build {name}{sized}: {first_line(error)}.") from error
             return network
     raise UserError(f"Unknown backbone {architecture!r}. Choose {', '.join(ARCHITECTURES)} or timm/NAME.")
+
+
+def with_synchronised_batch_norm(network: nn.Module) -> nn.Module:
+    """Torch's own conversion would drop whatever a subclass adds, such as the activation in timm's."""
+    from timm import layers
+
+    if not isinstance(network, nn.modules.batchnorm._BatchNorm):
+        for name, child in network.named_children():
+            network.add_module(name, with_synchronised_batch_norm(child))
+    elif type(network).forward in (nn.BatchNorm2d.forward, layers.BatchNormAct2d.forward):
+        return layers.convert_sync_batchnorm(network)  # type: ignore[no-any-return]
+    elif not isinstance(network, nn.SyncBatchNorm):
+        warn(f"{type(network).__name__} has its own forward, so each process keeps its own batch statistics there.")
+    return network
 
 
 class CosineClassifier(nn.Module):

@@ -28,11 +28,12 @@ def cross_validate(method: Method, task: Task) -> AccuracyEstimate | None:
     folds = torch.full_like(task.labels, -1)
     folds[testable] = torch.arange(len(testable), device=folds.device) % FOLDS
     held = [folds == fold for fold in range(FOLDS)]
-    scorers = method.fit([Task(task.features[~rows], task.labels[~rows], task.classes) for rows in held])
-    right = sum(
-        int((scorer(task.features[rows]).argmax(1) == task.labels[rows]).sum())
-        for scorer, rows in zip(scorers, held, strict=True)
-    )
+    right = 0
+    for rows in held:  # one at a time, as a head may be large
+        scorer = method.fit([Task(task.features[~rows], task.labels[~rows], task.classes)])[0]
+        if not scorer.is_sound():
+            raise method.diverged()
+        right += int((scorer.logits(task.features[rows]).argmax(1) == task.labels[rows]).sum())
     n, z = len(testable), 1.96
     centre, half = (right + z * z / 2) / (n + z * z), z / (n + z * z) * (right * (n - right) / n + z * z / 4) ** 0.5
     return AccuracyEstimate(100 * right / n, 100 * max(0, centre - half), 100 * min(1, centre + half), n)

@@ -22,8 +22,10 @@ from url_models.data.folders import class_folders, scan
 from url_models.data.images import ImageLike, read_image, readable_only
 from url_models.data.preprocessing import batched
 from url_models.devices import DeviceLike
-from url_models.errors import UserError, require_at_least, some_of
-from url_models.files import PathLike
+from url_models.errors import UserError, some_of
+from url_models.files import PathLike, user_path
+from url_models.limits import require_at_least
+from url_models.outputs import claim
 from url_models.progress import progress
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
@@ -35,7 +37,8 @@ class FewShotClassifier:
 
     `backbone` is anything that `load_backbone` takes, or the caller's own module, whose input `transform` makes from
     a Pillow image. After `fit`, `classes_` names the columns of `predict_proba`, and `estimate_` is a cross-validated
-    accuracy, or None where the support set is too small or the method adapts the backbone.
+    accuracy, or None where the support set is too small or the method adapts the backbone. `bit_depth` says how many
+    bits of 16-bit files are in use, and is stored with the classifier.
     """
 
     classes_: np.ndarray
@@ -49,34 +52,42 @@ class FewShotClassifier:
         *,
         device: DeviceLike = None,
         batch_size: int = 32,
+        bit_depth: int | None = None,
         **options: Any,
     ) -> None:
         require_at_least(1, batch_size=batch_size)
-        self.method, self.batch_size = Method.parse(method, **options), batch_size
+        require_at_least(8, bit_depth=bit_depth)
+        self.method, self.batch_size, self.bit_depth = Method.parse(method, **options), batch_size, bit_depth
         require_combinable(self.method, [0])
         self.backbone = as_backbone(backbone, transform, device)
         self._fitted: tuple[Backbone, Scorer] | None = None
+        self._support_files: list[str] = []
+
+    @property
+    def files(self) -> list[str]:
+        """Those that it was made from, which no output may replace."""
+        return [*self.backbone.files, *self._support_files]
 
     def fit(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> "FewShotClassifier":
         """From a folder with one folder per class, or from images and their labels."""
         if labels is None:
             if not isinstance(images, str | os.PathLike):
                 raise UserError("Give a folder with one folder per class, or images together with their labels.")
-            images, labels = read_support_folder(images, skip_unreadable)
+            images, labels = read_support_folder(images, skip_unreadable, self.bit_depth)
         listed = list(each_image(images))
         values = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
         classes, numbers = numbered_labels(values, len(listed), self.backbone.device)
         if self.method.tunes_backbone:
-            batch = self.backbone.preprocess(map(read_image, listed)).to(self.backbone.device)
-            self._fitted, self.estimate_ = self.method.tune(self.backbone, batch, numbers, len(classes)), None
+            batch = self.backbone.preprocess(read_image(each, self.bit_depth) for each in listed)
+            tuned, scorer = self.method.tune(self.backbone, batch.to(numbers.device), numbers, len(classes))
+            scorer, estimate = self.method.vetted(scorer), None
         else:
             groups = progress(list(batched(listed, self.batch_size)), "embedding")
-            task = Task(torch.cat([_embed(self.backbone, group) for group in groups]), numbers, len(classes))
-            self._fitted, self.estimate_ = (
-                (self.backbone, self.method.fit([task])[0]),
-                cross_validate(self.method, task),
-            )
-        self.classes_ = classes
+            task = Task(torch.cat([self._embed(self.backbone, group) for group in groups]), numbers, len(classes))
+            tuned, scorer = self.backbone, self.method.vetted(self.method.fit([task])[0])
+            estimate = cross_validate(self.method, task)
+        self._fitted, self.estimate_, self.classes_ = (tuned, scorer), estimate, classes
+        self._support_files = [os.path.abspath(each) for each in listed if isinstance(each, str | os.PathLike)]
         return self
 
     def predict_proba(self, images: ImagesLike) -> np.ndarray:
@@ -93,12 +104,15 @@ class FewShotClassifier:
         backbone, scorer = self._parts()
         remaining = each_image(images)
         for first in remaining:
-            features = _embed(backbone, chain([first], islice(remaining, self.batch_size - 1)))
+            features = self._embed(backbone, chain([first], islice(remaining, self.batch_size - 1)))
             yield scorer(features).double().softmax(1).numpy(force=True)
 
     def save(self, path: PathLike) -> None:
         tuned, scorer = self._parts()
-        storage.write(path, storage.Stored(self.backbone, tuned, self.method, scorer, self.classes_, self.estimate_))
+        stored = storage.Stored(
+            self.backbone, tuned, self.method, scorer, self.classes_, self.estimate_, self.bit_depth
+        )
+        storage.write(claim(path, "classifier", self.files), stored)
 
     @classmethod
     def load(
@@ -110,8 +124,8 @@ class FewShotClassifier:
         device: DeviceLike = None,
     ) -> "FewShotClassifier":
         """The caller's own `backbone` and `transform` are not stored. They are given again, and checked."""
-        stored = storage.read(Path(path), backbone, transform, device)
-        model = cls(stored.backbone)
+        stored = storage.read(user_path(path), backbone, transform, device)
+        model = cls(stored.backbone, bit_depth=stored.bit_depth)
         model.method, model._fitted = stored.method, (stored.tuned, stored.scorer)
         model.classes_, model.estimate_ = stored.classes, stored.estimate
         return model
@@ -121,11 +135,10 @@ class FewShotClassifier:
             raise UserError("The classifier is not fitted yet. Call fit first.")
         return self._fitted
 
-
-def _embed(backbone: Backbone, images: Iterable[ImageLike]) -> Tensor:
-    features = backbone.embed(images)
-    require_finite(features, "The images' features")
-    return features
+    def _embed(self, backbone: Backbone, images: Iterable[ImageLike]) -> Tensor:
+        features = backbone.embed(images, self.bit_depth)
+        require_finite(features, "The images' features")
+        return features
 
 
 def each_image(images: ImagesLike) -> Iterator[Any]:
@@ -142,14 +155,16 @@ def each_image(images: ImagesLike) -> Iterator[Any]:
             yield from each_image(each) if isinstance(each, str | os.PathLike) else [each]
 
 
-def read_support_folder(path: PathLike, skip_unreadable: bool = False) -> tuple[list[Path], list[str]]:
+def read_support_folder(
+    path: PathLike, skip_unreadable: bool = False, bit_depth: int | None = None
+) -> tuple[list[Path], list[str]]:
     """Each top-level folder is a class, whatever is nested in it."""
-    folders = class_folders(scan(Path(path).expanduser()))
+    folders = class_folders(scan(user_path(path)))
     if len(folders) < 2:
         raise UserError(f"{path} has only the class folder {folders[0].name!r}, and a classifier needs at least 2.")
     pairs = [(image, folder.name) for folder in folders for image in folder.all_images()]
     if skip_unreadable:
-        readable = readable_only([image for image, _ in pairs])
+        readable = readable_only([image for image, _ in pairs], bit_depth)
         pairs = [pair for pair in pairs if pair[0] in readable]
         if lost := {folder.name for folder in folders} - {label for _, label in pairs}:
             raise UserError(f"No image of {some_of(sorted(lost))} is readable. Add one, or remove the folder.")

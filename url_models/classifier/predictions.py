@@ -1,6 +1,7 @@
 """Predictions for many files, streamed into a CSV."""
 
 import csv
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ from url_models.classifier.model import FewShotClassifier, each_image
 from url_models.data.domain import Pixels
 from url_models.data.images import IMAGE_SUFFIXES, UnreadableImageError, read_image, warn_of_skipped
 from url_models.errors import UserError
-from url_models.files import PathLike, atomic
+from url_models.files import PathLike, user_path
+from url_models.outputs import atomic, claim
 from url_models.progress import progress
 
 
@@ -23,19 +25,21 @@ def write_predictions(
     model: FewShotClassifier, images: Iterable[PathLike], out: PathLike, *, skip_unreadable: bool = False
 ) -> int:
     """Write path, label and confidence for each file, or each image below a folder. Returns their number."""
-    sources = [Path(each).expanduser() for each in images]
+    sources = [user_path(each) for each in ([images] if isinstance(images, str | os.PathLike) else images)]
     for source in sources:
         if not source.exists():
             raise UserError(f"{source} does not exist.")
     if Path(out).suffix.lower() in IMAGE_SUFFIXES:
         raise UserError(f"The predictions are a CSV, and {out} names an image. Give an --out that ends in .csv.")
+    files = list(each_image(sources))
+    out = claim(out, "predictions", [*model.files, *files])
     skipped: list[Path] = []
     paths: list[Path] = []  # those decoded and not yet written
 
     def decoded() -> Iterator[Pixels]:
-        for path in progress(each_image(sources), "predicting", unit="image"):
+        for path in progress(files, "predicting", unit="image"):
             try:
-                pixels = read_image(path)
+                pixels = read_image(path, model.bit_depth)
             except UnreadableImageError:
                 if not skip_unreadable:
                     raise

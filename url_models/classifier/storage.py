@@ -10,17 +10,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.adaptation.methods import Method
+from url_models.adaptation.methods import METHODS, Method
 from url_models.adaptation.task import Scorer
 from url_models.backbones.backbone import Backbone, fingerprint
 from url_models.backbones.checkpoints import from_checkpoint, to_checkpoint
+from url_models.backbones.checks import probe_image
 from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.backbones.pretrained import load_pretrained
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.devices import DeviceLike, choose_device
-from url_models.errors import UserError
-from url_models.files import PathLike, read_tensors, require_format, write_tensors
+from url_models.errors import UserError, first_line
+from url_models.files import Format, PathLike
+from url_models.outputs import write_tensors
+from url_models.schema import one_of, whole
 
-FORMAT = 1
+CLASSIFIER = Format(
+    "classifier",
+    2,
+    {
+        "checkpoint": dict | None,
+        "pretrained": str | None,
+        "plain_pooling?": bool,
+        "bit_depth?": whole(8, 16),
+        "fingerprint": str,
+        "probe": lambda probe: isinstance(probe, tuple) and list(map(type, probe)) == [list, Tensor],
+        "tuned": list | None,
+        "method": {"name": one_of(METHODS), "options": dict, "teachers": str},
+        "scorer": {"kind": one_of(Scorer.kinds)},
+        "classes": [str | int | float],
+        "estimate": lambda found: found is None or (isinstance(found, tuple) and len(found) == 4),
+    },
+    "Copy it again, or fit it again.",
+)
 _PROBE_TOLERANCE = 0.01  # a library's new rounding passes, and another resize, crop or normalisation doesn't
 
 
@@ -31,12 +52,12 @@ class Stored(NamedTuple):
     scorer: Scorer
     classes: np.ndarray
     estimate: AccuracyEstimate | None
+    bit_depth: int | None
 
 
 def _probe(backbone: Backbone) -> tuple[list[int], Tensor]:
     """What the preprocessing makes of a fixed image: the shape, and a thumbnail."""
-    blocks = np.random.RandomState(0).randint(256, size=(6, 8, 3), dtype=np.uint8)
-    batch = backbone.preprocess([blocks.repeat(16, 0).repeat(16, 1)]).float()
+    batch = backbone.preprocess([probe_image()]).float()
     return list(batch.shape), functional.adaptive_avg_pool1d(batch.flatten()[None], 256)
 
 
@@ -45,10 +66,12 @@ def write(path: PathLike, stored: Stored) -> None:
     if not all(type(each) in (str, int, float, bool) for each in classes):
         raise UserError("Only labels that are strings or numbers can be saved.")
     content = {
-        "format": FORMAT,
+        "format": CLASSIFIER.newest,
         "kind": "classifier",
         "checkpoint": to_checkpoint(backbone) if "architecture" in backbone.origin else None,
         "pretrained": backbone.origin.get("pretrained"),
+        "plain_pooling": backbone.origin.get("plain_pooling", False),
+        "bit_depth": stored.bit_depth,
         "fingerprint": fingerprint(backbone.network),
         "probe": _probe(backbone),
         "tuned": None if stored.tuned is backbone else list(stored.tuned.network.state_dict().values()),
@@ -61,18 +84,19 @@ def write(path: PathLike, stored: Stored) -> None:
 
 
 def read(path: Path, source: BackboneLike | None, transform: Transform | None, device: DeviceLike) -> Stored:
-    content = read_tensors(path)
-    require_format(content, path, "classifier", FORMAT)
+    content = CLASSIFIER.read_tensors(path)
+    backbone = tuned = _backbone(content, path, source, transform, device)
     try:
-        backbone = tuned = _backbone(content, path, source, transform, device)
         if content["tuned"] is not None:
             tuned = copy.deepcopy(backbone)
             tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), content["tuned"], strict=True)))
-        scorer = Scorer.from_state(content["scorer"], backbone.device)
-        estimate = content["estimate"] and AccuracyEstimate(*content["estimate"])
-        return Stored(backbone, tuned, Method(**content["method"]), scorer, np.array(content["classes"]), estimate)
-    except KeyError as error:
-        raise UserError(f"{path} is not a whole classifier: missing or unexpected entry {error}.") from error
+        scorer, method = Scorer.from_state(content["scorer"], backbone.device), Method(**content["method"])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CLASSIFIER.damaged(path, first_line(error)) from error
+    if not scorer.is_sound():
+        raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
+    estimate = content["estimate"] and AccuracyEstimate(*content["estimate"])
+    return Stored(backbone, tuned, method, scorer, np.array(content["classes"]), estimate, content.get("bit_depth"))
 
 
 def _backbone(
@@ -80,9 +104,13 @@ def _backbone(
 ) -> Backbone:
     if source is None and content["checkpoint"]:
         source = from_checkpoint(content["checkpoint"], path).to(choose_device(device))
+        source.files.clear()  # the classifier may be saved over itself
     if source is None and not (source := content["pretrained"]):
         raise UserError(f"{path} was fitted on your own network. Load it in Python, with load(path, backbone=...).")
     backbone = as_backbone(source, transform, device)
+    name = backbone.origin.get("pretrained", "timm/")
+    if content.get("plain_pooling", content["format"] == 1) and not name.startswith("timm/"):
+        backbone = as_backbone(load_pretrained(name, plain_pooling=True).to(backbone.device), transform)
     if fingerprint(backbone.network) != content["fingerprint"]:
         raise UserError(f"{path} was fitted on other weights: the backbone's fingerprint differs. Fit it again.")
     (shape, thumbnail), (stored_shape, stored) = _probe(backbone), content["probe"]

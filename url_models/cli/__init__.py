@@ -2,14 +2,15 @@
 
 import sys
 import warnings
+from contextlib import redirect_stderr
 from typing import Any
 
 import typer
 from PIL import Image
 
 from url_models.cli import classify, data, demo, evaluation, training
-from url_models.errors import UserError
-from url_models.progress import note
+from url_models.errors import UserError, is_out_of_memory, printable
+from url_models.progress import Forgiving, note
 
 app = typer.Typer(
     help="Cross-domain few-shot classification with URL and MOKD.",
@@ -35,15 +36,27 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     note(f"Warning: {message}")
 
 
+def _message(error: Exception) -> str | None:
+    """For the errors that a user can put right."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError):
+        cause = f"{error.strerror}: {error.filename}" if error.strerror and error.filename else error
+        return f"{cause}. Check the path, its permissions and the free space."
+    if is_out_of_memory(error):
+        return "Out of memory. Try a smaller --batch-size or --image-size, or fewer --episodes."
+    return None
+
+
 def main(arguments: list[str] | None = None) -> None:
     """A user's mistake ends in one message and a status of 1."""
-    with warnings.catch_warnings():
+    # Other libraries write progress too, so the forgiving stream stands in for all.
+    with warnings.catch_warnings(), redirect_stderr(Forgiving(sys.stderr)):
         warnings.showwarning = _show_warning
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own, lower, limit refuses these by name
         try:
             app(arguments, prog_name="url-models")
-        except UserError as error:
-            sys.exit(f"Error: {error}")
-        except OSError as error:
-            cause = f"{error.strerror}: {error.filename}" if error.strerror and error.filename else error
-            sys.exit(f"Error: {cause}. Check the path, its permissions and the free space.")
+        except Exception as error:
+            if (message := _message(error)) is None:
+                raise
+            sys.exit(printable(f"Error: {message}"))

@@ -7,8 +7,10 @@ from typer import Argument, Option
 
 import url_models as um
 from url_models.classifier.model import DEFAULT_BACKBONE, read_support_folder
-from url_models.cli.shared import BACKBONE_HELP, Device, SkipUnreadable
-from url_models.files import prepare_output
+from url_models.cli.shared import BACKBONE_HELP, BitDepth, Device, SkipUnreadable
+from url_models.errors import printable
+from url_models.limits import require_at_least
+from url_models.outputs import claim
 from url_models.progress import note
 
 
@@ -19,15 +21,15 @@ def fit(
     method: Annotated[str, Option(help="A head, tsa or finetune, with any options, as in mokd:gamma=1.")] = "auto",
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    bit_depth: BitDepth = None,
 ) -> None:
     """Fit a classifier on a few labelled images."""
-    images, labels = read_support_folder(support, skip_unreadable)
-    if out.resolve() == Path(backbone).resolve():
-        raise um.UserError(f"{out} is the backbone, which the classifier would replace. Give another --out.")
-    model = um.FewShotClassifier(backbone, method, device=device)
-    prepare_output(out)
+    require_at_least(8, bit_depth=bit_depth)
+    images, labels = read_support_folder(support, skip_unreadable, bit_depth)
+    model = um.FewShotClassifier(backbone, method, device=device, bit_depth=bit_depth)
+    claim(out, "classifier", [*images, *model.files])
     model.fit(images, labels).save(out)
-    print(f"Fitted {len(model.classes_)} classes on {len(images)} images, and saved {out}")
+    print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images, and saved {out}"))
     if found := model.estimate_:
         interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
         print(f"Estimated accuracy: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} images)")
@@ -46,6 +48,4 @@ def predict(
 ) -> None:
     """Classify images."""
     classifier = um.FewShotClassifier.load(model, device=device)
-    if out.resolve() == model.resolve():
-        raise um.UserError(f"{out} is the classifier, which the predictions would replace. Give another --out.")
     note(f"Wrote {um.write_predictions(classifier, images, out, skip_unreadable=skip_unreadable)} predictions to {out}")

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import url_models as um
-from url_models.cli.shared import SkipUnreadable
+from url_models.cli.shared import BitDepth, SkipUnreadable
+from url_models.errors import printable
 
 
 def prepare(
@@ -19,8 +20,9 @@ def prepare(
     invert: Annotated[bool, Option("--invert", help="Swap black and white, as Meta-Dataset's Omniglot has.")] = False,
     download_to: Annotated[Path, Option(help="Where torchvision keeps its files.")] = Path("~/.cache/url-models"),
     skip_unreadable: SkipUnreadable = False,
+    bit_depth: BitDepth = None,
 ) -> None:
-    """Decode images once into a store. Run it again to carry on after an interruption."""
+    """Decode images once into a store. Run it again to carry on after an interruption, or to repair it."""
     for path in um.prepare(**locals()):
         domain = um.load_domain(path)
-        print(f"{path}: {domain.name}, {len(domain.classes)} classes, {domain.starts[-1]} images")
+        print(printable(f"{path}: {domain.name}, {len(domain.classes)} classes, {domain.starts[-1]} images"))

@@ -9,6 +9,8 @@ from typer import Option
 import url_models as um
 from url_models.cli.shared import Device
 from url_models.data import synthetic
+from url_models.limits import require_at_least
+from url_models.outputs import claim
 from url_models.progress import note
 
 _ABOUT = """\
@@ -27,6 +29,9 @@ def demo(
     print(_ABOUT, end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder, domains = out or Path(scratch), synthetic.made_domains()
+        require_at_least(1, episodes=episodes)
+        claim(folder / "results.json", "results")
+        claim(folder / "report.html", "report")
         settings = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}
         teachers = []
         for domain in domains:

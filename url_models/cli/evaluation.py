@@ -32,8 +32,9 @@ def evaluate(
     batch_size: Annotated[int, Option(help="Images embedded at once.")] = 64,
     device: shared.Device = None,
     skip_unreadable: shared.SkipUnreadable = False,
+    bit_depth: shared.BitDepth = None,
 ) -> None:
-    """Few-shot accuracy of each method, on the same episodes."""
+    """Few-shot accuracy of each method, on the same episodes. Run it again to carry on after an interruption."""
     methods, seed = methods or ["ncc,pa,mokd"], seed or [0]
     results = um.evaluate(**locals())
     if is_first_process():
@@ -49,6 +50,7 @@ def retrieve(
     picture: Annotated[Path | None, Option(help="A PNG file for a few queries and their neighbours.")] = None,
     device: shared.Device = None,
     skip_unreadable: shared.SkipUnreadable = False,
+    bit_depth: shared.BitDepth = None,
 ) -> None:
     """Recall@k over a whole split."""
     ks = sorted(set(ks or [1, 2, 4, 8]))

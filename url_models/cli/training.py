@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import url_models as um
-from url_models.cli.shared import Config, Data, Device, Preset, Queries, Shots, SkipUnreadable, Ways
+from url_models.cli.shared import BitDepth, Config, Data, Device, Preset, Queries, Shots, SkipUnreadable, Ways
 from url_models.progress import note
 from url_models.training.settings import DomainSettings, Settings
 
@@ -51,6 +51,7 @@ def train(
     checkpoint_every: CheckpointEvery = 500,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    bit_depth: BitDepth = None,
 ) -> None:
     """Train a teacher on one domain (SDL), or one backbone on several (MDL)."""
     um.train(**locals())
@@ -77,6 +78,7 @@ def distill(
     checkpoint_every: CheckpointEvery = 500,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    bit_depth: BitDepth = None,
 ) -> None:
     """Distil one teacher per domain into one backbone (URL)."""
     um.distill(**locals())

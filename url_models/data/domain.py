@@ -31,6 +31,7 @@ class Domain:
     hierarchy: Sequence[Sequence[str]] = field(default=(), repr=False)  # the classes under each inner node
     declared_splits: bool = True
     max_per_class: int | None = None  # the cap that `prepare` applied
+    files: Sequence[str] = field(default=(), repr=False)  # those that it is read from, which no output may replace
 
     @cached_property
     def starts(self) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Episodes as Meta-Dataset draws them (Triantafillou et al., ICLR 2020)."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from url_models.data.domain import Domain, ImageRanges
 from url_models.data.loading import DomainLike, load_domain
-from url_models.errors import UserError, require_at_least, require_choice, some_of
+from url_models.errors import UserError, require_choice, some_of, warn
+from url_models.limits import require_at_least
 
 PROTOCOLS = {"standard": (None, None), "5shot": (None, 5), "1shot": (5, 1)}  # (ways, shots); None varies
 MIN_WAYS, MAX_WAYS, MAX_LEAVES = 5, 50, 392
@@ -59,7 +59,7 @@ class EpisodeSampler:
         self.pools = sorted(pool for pool in pools if self.min_ways <= len(pool) <= largest)
         self.whole_pool = bool(domain.hierarchy and self.pools)
         if not self.pools:
-            warnings.warn(f"No group of {domain.name} has {self.min_ways} classes; episodes mix groups.", stacklevel=2)
+            warn(f"No group of {domain.name} has {self.min_ways} classes; episodes mix groups.")
             self.pools = [sorted(self.images)]
 
     def _large_enough(self, domain: Domain, split: str) -> dict[str, ImageRanges]:
@@ -70,7 +70,7 @@ class EpisodeSampler:
         needed = (self.shots or 1) + (self.queries or 1)
         if small := [f"{name} ({len(ranges)})" for name, ranges in images.items() if len(ranges) < needed]:
             message = f"{domain.name}: leaving out classes with fewer than {needed} images: {some_of(small, 20)}."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return {name: ranges for name, ranges in images.items() if len(ranges) >= needed}
 
     def sample(self, *key: int) -> Episode:

@@ -1,14 +1,15 @@
 """Image folders: [split/][group/]class/image."""
 
 import unicodedata
-import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels, splits_by_name
 from url_models.data.images import IMAGE_SUFFIXES, read_image, readable_only
-from url_models.errors import UserError, some_of
+from url_models.errors import UserError, some_of, warn
+from url_models.outputs import is_stream
 
 _SPLIT_FOLDERS = {
     **{split: split for split in SPLITS},
@@ -19,6 +20,7 @@ _SPLIT_FOLDERS = {
 }
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 _GROUPS_TO_SPLIT_WHOLE = 7  # with fewer, 15% is less than one group
+_MOST_DEPTH, _MOST_VISITS = 64, 64  # of folders within folders, and of ways by links to one folder of images
 
 
 def clean_name(path: Path) -> str:
@@ -47,28 +49,38 @@ def scan(path: Path) -> Folder:
     """The images below `path`, in an order that depends on their names alone."""
     if not path.is_dir():
         raise UserError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
-    folder = _scan(path, frozenset())
+    folder = _scan(path, frozenset(), Counter(), set())
     if not folder.images and not folder.children:
         raise UserError(f"The folder {path} holds no images (JPEG, PNG, BMP, PPM, TIFF, WebP or GIF).")
     return folder
 
 
-def _scan(path: Path, ancestors: frozenset[Path]) -> Folder:
-    folder = Folder(path, [], [], [])
-    ancestors |= {path.resolve()}
+def _scan(path: Path, ancestors: frozenset[Path], visits: Counter[Path], barren: set[Path]) -> Folder:
+    """Links can multiply the ways to a folder exponentially. So one without images is read once, and others counted."""
+    folder, real = Folder(path, [], [], []), path.resolve()
+    if real in barren:
+        return folder
+    visits[real] += 1
+    if visits[real] > _MOST_VISITS:
+        raise UserError(f"Links lead to {real} in more than {_MOST_VISITS} ways. Remove those that repeat it.")
+    if len(ancestors) > _MOST_DEPTH:
+        raise UserError(f"{path} lies more than {_MOST_DEPTH} folders deep. Move it away.")
+    ancestors |= {real}
     for entry in sorted(path.iterdir(), key=lambda entry: clean_name(entry).rsplit(".", 1)):
         if entry.name.startswith(".") or entry.name in _CLUTTER:
             continue
         if entry.is_dir():
             if entry.resolve() in ancestors:  # a link back up the tree
                 continue
-            child = _scan(entry, ancestors)
+            child = _scan(entry, ancestors, visits, barren)
             if child.images or child.children:
                 folder.children.append(child)
             else:
                 folder.empty.append(entry)
-        elif entry.suffix.lower() in IMAGE_SUFFIXES:
+        elif entry.suffix.lower() in IMAGE_SUFFIXES and not is_stream(entry):
             folder.images.append(entry)
+    if not folder.images and not folder.children:
+        barren.add(real)
     return folder
 
 
@@ -77,9 +89,9 @@ def class_folders(folder: Folder) -> list[Folder]:
     if not folder.children:
         raise UserError(f"{folder.path} holds images but no class folders. Put each class in a folder of its own.")
     if folder.images:
-        warnings.warn(f"Ignoring images outside any class folder: {some_of(folder.images)}.", stacklevel=2)
+        warn(f"Ignoring images outside any class folder: {some_of(folder.images)}.")
     if folder.empty:
-        warnings.warn(f"Ignoring folders with no images: {some_of(folder.empty)}.", stacklevel=2)
+        warn(f"Ignoring folders with no images: {some_of(folder.empty)}.")
     return folder.children
 
 
@@ -112,14 +124,14 @@ def _classes_in(split_folder: Folder) -> Iterator[tuple[str | None, Folder]]:
             yield from ((child.name, inner) for inner in class_folders(child))
 
 
-def load_folder(path: Path, name: str, *, skip_unreadable: bool = False) -> Domain:
+def load_folder(path: Path, name: str, *, skip_unreadable: bool = False, bit_depth: int | None = None) -> Domain:
     root = scan(path)
     found = [(split, *entry) for split, folder in _split_folders(root) for entry in _classes_in(folder)]
     names = [f"{group}/{folder.name}" if group else folder.name for _, group, folder in found]
     whole_groups = len({group for _, group, _ in found}) >= _GROUPS_TO_SPLIT_WHOLE
     units = [str(group) for _, group, _ in found] if whole_groups else names
     undeclared = splits_by_name(units)
-    readable = readable_only(list(root.all_images())) if skip_unreadable else None
+    readable = readable_only(list(root.all_images()), bit_depth) if skip_unreadable else None
     classes, files = [], []
     for (split, group, folder), class_name, unit in zip(found, names, units, strict=True):
         images = [str(image) for image in folder.images if readable is None or image in readable]
@@ -127,6 +139,7 @@ def load_folder(path: Path, name: str, *, skip_unreadable: bool = False) -> Doma
         files += images
 
     def read(numbers: Iterable[int]) -> Iterator[Pixels]:
-        return (read_image(files[number]) for number in numbers)
+        return (read_image(files[number], bit_depth) for number in numbers)
 
-    return Domain(name, classes, read, declared_splits=found[0][0] is not None)
+    everything = list(map(str, root.all_images()))
+    return Domain(name, classes, read, declared_splits=found[0][0] is not None, files=everything)

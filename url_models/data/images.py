@@ -1,17 +1,18 @@
 """Images in any form as uint8 RGB pixels."""
 
 import os
-import warnings
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
+from url_models.data.depth import eight_bit
 from url_models.data.domain import Pixels
-from url_models.errors import UserError, some_of
+from url_models.errors import UserError, first_line, some_of, warn
 from url_models.progress import progress
 
 MAX_PIXELS = 80_000_000
@@ -20,6 +21,15 @@ IMAGE_SUFFIXES = frozenset(
     f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp ppm pgm pbm pnm tif tiff webp gif avif heic heif".split()
 )
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImageError(UserError):
@@ -27,8 +37,11 @@ class UnreadableImageError(UserError):
         super().__init__(f"Can't read the image {name}: {cause}. Convert or remove it, or pass --skip-unreadable.")
 
 
-def read_image(image: ImageLike) -> Pixels:
-    """A path, Pillow image, (h, w[, channels]) array or ([channels,] h, w) tensor as upright RGB over white."""
+def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
+    """A path, Pillow image, (h, w[, channels]) array or ([channels,] h, w) tensor as upright RGB over white.
+
+    `bit_depth` says how many bits of a 16-bit file are in use.
+    """
     if isinstance(image, np.ndarray) and _is_decoded(image):
         return np.array(image, order="C")  # a copy, since the caller may refill its buffer before the batch is whole
     if isinstance(image, np.ndarray | torch.Tensor):
@@ -37,21 +50,26 @@ def read_image(image: ImageLike) -> Pixels:
         raise UserError(f"An image is a path, a Pillow image, an array or a tensor, but got {type(image).__name__}.")
     try:
         if isinstance(image, Image.Image):
-            return _to_rgb(image)
-        with Image.open(image) as opened:
-            return _to_rgb(opened)
+            return _to_rgb(image, bit_depth)
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it lies on its side.
+        with open(image, "rb") as file, Image.open(file) as opened:
+            return _to_rgb(opened, bit_depth)
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(image, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UnreadableImageError(image, error) from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImageError(image, "it is in no format that Pillow knows") from error
+    except (MemoryError, Warning):
+        raise
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UnreadableImageError(image, first_line(error)) from error
 
 
-def readable_only(paths: Iterable[Path]) -> set[Path]:
+def readable_only(paths: Iterable[Path], bit_depth: int | None = None) -> set[Path]:
     """The files that decode, with one warning that counts the rest."""
     readable, skipped = set(), []
     for path in progress(paths, "checking images"):
         try:
-            read_image(path)
+            read_image(path, bit_depth)
             readable.add(path)
         except UnreadableImageError:
             skipped.append(path)
@@ -61,31 +79,38 @@ def readable_only(paths: Iterable[Path]) -> set[Path]:
 
 def warn_of_skipped(skipped: list[Any]) -> None:
     if skipped:
-        warnings.warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.", stacklevel=2)
+        warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.")
 
 
 def _is_decoded(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and array.shape[2:] == (3,) and 0 < array.size <= 3 * MAX_PIXELS
 
 
-def _to_rgb(image: Image.Image) -> Pixels:
+def _to_rgb(image: Image.Image, bit_depth: int | None) -> Pixels:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
     if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
         raise ValueError("it is a multi-page TIFF, so which page to use is unclear")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these to 255
-        levels = np.asarray(image)
-        if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
-            raise ValueError("its pixels are neither 8-bit nor 16-bit, so their range is unclear")
-        image = Image.fromarray(np.round(levels / 257).astype(np.uint8))
+    reduced = eight_bit(image, bit_depth)
+    if (turn := _turn_upright(image)) is not None:
+        reduced = reduced.transpose(turn)
+    image = reduced
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
 
 
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    """Of a loaded image. `ImageOps.exif_transpose` would also write every other tag anew, and fail on an odd one."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # a viewer, too, shows an image whose tags can't be read as it is
+        return None
+
+
 def _from_array(image: np.ndarray | torch.Tensor) -> Image.Image:
     if isinstance(image, torch.Tensor):
+        image = image.float() if image.dtype == torch.bfloat16 else image  # which NumPy lacks
         image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
     if image.ndim == 3 and image.shape[-1] == 1:
         image = image[..., 0]

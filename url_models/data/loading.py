@@ -11,7 +11,8 @@ from url_models.data.domain import Domain
 from url_models.data.folders import clean_name, load_folder
 from url_models.data.specification import SPECIFICATION
 from url_models.errors import UserError
-from url_models.files import PathLike
+from url_models.files import PathLike, user_path
+from url_models.limits import require_at_least
 
 DomainLike = Domain | PathLike
 
@@ -20,12 +21,19 @@ def name_and_path(source: PathLike) -> tuple[str | None, Path]:
     """Split `name=path`. A path that exists is a path, even with an equals sign in it."""
     name, equals, path = os.fspath(source).partition("=")
     if equals and name and os.sep not in name and not Path(source).exists():
-        return name, Path(path).expanduser()
-    return None, Path(source).expanduser()
+        return name, user_path(path)
+    return None, user_path(source)
 
 
-def load_domain(source: DomainLike, name: str | None = None, *, skip_unreadable: bool = False) -> Domain:
-    """The domain in an image folder or a store, given as `path` or `name=path`."""
+def load_domain(
+    source: DomainLike, name: str | None = None, *, skip_unreadable: bool = False, bit_depth: int | None = None
+) -> Domain:
+    """The domain in an image folder or a store, given as `path` or `name=path`.
+
+    `skip_unreadable` counts and leaves out the images that don't decode. `bit_depth` says how many bits of 16-bit
+    files are in use.
+    """
+    require_at_least(8, bit_depth=bit_depth)
     if isinstance(source, Domain):
         return replace(source, name=name) if name else source
     given_name, path = name_and_path(source)
@@ -34,20 +42,29 @@ def load_domain(source: DomainLike, name: str | None = None, *, skip_unreadable:
         return load_domain(store.load_store(path), name)
     if (path / SPECIFICATION).exists() or any(path.glob(f"*/{SPECIFICATION}")):
         raise UserError(f"{path} holds Meta-Dataset records. Convert them once: url-models prepare {path} --out STORE")
-    return load_folder(path, name or clean_name(Path(os.path.abspath(path))), skip_unreadable=skip_unreadable)
+    name = name or clean_name(Path(os.path.abspath(path)))
+    return load_folder(path, name, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
 
 
-def load_domains(sources: DomainLike | Iterable[DomainLike], *, skip_unreadable: bool = False) -> list[Domain]:
+def load_domains(
+    sources: DomainLike | Iterable[DomainLike], *, skip_unreadable: bool = False, bit_depth: int | None = None
+) -> list[Domain]:
     """One domain per source, or several from a folder of stores. Two of one name are refused."""
     domains = []
     for source in [sources] if isinstance(sources, Domain | str | os.PathLike) else sources:
         inner: list[DomainLike] = []
         if not isinstance(source, Domain):
-            inner += sorted(filter(store.is_store, Path(source).glob("*")))
-        domains += [load_domain(each, skip_unreadable=skip_unreadable) for each in inner or [source]]
+            inner += sorted(filter(store.is_store, user_path(source).glob("*")))
+        domains += [
+            load_domain(each, skip_unreadable=skip_unreadable, bit_depth=bit_depth) for each in inner or [source]
+        ]
     if not domains:
         raise UserError("No data was given. Name at least one image folder or store.")
     name, count = Counter(domain.name for domain in domains).most_common(1)[0]
     if count > 1:
         raise UserError(f"{count} domains are named {name!r}. Name them apart with --data name=path.")
     return domains
+
+
+def files_of(domains: Iterable[Domain]) -> list[str]:
+    return [file for domain in domains for file in domain.files]

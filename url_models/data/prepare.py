@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,12 @@ from url_models.data.domain import Domain, Pixels
 from url_models.data.loading import DomainLike, load_domain, name_and_path
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
 from url_models.data.specification import SPECIFICATION, read_specification
-from url_models.data.store import write_store
+from url_models.data.store_writer import write_store
 from url_models.data.torchvision_sets import load_torchvision
-from url_models.errors import UserError, require_at_least, require_choice
-from url_models.files import PathLike
+from url_models.errors import UserError, require_choice
+from url_models.files import PathLike, user_path
+from url_models.limits import require_at_least
+from url_models.outputs import claim_folder
 
 _ClassReader = Callable[[int, np.ndarray], Iterable[Pixels]]  # (class number, which of its images) to pixels
 
@@ -31,9 +34,10 @@ def prepare(
     resize: str = "paper",
     invert: bool = False,
     skip_unreadable: bool = False,
+    bit_depth: int | None = None,
     download_to: PathLike = "~/.cache/url-models",
 ) -> list[Path]:
-    """Decode `source` into a store at `out`, and return the stores' paths. Run it again to carry on.
+    """Decode `source` into a store at `out`, and return the stores' paths. Run it again to carry on or repair it.
 
     `source` is an image folder, one data set's records, `torchvision:NAME`, or a whole records folder, which gives
     one store per data set inside `out`. Images larger than `image_size` shrink to it; smaller ones keep their size.
@@ -41,17 +45,20 @@ def prepare(
     require_at_least(1, max_per_class=max_per_class, image_size=image_size)
     require_choice("resize method", resize, RESIZE_METHODS)
     preprocessing = Preprocessing(image_size, resize)
-    found = _sources(source, Path(out), skip_unreadable, Path(download_to).expanduser())
+    load = partial(load_domain, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
+    found = _sources(source, claim_folder(out, "store"), load, user_path(download_to))
     found = [entry for entry in found if entry[1].class_numbers(split)]
     if not found:
         raise UserError(f"{source} has no classes in the {split} split. Choose another --split.")
+    for path, domain, _ in found:
+        claim_folder(path, "store", domain.files)
     for path, domain, read_class in found:
-        _write(path, domain, read_class, split, max_per_class, preprocessing, invert)
+        _write(path, domain, read_class, split, max_per_class, preprocessing, invert, bit_depth)
     return [path for path, _, _ in found]
 
 
 def _sources(
-    source: DomainLike, out: Path, skip_unreadable: bool, download_to: Path
+    source: DomainLike, out: Path, load: Callable[[DomainLike], Domain], download_to: Path
 ) -> list[tuple[Path, Domain, _ClassReader]]:
     if isinstance(source, str) and source.startswith("torchvision:"):
         source = load_torchvision(source.removeprefix("torchvision:"), download_to)
@@ -61,7 +68,7 @@ def _sources(
             return [(out, *_from_records(path, name))]
         if folders := sorted(spec.parent for spec in path.glob(f"*/{SPECIFICATION}")):
             return [(out / folder.name, *_from_records(folder, None)) for folder in folders]
-    domain = load_domain(source, skip_unreadable=skip_unreadable)
+    domain = load(source)
     return [(out, domain, lambda number, wanted: domain.read(domain.starts[number] + np.flatnonzero(wanted)))]
 
 
@@ -78,6 +85,7 @@ def _write(
     cap: int | None,
     preprocessing: Preprocessing,
     invert: bool,
+    bit_depth: int | None,
 ) -> None:
     numbers = domain.class_numbers(split)
     classes = [asdict(domain.classes[number]) for number in numbers]
@@ -97,6 +105,7 @@ def _write(
         "split": split,
         "max_per_class": min(filter(None, (cap, domain.max_per_class)), default=None),
         "preprocessing": {"image_size": preprocessing.size, "resize": preprocessing.resize, "invert": invert},
+        "bit_depth": bit_depth,
         "declared_splits": domain.declared_splits,
         "hierarchy": domain.hierarchy,
         "classes": classes,

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.data.domain import Pixels
+from url_models.errors import UserError, some_of
 
 Job = TypeVar("Job")
 Loaded = TypeVar("Loaded")
@@ -21,6 +22,7 @@ Preprocess = Callable[[Iterable[Pixels]], Tensor]  # images to a (n, 3, h, w) ba
 
 RESIZE_METHODS = {"paper": {"align_corners": True}, "antialias": {"antialias": True}}
 _PIXELS_AT_ONCE = 1 << 22
+_MOST_ASPECT = 32  # of the sides of an image that a cropping transform is given
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,26 @@ class PillowTransform:
     transform: Callable[[Image.Image], Tensor]
 
     def __call__(self, images: Iterable[Pixels]) -> Tensor:
-        return torch.stack([self.transform(Image.fromarray(image)) for image in images])
+        results = [self.transform(Image.fromarray(self._trimmed(image))) for image in images]
+        if odd := [type(each).__name__ for each in results if not isinstance(each, Tensor)]:
+            raise UserError(f"The transform must return a tensor, but returned {odd[0]}. End it with ToTensor().")
+        if len(shapes := {tuple(each.shape) for each in results}) > 1:
+            raise UserError(f"The transform gave tensors of several shapes: {some_of(shapes, 2)}. Make it resize them.")
+        return torch.stack(results)
+
+    def _trimmed(self, image: Pixels) -> Pixels:
+        """A transform that keeps only a thin image's middle would first enlarge all of it, to gigabytes."""
+        short, long = sorted(image.shape[:2])
+        cut = (long - _MOST_ASPECT * short) // 2
+        if cut <= 0 or not self._keeps_only_the_middle():
+            return image
+        return image[cut:-cut] if len(image) == long else image[:, cut:-cut]
+
+    def _keeps_only_the_middle(self) -> bool:
+        plain = np.zeros((8, 8 * _MOST_ASPECT, 3), np.uint8)
+        marked = np.full_like(plain, 255)
+        marked[:, 2 * _MOST_ASPECT : 6 * _MOST_ASPECT] = 0
+        return torch.equal(*(self.transform(Image.fromarray(each)) for each in (plain, marked)))
 
 
 def batched(items: Iterable[Job], size: int) -> Iterator[list[Job]]:

@@ -30,7 +30,7 @@ def read_specification(path: Path) -> Domain:
             for number, (split, group) in enumerate(layout(spec))
         ]
         return Domain(spec["name"], classes, read)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not a Meta-Dataset specification: missing or unexpected entry {error}.") from error
 
 

@@ -13,7 +13,8 @@ from url_models.adaptation.head import Features, feature_matrices, numbered_labe
 from url_models.adaptation.methods import Method
 from url_models.adaptation.task import Task
 from url_models.adaptation.teachers import combined
-from url_models.files import PathLike, write_figure
+from url_models.files import PathLike
+from url_models.outputs import claim, write_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,13 +49,16 @@ class Diagnostics:
             search.legend()
         search.set(title="Test power", xlabel="Bandwidth scale", ylabel="HSIC / standard deviation")
         if path is not None:
-            write_figure(path, figure)
+            write_figure(claim(path, "picture"), figure)
         return figure
 
 
 def diagnose_task(task: Task, method: Method, most_rows: int | None = None) -> Diagnostics:
     options = {**method.resolved().options, "history": False}
-    weight = projection.mokd([task], **options)[0].weight
+    fitted = projection.mokd([task], **options)[0]
+    if not fitted.is_sound():
+        raise method.diverged()
+    weight = fitted.weight
     power = torch.zeros(len(fk.DEFAULT_SCALES))
     if projection.has_dependence(task):
         power = projection.search_grid(functional.normalize(task.features), task.labels, options["kernel"]).power

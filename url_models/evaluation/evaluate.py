@@ -3,7 +3,6 @@
 import hashlib
 import os
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,15 +19,18 @@ from url_models.backbones.embedding import embed_shared, sampled_images
 from url_models.backbones.loading import BackboneLike, Transform, as_backbone
 from url_models.data.domain import Domain
 from url_models.data.episodes import PROTOCOLS, Episode, sample_episodes
-from url_models.data.loading import DomainLike, load_domains
+from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, process_group, rank
-from url_models.errors import UserError, require_at_least, require_choice, some_of
+from url_models.errors import UserError, require_choice, some_of, warn
 from url_models.evaluation import results as stored
 from url_models.evaluation.diagnostics import diagnose_task
-from url_models.evaluation.scoring import OwnHead, episode_task, score_features, score_tuning
+from url_models.evaluation.scoring import OwnHead, Scores, episode_task, score_features, score_tuning
 from url_models.evaluation.summary import summarise
-from url_models.files import PathLike, prepare_output, write_json
-from url_models.options import ConfigLike, read_config
+from url_models.evaluation.unfinished import Unfinished, describe_backbone, key_of
+from url_models.files import PathLike, with_checksum
+from url_models.limits import require_at_least
+from url_models.options import ConfigLike, config_files, read_config
+from url_models.outputs import claim, write_json
 from url_models.presets import adaptation_preset
 from url_models.progress import note
 
@@ -65,12 +67,14 @@ def evaluate(
     batch_size: int = 64,
     device: DeviceLike = None,
     skip_unreadable: bool = False,
+    bit_depth: int | None = None,
     out: PathLike | None = None,
 ) -> dict[str, Any]:
     """The content of results.json, which is also written to `out` if that is given.
 
     `methods` are names with options, or functions of (features, labels) that return anything with a `predict`.
-    Several seeds pool `episodes` episodes of each. `curves` adds the accuracy after each step.
+    Several seeds pool `episodes` episodes of each. `curves` adds the accuracy after each step. With `out`, the same
+    call after an interruption carries on from the domains that were finished.
     """
     chosen = _named_methods(methods)
     seeds = [int(each) for each in np.atleast_1d(seed)]
@@ -78,12 +82,16 @@ def evaluate(
         raise UserError(f"Give at least one seed, and each once, but got {seeds}.")
     require_at_least(1, batch_size=batch_size)
     require_choice("protocol", protocol, PROTOCOLS)
-    domains = load_domains(data, skip_unreadable=skip_unreadable)
+    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
     general, by_domain = read_config(config, [domain.name for domain in domains])
     sources = [backbone] if isinstance(backbone, str | os.PathLike | nn.Module) else list(backbone)
     backbones = [as_backbone(source, transform, device) for source in sources]
+    inputs = [*files_of(domains), *config_files(config), *(file for each in backbones for file in each.files)]
+    out = None if out is None else claim(out, "results", inputs)
+    unfinished = Unfinished(out, inputs)
     _require_suitable(chosen, backbones)
-    shape: dict[str, Any] = {"protocol": protocol, "ways": ways, "shots": shots, "queries": queries}
+    fixed = {"ways": ways, "shots": shots, "queries": queries}
+    shape: dict[str, Any] = {"protocol": protocol} | {name: each and int(each) for name, each in fixed.items()}
     plans = []
     for domain in domains:
         part, seen = split or domain.evaluation_split(), any(domain.name in each.trained_on for each in backbones)
@@ -93,18 +101,24 @@ def evaluate(
         drawn = [one for each in seeds for one in sample_episodes(domain, episodes, split=part, seed=each, **shape)]
         plans.append(_Plan(domain, part, seen, drawn, _resolved(chosen, layers, curves)))
         _warn_of_overlap(domain, part, backbones)
-    if out is not None:
-        prepare_output(out)
     names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
-    settings = {"backbone": names, "episodes": episodes, "seeds": seeds, "split": split, "preset": preset, **shape}
-    results: dict[str, Any] = {"format": stored.FORMAT, "settings": settings, "domains": {}, "tasks": {}}
+    settings = {"backbone": names, "episodes": int(episodes), "seeds": seeds, "split": split, "preset": preset, **shape}
+    results: dict[str, Any] = {"format": stored.RESULTS.newest, "settings": settings, "domains": {}, "tasks": {}}
+    described = [describe_backbone(each) for each in backbones if unfinished.path]
     with process_group(backbones[0].device):
         for plan in plans:
-            name = plan.domain.name
-            results["domains"][name], results["tasks"][name] = _run(plan, backbones, batch_size, len(seeds))
-        results["summary"] = summarise(results)
+            name, task = plan.domain.name, _describe(plan)
+            key = key_of(described, plan.methods, plan.domain.files, task, seeds, bit_depth) if unfinished.path else ""
+            if found := unfinished.finished(name, key):
+                note(f"{name}: finished already, in {unfinished.path}")
+            results["domains"][name], results["tasks"][name] = found or _run(
+                plan, task, backbones, batch_size, len(seeds)
+            )
+            unfinished.add(results, name, key)
+        results = with_checksum(results | {"summary": summarise(results)})
         if out is not None and rank() == 0:
             write_json(out, results)
+        unfinished.remove()
     return results
 
 
@@ -115,7 +129,7 @@ def _named_methods(methods: MethodsLike) -> Methods:
         pairs += [(getattr(each, "__name__", "head"), each)] if texts is None else zip(texts, texts, strict=True)
     if not pairs or len(dict(pairs)) < len(pairs):
         raise UserError(f"Give at least one method, and each once, but got {[name for name, _ in pairs]}.")
-    return {name: Method.parse(each) if isinstance(each, str) else each for name, each in pairs}
+    return {str(name): Method.parse(each) if isinstance(each, str) else each for name, each in pairs}
 
 
 def _resolved(methods: Methods, layers: list[dict[str, Any]], curves: bool) -> Methods:
@@ -148,11 +162,13 @@ def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> N
                 shared |= set(classes) & set(domain.class_names(split))
     if shared:
         message = f"{domain.name}: {len(shared)} evaluated classes are also training classes, which inflates accuracy"
-        warnings.warn(f"{message}: {some_of(sorted(shared))}.", stacklevel=3)
+        warn(f"{message}: {some_of(sorted(shared))}.")
 
 
-def _run(plan: _Plan, backbones: list[Backbone], batch_size: int, seeds: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    domain, task = plan.domain, _describe(plan)
+def _run(
+    plan: _Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, seeds: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    domain = plan.domain
     numbers, episodes = sampled_images(plan.episodes)
     which = "all its classes" if plan.split == "all" else f"the {plan.split} split"
     capped = f", capped at {domain.max_per_class} per class" if domain.max_per_class else ""
@@ -168,10 +184,14 @@ def _run(plan: _Plan, backbones: list[Backbone], batch_size: int, seeds: int) ->
     for name, method in plan.methods.items():
         started, title = time.perf_counter(), f"{domain.name} {name}"
         if isinstance(method, Method) and method.tunes_backbone:
-            table, extra = score_tuning(method, backbones[0], domain, plan.episodes, title), dict[str, Any]()
+            found, extra = score_tuning(method, backbones[0], domain, plan.episodes, title), dict[str, Any]()
         else:
-            table, extra = _score_frozen(method, features, episodes, title)
-        scores[name] = stored.score_entry(table, seeds) | extra
+            found, extra = _score_frozen(method, features, episodes, title)
+        if isinstance(method, Method) and (spoiled := np.isnan(found.accuracies).any(1)).any():
+            raise method.diverged(f" on episode {spoiled.argmax()} of {domain.name}")
+        scores[name] = stored.score_entry(found.accuracies, seeds) | extra
+        if found.without_steps:
+            scores[name]["without_steps"] = found.without_steps
         task["seconds_per_episode"][name] = (time.perf_counter() - started) / len(episodes)
         if isinstance(method, Method):
             scores[name]["options"] = dict(method.options)
@@ -183,14 +203,14 @@ def _run(plan: _Plan, backbones: list[Backbone], batch_size: int, seeds: int) ->
 
 def _score_frozen(
     method: Method | OwnHead, features: list[Tensor], episodes: list[Episode], title: str
-) -> tuple[np.ndarray, dict[str, Any]]:
+) -> tuple[Scores, dict[str, Any]]:
     how, widths = method.teachers if isinstance(method, Method) else "concat", tuple(each.shape[1] for each in features)
     if how != "best":
         return score_features(method, combined(features, how), widths, episodes, title), {}
     # Chosen with hindsight on these very episodes, as in URL's tables.
     tables = [score_features(method, each, (), episodes, title) for each in features]
-    means = [float(table[:, -1].mean()) for table in tables]
-    best = int(np.argmax(means))
+    means = [float(table.accuracies[:, -1].mean()) for table in tables]
+    best = int(np.argmax(means))  # a NaN comes first, and is reported
     return tables[best], {"teacher": best, "teacher_means": means}
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from url_models.errors import printable
 from url_models.evaluation.results import Results, interval
 from url_models.evaluation.summary import columns, task_of
 
@@ -23,7 +24,7 @@ def _finish(figure: Figure, results: Results, names: list[str]) -> Figure:
     handles = [figure.axes[0].plot([], [], **_style(results, name))[0] for name in names]
     legend = figure.legend(handles, ["name"] * len(names), loc="outside right upper", frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):  # a leading underscore would hide an entry
-        text.set(text=name, parse_math=False)
+        text.set(text=printable(name), parse_math=False)
     return figure
 
 
@@ -36,7 +37,7 @@ def by_domain(results: Results) -> Figure:
         for name, entry in entries.items():
             place = row + 0.8 * ((names.index(name) + 0.5) / len(names) - 0.5)
             axes.errorbar(entry["mean"], place, xerr=entry["ci95"], capsize=2, **_style(results, name))
-    axes.set_yticks(range(len(domains)), list(domains), parse_math=False)
+    axes.set_yticks(range(len(domains)), list(map(printable, domains)), parse_math=False)
     axes.set(xlabel="Accuracy (%), with 95% intervals", ylim=(len(domains) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.4)
     return _finish(figure, results, names)
@@ -57,7 +58,7 @@ def _panels(
         axes = figure.add_subplot(down, across, place)
         for name in names:
             draw(axes, domain, name)
-        axes.set_title(domain, parse_math=False)
+        axes.set_title(printable(domain), parse_math=False)
         axes.set(xlabel=label, ylabel="Accuracy (%)")
         axes.grid(alpha=0.4)
     return _finish(figure, results, list(dict.fromkeys(name for names in found.values() for name in names)))
@@ -75,11 +76,11 @@ def by_shots(results: Results) -> Figure | None:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
 
-    return _panels(results, lambda *key: "support" in task_of(results, *key), draw, "Mean shots per class")
+    return _panels(results, lambda *key: bool(task_of(results, *key).get("support")), draw, "Mean shots per class")
 
 
 def by_step(results: Results) -> Figure | None:
     def draw(axes: Any, domain: str, name: str) -> None:
         axes.plot(results["domains"][domain][name]["curve"], markevery=0.2, **_style(results, name))
 
-    return _panels(results, lambda domain, name: "curve" in results["domains"][domain][name], draw, "Step")
+    return _panels(results, lambda domain, name: bool(results["domains"][domain][name].get("curve")), draw, "Step")

@@ -7,17 +7,22 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from url_models.errors import UserError
+from url_models.errors import UserError, printable
 from url_models.evaluation.diagnostics import Diagnostics
-from url_models.evaluation.results import ResultsLike, merged, named_results
+from url_models.evaluation.results import ResultsLike, merged, named_results, results_files
 from url_models.evaluation.tables import accuracy_table, difference_tables
-from url_models.files import PathLike, prepare_output, write_text
+from url_models.files import PathLike
+from url_models.outputs import claim, write_text
 
 
 def _embedded(figure: Any) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _shown(value: Any) -> Any:
+    return printable(value) if type(value) is str else value  # a macro's own markup is a subclass
 
 
 def report(results: ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike], out: PathLike) -> Path:
@@ -27,7 +32,7 @@ def report(results: ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLi
     from url_models.evaluation import plots
 
     runs = named_results(results)
-    path = prepare_output(out)
+    path = claim(out, "report", results_files(results))
     if path.suffix.lower() == ".json":
         raise UserError(f"The report is an HTML page, and {path} names results. Give an --out that ends in .html.")
     table = merged(runs)
@@ -43,7 +48,7 @@ def report(results: ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLi
         if "diagnostics" in task
     }
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
+    page = jinja2.Template(template, autoescape=True, trim_blocks=True, finalize=_shown).render(
         runs=runs,
         accuracy=accuracy_table(table),
         differences=difference_tables(table),

@@ -1,16 +1,46 @@
 """results.json: its entries, reading it back, and several files as one."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from url_models.errors import UserError
-from url_models.files import PathLike, read_json, require_format
+from url_models.files import Format, PathLike, user_path
+from url_models.schema import number, whole
 
-FORMAT = 1
+_PERCENT, _MATRIX = number(0, 100), [[number()]]
+RESULTS = Format(
+    "results",
+    1,
+    {
+        "settings?": dict,
+        "domains": {
+            str: {
+                str: {
+                    "mean": _PERCENT,
+                    "ci95": number(0),
+                    "episodes": [_PERCENT],
+                    "curve?": [_PERCENT],
+                    "without_steps?": whole(),
+                }
+            }
+        },
+        "tasks?": {
+            str: {
+                "seen?": bool,
+                "max_per_class?": whole(1),
+                "fingerprint?": str,
+                "ways?": [whole(1)],
+                "support?": [whole(1)],
+                "diagnostics?": {"before": _MATRIX, "after": _MATRIX, "scales": [number(0)], "power": [number()]},
+            }
+        },
+    },
+    "Copy it again, or run evaluate again.",
+)
 Results = dict[str, Any]
 ResultsLike = PathLike | Results
 
@@ -34,16 +64,21 @@ def score_entry(table: np.ndarray, seeds: int) -> dict[str, Any]:
 def load_results(source: ResultsLike) -> Results:
     if isinstance(source, dict):
         return source
-    content: Results = read_json(source)
-    require_format(content, source, "results", FORMAT)
-    try:
-        entries = [entry for methods in content["domains"].values() for entry in methods.values()]
-        finite = all(np.isfinite([entry["mean"], entry["ci95"], *entry["episodes"]]).all() for entry in entries)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{source} is not a whole results file: missing or unexpected entry {error}.") from error
-    if not entries or not finite:
-        raise UserError(f"{source} holds no accuracies, or some that are not finite. Run evaluate again.")
+    content = RESULTS.read_json(user_path(source))
+    if not content["domains"] or not all(content["domains"].values()):
+        raise RESULTS.damaged(source, "it holds no accuracies")
+    for domain, task in (content.get("tasks") or {}).items():
+        lengths = {len(entry["episodes"]) for entry in content["domains"].get(domain, {}).values()}
+        if "support" in task and len(lengths | {len(task.get(key) or ()) for key in ("ways", "support")}) > 1:
+            raise RESULTS.damaged(source, f"its lists of the episodes of {domain} differ in length")
     return content
+
+
+def results_files(sources: Any) -> list[PathLike]:
+    """The paths among whatever `named_results` takes."""
+    listed = sources.values() if isinstance(sources, Mapping) and "format" not in sources else sources
+    listed = listed if isinstance(listed, list | tuple | ValuesView) else [listed]
+    return [user_path(each) for each in listed if not isinstance(each, dict)]
 
 
 def named_results(sources: ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike]) -> dict[str, Results]:
@@ -53,7 +88,7 @@ def named_results(sources: ResultsLike | Sequence[ResultsLike] | Mapping[str, Re
     listed: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not listed:
         raise UserError("No results were given.")
-    paths = [Path(f"run {number}" if isinstance(each, dict) else each) for number, each in enumerate(listed, 1)]
+    paths = [Path(f"run {place}" if isinstance(each, dict) else each) for place, each in enumerate(listed, 1)]
     for names in ([path.stem for path in paths], [path.parent.name for path in paths], list(map(str, paths))):
         if len(set(names)) == len(names):
             return dict(zip(names, map(load_results, listed), strict=True))
@@ -68,4 +103,4 @@ def merged(runs: Mapping[str, Results]) -> Results:
             task = results.get("tasks", {}).get(domain) or {"fingerprint": f"{run} alone"}
             for method, entry in methods.items():
                 domains.setdefault(domain, {})[f"{run}: {method}" if len(runs) > 1 else method] = entry | {"task": task}
-    return {"format": FORMAT, "domains": domains}
+    return {"format": RESULTS.newest, "domains": domains}

@@ -14,11 +14,13 @@ from url_models.adaptation.head import require_finite
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.loading import BackboneLike, Transform, as_backbone
 from url_models.data.domain import Domain, ImageRanges
-from url_models.data.loading import DomainLike, load_domains
+from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import DeviceLike
-from url_models.errors import UserError, require_at_least
-from url_models.files import PathLike, picture_format, prepare_output, write_figure, write_json
+from url_models.errors import UserError, printable
+from url_models.files import PathLike, with_checksum
+from url_models.limits import require_at_least
+from url_models.outputs import claim, picture_format, write_figure, write_json
 from url_models.progress import note, progress
 
 FORMAT = 1
@@ -38,22 +40,28 @@ def retrieve(
     transform: Transform | None = None,
     device: DeviceLike = None,
     skip_unreadable: bool = False,
+    bit_depth: int | None = None,
     out: PathLike | None = None,
     picture: PathLike | None = None,
 ) -> dict[str, Any]:
     """Recall in percent, by domain and k. An image is never its own neighbour."""
-    require_at_least(1, k=min(ks, default=0))
+    for k in ks or [0]:
+        require_at_least(1, k=k)
     if picture is not None:
         picture_format(picture)
-    domains = load_domains(data, skip_unreadable=skip_unreadable)
+    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
     splits = [split or domain.evaluation_split() for domain in domains]
     ranges = [ImageRanges(domain, domain.class_numbers(part)) for domain, part in zip(domains, splits, strict=True)]
     for domain, part, images in zip(domains, splits, ranges, strict=True):
         if len(images) < 2:
             raise UserError(f"{domain.name} has {len(images)} images in its {part} split. Choose another --split.")
     network = as_backbone(backbone, transform, device)
-    for path in filter(None, (out, picture)):
-        prepare_output(path)
+    inputs = [*files_of(domains), *network.files]
+    outputs = [
+        claim(path, kind, inputs) for kind, path in (("retrieval", out), ("picture", picture)) if path is not None
+    ]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise UserError(f"--out and --picture both name {out}. Give each a file of its own.")
     results: dict[str, Any] = {"format": FORMAT, "kind": "retrieval", "domains": {}}
     examples: list[Example] = []
     for domain, part, images in zip(domains, splits, ranges, strict=True):
@@ -61,6 +69,7 @@ def retrieve(
         recall, shown = _search(network, domain, images, sorted(set(ks)))
         results["domains"][domain.name] = {"split": part, "images": len(images), "recall": recall}
         examples += shown
+    results = with_checksum(results)
     if out is not None:
         write_json(out, results)
     if picture is not None:
@@ -127,5 +136,5 @@ def _draw(examples: list[Example]) -> Any:
                 colour, line = ("tab:blue", "-") if same[column] else ("tab:red", "--")
                 axes.spines[:].set(color=colour, linestyle=line, linewidth=3)
             else:
-                axes.set_ylabel(domain.name, fontsize=8, parse_math=False)
+                axes.set_ylabel(printable(domain.name), fontsize=8, parse_math=False)
     return figure

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,18 @@ _EPISODES_AT_ONCE = {"cpu": 32, "cuda": 128}
 _WEIGHT_ENTRIES_AT_ONCE = 1 << 26
 
 
+class Scores(NamedTuple):
+    accuracies: np.ndarray  # (episodes, steps), where the steps are just the last unless the method keeps its history
+    without_steps: int = 0  # episodes in which the method found nothing to learn from
+
+
 def _percent(predicted: Tensor, episode: Episode) -> Tensor:
     return 100 * (predicted == to_device(episode.query_labels, predicted.device)).double().mean(-1)
+
+
+def _percent_of_logits(logits: Tensor, scorer: Scorer, episode: Episode) -> Tensor:
+    """NaN for a fit that diverged, which so travels with the result and costs no wait for the device."""
+    return _percent(logits.argmax(-1), episode).where(scorer.is_sound() & logits.isfinite().all(), torch.nan)
 
 
 def _shared_out(score: Callable[[Any], list[Tensor]], groups: list[Any], title: str) -> np.ndarray:
@@ -44,25 +54,27 @@ def episode_task(features: Tensor, episode: Episode, widths: tuple[int, ...] = (
 
 def score_features(
     method: Method | OwnHead, features: Tensor, widths: tuple[int, ...], episodes: Sequence[Episode], title: str
-) -> np.ndarray:
-    """Accuracies (episodes, steps), where the steps are just the last unless the method keeps its history."""
+) -> Scores:
     points = 1 + method.options["steps"] if isinstance(method, Method) and method.options.get("history") else 1
+    idle: list[bool] = []
 
-    def predict(scorer: Scorer, query: Tensor) -> Tensor:
+    def accuracy(scorer: Scorer, query: Tensor, episode: Episode) -> Tensor:
         if isinstance(scorer, Centroids) and scorer.history is not None:
-            return scorer.logits_with(scorer.history, query).argmax(-1)
-        return scorer(query).argmax(-1).expand(points, -1)
+            return _percent_of_logits(scorer.logits_with(scorer.history, query), scorer, episode)
+        return _percent_of_logits(scorer.logits(query), scorer, episode).expand(points)
 
     def score(group: list[Episode]) -> list[Tensor]:
         tasks = [episode_task(features, episode, widths) for episode in group]
         queries = (features[to_device(episode.query, features.device)] for episode in group)
         if isinstance(method, Method):
-            return list(map(_percent, map(predict, method.fit(tasks), queries), group))
+            scorers = method.fit(tasks)
+            idle.extend(map(method.took_no_step, scorers))
+            return list(map(accuracy, scorers, queries, group))
         return list(map(_percent, map(partial(_own_prediction, method), tasks, queries), group))
 
     most = _WEIGHT_ENTRIES_AT_ONCE // (points * features.shape[1] ** 2)
     group_size = max(1, min(most, _EPISODES_AT_ONCE.get(features.device.type, 1)))
-    return _shared_out(score, list(batched(episodes, group_size)), title)
+    return Scores(_shared_out(score, list(batched(episodes, group_size)), title), sum(gather(sum(idle))))
 
 
 class _AlsoAnArray(Tensor):
@@ -84,9 +96,7 @@ def _own_prediction(fit: OwnHead, task: Task, query: Tensor) -> Tensor:
     return predicted
 
 
-def score_tuning(
-    method: Method, backbone: Backbone, domain: Domain, episodes: Sequence[Episode], title: str
-) -> np.ndarray:
+def score_tuning(method: Method, backbone: Backbone, domain: Domain, episodes: Sequence[Episode], title: str) -> Scores:
     """The backbone changes with each episode, so its images are embedded anew."""
 
     def score(episode: Episode) -> list[Tensor]:
@@ -94,6 +104,6 @@ def score_tuning(
         labels = to_device(episode.support_labels, backbone.device)
         tuned, scorer = method.tune(backbone, images, labels, len(episode.classes))
         query = torch.cat([tuned.embed(domain.read(numbers)) for numbers in batched(episode.query, 64)])
-        return [_percent(scorer(query).argmax(1), episode)]
+        return [_percent_of_logits(scorer.logits(query), scorer, episode)]
 
-    return _shared_out(score, list(episodes), title)
+    return Scores(_shared_out(score, list(episodes), title))

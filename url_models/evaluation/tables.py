@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from url_models.errors import printable
 from url_models.evaluation.results import Results
 from url_models.evaluation.summary import columns, summarise, task_of
 
@@ -14,13 +15,17 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     footer: list[list[str]]
+    notes: tuple[str, ...] = ()
 
     def markdown(self) -> str:
-        lines = [[cell.replace("|", r"\|") for cell in row] for row in (self.header, *self.rows, *self.footer)]
+        lines = [
+            [printable(cell).replace("|", r"\|") for cell in row] for row in (self.header, *self.rows, *self.footer)
+        ]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in lines]
         padded.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        return "\n".join([self.title, "", *(f"| {' | '.join(row)} |" for row in padded)])
+        table = "\n".join(f"| {' | '.join(row)} |" for row in padded)
+        return "\n\n".join([printable(self.title), table, *map(printable, self.notes)])
 
 
 def _cell(entry: Mapping[str, Any] | None, sign: str = "") -> str:
@@ -45,7 +50,13 @@ def accuracy_table(results: Results) -> Table:
     footer = [[f"Mean, {group}", *(_cell(means[group][name]) for name in names)] for group in groups]
     if len(names) > 1 and summary["ranks"]:
         footer.append(["Average rank", *(f"{summary['ranks'][name]:.2f}" for name in names)])
-    return Table("Accuracy in percent, with 95% intervals", ["Domain", *names], rows, footer)
+    notes = tuple(
+        f"On {domain}, {name} took no step, and so is ncc, in {idle} of {len(entry['episodes'])} episodes."
+        for domain, entries in results["domains"].items()
+        for name, entry in entries.items()
+        if (idle := entry.get("without_steps"))
+    )
+    return Table("Accuracy in percent, with 95% intervals", ["Domain", *names], rows, footer, notes)
 
 
 def difference_tables(results: Results) -> list[Table]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from url_models.errors import printable
+
 
 class EventLog:
     def __init__(self, folder: Path, first_step: int) -> None:
@@ -15,7 +17,8 @@ class EventLog:
 
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
         self._append(
-            step=step, summary={"value": [{"tag": tag, "simple_value": each} for tag, each in scalars.items()]}
+            step=step,
+            summary={"value": [{"tag": printable(tag), "simple_value": each} for tag, each in scalars.items()]},
         )
 
     def _append(self, **fields: Any) -> None:

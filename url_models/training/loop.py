@@ -1,6 +1,7 @@
 """The training loop that `train` and `distill` share."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from url_models.backbones.checkpoints import from_checkpoint
 from url_models.devices import rank, world_size
 from url_models.errors import UserError, some_of
-from url_models.files import read_tensors
 from url_models.progress import note, progress
 from url_models.training.batches import Batch, Batches
 from url_models.training.events import EventLog
@@ -76,10 +76,17 @@ def run(
         optimisation.restore(content["training"])
         done, best = content["step"], content["training"]["best"]
         note(f"{folder.path} is finished already." if done == settings.steps else f"Resuming after step {done}.")
+
+    def save_last(step: int) -> None:
+        _require_finite_weights(student, step, folder)
+        folder.save(folder.last, backbone, step=step, training={**optimisation.state(), "best": best})
+
     if done < settings.steps:
         log = EventLog(folder.path, done + 1) if rank() == 0 else None
         pending: list[Tensor] = []
-        bar = progress(batches.from_step(done), f"training {folder.path.name}", initial=done, total=settings.steps)
+        validation.read_images()
+        steps = _saving_if_unreadable(batches.from_step(done), done, save_last, folder)
+        bar = progress(steps, f"training {folder.path.name}", initial=done, total=settings.steps)
         for step, batch in enumerate(bar, done + 1):
             pending.append(optimisation.step(batch, step - 1))
             validating = step % settings.validate_every == 0 or step == settings.steps
@@ -90,11 +97,11 @@ def run(
             scalars["lr"] = settings.lr * optimisation.schedule(step - 1)
             bar.set_postfix(loss=f"{scalars['loss']:.3f}", refresh=False)
             pending.clear()
-            if saving and not all(each.isfinite().all() for each in student.state_dict().values()):
-                raise _diverged(f"The weights are not finite after step {step} on {some_of(settings.domains)}", folder)
             if validating:
+                _require_finite_weights(student, step, folder)
                 accuracies = validation(backbone)
-                mean = float(np.mean(list(accuracies.values()) or [0]))
+                if math.isnan(mean := float(np.mean(list(accuracies.values()) or [0]))):
+                    raise _diverged(f"The features of validation images are not finite after step {step}", folder)
                 if accuracies:
                     scalars |= {"validation": mean, **{f"validation/{name}": each for name, each in accuracies.items()}}
                     note(f"Step {step}: validation accuracy {mean:.1f}%")
@@ -104,10 +111,34 @@ def run(
             if log:
                 log.write(step, scalars)
             if saving:
-                folder.save(folder.last, backbone, step=step, training={**optimisation.state(), "best": best})
+                save_last(step)
     if world_size() > 1:
         dist.barrier()
-    _load_weights(student, read_tensors(folder.best), folder)
+    _load_weights(student, folder.read(folder.best), folder)
+
+
+def _saving_if_unreadable(
+    batches: Iterator[Batch], done: int, save: Callable[[int], None], folder: RunFolder
+) -> Iterator[Batch]:
+    """Data too large to read beforehand shows a bad image only in its turn. The steps up to there are kept."""
+    step = done
+    try:
+        for batch in batches:
+            yield batch
+            step += 1
+    except (UserError, OSError) as error:
+        if step == done or rank() > 0:
+            raise
+        save(step)
+        raise UserError(
+            f"{error} {folder.last} has the {step} steps so far. To resume from there, put a readable copy in that "
+            "file's place: without the file, the data would be another."
+        ) from error
+
+
+def _require_finite_weights(student: Student, step: int, folder: RunFolder) -> None:
+    if not all(each.isfinite().all() for each in student.state_dict().values()):
+        raise _diverged(f"The weights are not finite after step {step} on {some_of(student.settings.domains)}", folder)
 
 
 def _load_weights(student: Student, content: dict[str, Any], folder: RunFolder) -> None:

@@ -1,7 +1,9 @@
 """A run's folder: settings.json, best.pt, last.pt and TensorBoard's events."""
 
 import fcntl
+import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +13,21 @@ from url_models.backbones import checkpoints
 from url_models.backbones.backbone import Backbone
 from url_models.devices import rank
 from url_models.errors import UserError
-from url_models.files import PathLike, read_tensors, require_format, write_json, write_tensors
+from url_models.files import PathLike, with_checksum
+from url_models.outputs import SCRATCH_FILES, folder_kind, write_json, write_tensors
+from url_models.schema import whole
 
 SETTINGS_FORMAT = 1
+_STALE_SECONDS = 24 * 3600  # a younger scratch file may belong to a command that is writing beside the run
+_RESUMABLE = checkpoints.CHECKPOINT._replace(
+    schema={
+        **checkpoints.CHECKPOINT.schema,
+        "settings?": dict,
+        "step?": whole(),
+        "training?": {"optimisers": [{"state": dict, "param_groups": [dict]}], "adaptors": dict, "best": float},
+    },
+    remedy="Copy it again, or remove the run's .pt files to train from the start.",
+)
 
 
 class RunFolder:
@@ -25,8 +39,8 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        if self.path.is_file():
-            raise UserError(f"{self.path} is a file. Give a folder as --out.")
+        if (self.path / "settings.json").exists() and folder_kind(self.path) != "run" and not self._has_checkpoint():
+            raise UserError(f"{self.path} has a settings.json that is not a run's. Remove it, or give another --out.")
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -37,16 +51,27 @@ class RunFolder:
                     raise UserError(f"Another process is training in {self.path}. Wait for it, or stop it.") from error
                 except OSError:
                     pass  # some network file systems can't lock a folder
+                else:
+                    for left_by_a_kill in self.path.glob(SCRATCH_FILES):
+                        if time.time() - left_by_a_kill.stat().st_mtime > _STALE_SECONDS:
+                            left_by_a_kill.unlink()
             yield
         finally:
             os.close(descriptor)
 
+    def _has_checkpoint(self) -> bool:
+        return self.last.exists() or self.best.exists()
+
+    def read(self, path: Path) -> dict[str, Any]:
+        if not path.exists():
+            raise _RESUMABLE.damaged(self.path, f"it has no {path.name}")
+        return _RESUMABLE.read_tensors(path)
+
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. Another run's folder is refused, and left as it is."""
         path = self.last if self.last.exists() else self.best
-        content = read_tensors(path) if path.exists() else None
+        content = self.read(path) if path.exists() else None
         if content is not None:
-            require_format(content, path, "checkpoint", checkpoints.FORMAT)
             if changes := list(_changes(content.get("settings", {}), self.record)):
                 raise UserError(
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
@@ -54,8 +79,13 @@ class RunFolder:
                 )
             if "training" not in content:
                 content = None
+            elif content["training"]["best"] > -math.inf:
+                self.read(self.best)  # which the run needs at its end
         if rank() == 0:
-            write_json(self.path / "settings.json", {"format": SETTINGS_FORMAT, "kind": "settings", **self.record})
+            write_json(
+                self.path / "settings.json",
+                with_checksum({"format": SETTINGS_FORMAT, "kind": "settings", **self.record}),
+            )
         return content
 
     def save(self, path: Path, backbone: Backbone, **extra: Any) -> None:
@@ -68,7 +98,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -
         yield f"the domains were {', '.join(old)} and are now {', '.join(new)}"
         return
     for key, value in new.items():
-        if isinstance(value, Mapping) and key in old:
+        if isinstance(value, Mapping) and isinstance(old.get(key), Mapping):
             yield from _changes(old[key], value, f"{prefix}{key}.")
         elif old.get(key) != value:
             yield f"{prefix}{key} was {old.get(key)} and is now {value}"

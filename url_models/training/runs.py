@@ -9,14 +9,16 @@ import torch
 from torch import nn
 
 from url_models.backbones.backbone import Backbone, fingerprint
-from url_models.backbones.networks import build_network
+from url_models.backbones.checks import probe_image, require_gradient, require_input_size
+from url_models.backbones.networks import build_network, with_synchronised_batch_norm
 from url_models.data.domain import Domain
-from url_models.data.loading import DomainLike, load_domains
+from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import DeviceLike, choose_device, place, process_group, world_size
-from url_models.errors import require_at_least
 from url_models.files import PathLike
-from url_models.options import ConfigLike
+from url_models.limits import require_at_least
+from url_models.options import ConfigLike, config_files
+from url_models.outputs import claim_folder
 from url_models.training import loop
 from url_models.training.batches import Batches
 from url_models.training.run_folder import RunFolder
@@ -35,9 +37,9 @@ def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Any
 def distill(data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Any) -> Backbone:
     """Distil one teacher per domain into one backbone (URL), and return it with its best weights.
 
-    The options are `preset`, `config`, `device`, `checkpoint_every`, `log_every`, `skip_unreadable`, and the fields
-    of `Settings` and `DomainSettings`. `backbone` may be the caller's own network, which is trained in place, and
-    `feature_loss` the caller's own function. The same call again resumes the run in `out`.
+    The options are `preset`, `config`, `device`, `checkpoint_every`, `log_every`, `skip_unreadable`, `bit_depth`, and
+    the fields of `Settings` and `DomainSettings`. `backbone` may be the caller's own network, which is trained in
+    place, and `feature_loss` the caller's own function. The same call again resumes the run in `out`.
     """
     return _run(data, teachers, out, **options)
 
@@ -55,20 +57,26 @@ def _run(
     checkpoint_every: int = 500,
     log_every: int = 20,
     skip_unreadable: bool = False,
+    bit_depth: int | None = None,
     **given: Any,
 ) -> Backbone:
     require_at_least(1, checkpoint_every=checkpoint_every, log_every=log_every)
     device = choose_device(device)
-    domains = load_domains(data, skip_unreadable=skip_unreadable)
+    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
     own = backbone if isinstance(backbone, nn.Module) else None
     with process_group(device), torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         teachers = [] if sources is None else load_teachers(sources, domains, device)
+        read = [file for each in teachers if each.backbone for file in each.backbone.files]
+        out = claim_folder(out, "run", [*files_of(domains), *config_files(config), *read])
         given["backbone"] = backbone if own is None else f"own {type(own).__name__}"
         settings = resolve([each.name for each in domains], bool(teachers), _like(teachers), preset, config, given)
         batches, validation = Batches(domains, settings, device), Validation(domains, settings.val_episodes)
         torch.default_generator.manual_seed(settings.seed)
-        student = Student(_new_backbone(own, settings, domains, device), settings, teachers, feature_loss)
-        folder = RunFolder(out, _record(settings, domains, teachers, feature_loss))
+        learner = _new_backbone(own, settings, domains, device)
+        require_input_size(learner, settings.image_size)
+        require_gradient(learner, learner.preprocess([probe_image()]).to(device), "Training")
+        student = Student(learner, settings, teachers, feature_loss)
+        folder = RunFolder(out, _record(settings, domains, teachers, feature_loss) | {"bit_depth": bit_depth})
         place(student, device)
         with folder.held():
             loop.run(student, batches, validation, folder, checkpoint_every, log_every)
@@ -89,9 +97,9 @@ def _new_backbone(own: nn.Module | None, settings: Settings, domains: list[Domai
         own = own.network
     if own is None:
         origin["architecture"] = settings.backbone
-        own = build_network(settings.backbone)
+        own = build_network(settings.backbone, settings.image_size)
     if world_size() > 1 and device.type == "cuda":
-        own = nn.SyncBatchNorm.convert_sync_batchnorm(own)
+        own = with_synchronised_batch_norm(own)
     trained_on = {domain.name: domain.training_classes() for domain in domains}
     return Backbone(
         own.to(device), Preprocessing(settings.image_size, settings.resize), trained_on=trained_on, origin=origin

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_type_hints
 
-from url_models.errors import UserError, require_at_least
+from url_models.errors import UserError
+from url_models.limits import require_at_least
 from url_models.options import ConfigLike, checked, read_config
 from url_models.presets import training_preset
 

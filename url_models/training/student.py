@@ -62,7 +62,8 @@ class Student(nn.Module):
         """(domains, terms). Their mean over the processes is the whole batch's loss."""
         sizes = batch.rank_sizes[rank()]
         with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.settings.amp):
-            rows = self.backbone(batch.images)
+            # A network may change its input in place, and the teachers have yet to see it.
+            rows = self.backbone(batch.images.clone() if self.teachers else batch.images)
             features = rows.float().split(sizes)
             annealing = self.url.annealing(step) if self.url else []
             taught = [

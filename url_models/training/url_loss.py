@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fastkernels as fk
-from url_models.errors import UserError, require_at_least, require_choice
+from url_models.errors import UserError, require_choice
+from url_models.limits import require_at_least
 
 FeatureLoss = Callable[[Tensor, Tensor], Tensor]  # (adapted student rows, teacher rows), both normalised, to a mean
 PerDomain = float | Sequence[float]

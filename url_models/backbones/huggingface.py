@@ -1,0 +1,111 @@
+"""Hugging Face vision models as networks from a batch to features, each pooled as its makers pool it.
+
+In order of preference, the features are:
+1. the model's pooled output, where the checkpoint has the weights for it;
+2. what its classification head is given, where it has one;
+3. its class token, where it has one;
+4. the mean of its tokens or of its feature map.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from url_models.backbones.checks import probe_image
+from url_models.data.preprocessing import PillowTransform
+from url_models.errors import UserError, some_of
+
+# Weights that were saved from within torch.compile or DataParallel.
+_WRAPPERS = {r"^(_orig_mod\.|module\.)+": ""}
+
+
+@dataclass(frozen=True)
+class _Processed:
+    """One image as one tensor. SigLIP 2's is (patches, values + 3): its mask and its grid's shape come last."""
+
+    processor: Any
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        inputs = {name: each[0] for name, each in self.processor(image, return_tensors="pt").items()}
+        pixels: Tensor = inputs["pixel_values"]
+        if "spatial_shapes" not in inputs:
+            return pixels
+        mask, grid = inputs["pixel_attention_mask"][:, None], inputs["spatial_shapes"].expand(len(pixels), 2)
+        return torch.cat([pixels, mask, grid], 1)
+
+
+def _run(model: Any, batch: Tensor) -> Any:
+    if batch.ndim == 3:
+        return model(batch[..., :-3], batch[..., -3].long(), batch[:, 0, -2:].long())
+    if model.config.model_type == "vit_mae":  # which would shuffle its patches, even with none masked
+        order = torch.arange(model.embeddings.patch_embeddings.num_patches, device=batch.device)
+        return model(pixel_values=batch, noise=order.expand(len(batch), -1))
+    return model(pixel_values=batch)
+
+
+class _ImageFeatures(nn.Module):
+    def __init__(self, model: Any, plain_pooling: bool = False) -> None:
+        super().__init__()
+        self.model, self.plain_pooling = model, plain_pooling
+        self.has_class_token = any("cls_token" in name or "class_embedding" in name for name in model.state_dict())
+
+    def forward(self, batch: Tensor) -> Any:
+        output = _run(self.model, batch)
+        for name in ("pooler_output", "logits"):  # the logits are the input of a head that was taken out
+            if getattr(output, name, None) is not None:
+                return output[name]
+        hidden = output.last_hidden_state
+        if hidden.ndim == 3:
+            return hidden[:, 0] if self.has_class_token or self.plain_pooling else hidden.mean(1)
+        if getattr(output, "cls_token_value", None) is not None and not self.plain_pooling:
+            return output.cls_token_value
+        return functional.adaptive_avg_pool2d(hidden, 1)
+
+
+def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, PillowTransform]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UserError(
+            f"{name} is not a file here. If it is a Hugging Face model, in the checkout: pip install '.[huggingface]'"
+        ) from error
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    transform = PillowTransform(_Processed(processor))
+    model = _load(transformers.AutoModel, name)
+    if model.config.is_encoder_decoder and not plain_pooling:
+        raise UserError(
+            f"{name} is an encoder and a decoder, with no features of a whole image. Give another backbone."
+        )
+    is_classifier = any(each.endswith("ForImageClassification") for each in model.config.architectures or ())
+    with torch.no_grad():
+        pooled = getattr(_run(model, transform([probe_image()])), "pooler_output", None)
+    if pooled is None and is_classifier and not plain_pooling:
+        whole = _load(transformers.AutoModelForImageClassification, name)
+        if isinstance(getattr(whole, "classifier", None), nn.Linear):
+            model, whole.classifier = whole, nn.Identity()
+    return _ImageFeatures(model, plain_pooling), transform
+
+
+def _load(kind: Any, name: str) -> Any:
+    """The vision part, in float32, with none of its weights left random."""
+    options = {"output_loading_info": True, "trust_remote_code": False}
+    model, loading = kind.from_pretrained(name, **options)
+    if any(key.startswith(("_orig_mod.", "module.")) for key in loading["unexpected_keys"]):
+        model, loading = kind.from_pretrained(name, key_mapping=_WRAPPERS, **options)
+    missing = sorted(loading["missing_keys"])
+    if any(key.startswith("pooler.") for key in missing):
+        model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
+    if hasattr(model, "vision_model"):
+        model, missing = model.vision_model, [key for key in missing if key.startswith("vision_model.")]
+    # Neither of these has a part in an image's features.
+    if missing := [key for key in missing if not key.endswith(("mask_token", "num_batches_tracked"))]:
+        raise UserError(
+            f"{name} lacks weights, which would be left random: {some_of(missing, 3)}. Save it again whole."
+        )
+    if model.config.model_type == "vit_mae":
+        model.config.mask_ratio = model.embeddings.config.mask_ratio = 0.0
+    return model.float()

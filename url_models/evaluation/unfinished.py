@@ -1,0 +1,71 @@
+"""The domains that an interrupted `evaluate` has finished, kept beside its output until the whole is there."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from url_models.backbones.backbone import Backbone, fingerprint
+from url_models.backbones.checks import probe_image
+from url_models.devices import rank
+from url_models.errors import UserError, warn
+from url_models.evaluation.results import Results, load_results
+from url_models.files import PathLike, with_checksum
+from url_models.outputs import claim, is_stream, write_json
+
+
+class Unfinished:
+    """Of `results.json`, this is `results.unfinished.json`: a results file, with a key to each domain's inputs."""
+
+    def __init__(self, out: Path | None, inputs: Iterable[PathLike]) -> None:
+        self.path: Path | None = None
+        self.earlier: Results = {}
+        if out is not None and not is_stream(out):
+            self.path = claim(out.with_name(f"{out.stem[:200]}.unfinished.json"), "results", inputs)
+            try:
+                self.earlier = load_results(self.path) if self.path.exists() else {}
+            except UserError:
+                warn(f"{self.path} is damaged, so its domains are evaluated again.")
+
+    def finished(self, domain: str, key: str) -> tuple[Any, Any] | None:
+        """The domain's scores and task, if they came from the same inputs."""
+        if self.earlier.get("keys", {}).get(domain) != key:
+            return None
+        return self.earlier["domains"][domain], self.earlier["tasks"][domain]
+
+    def add(self, results: Results, domain: str, key: str) -> None:
+        new = {"domains": results["domains"][domain], "tasks": results["tasks"][domain], "keys": key}
+        self.earlier = results | {part: {**self.earlier.get(part, {}), domain: each} for part, each in new.items()}
+        if self.path and rank() == 0:
+            write_json(self.path, with_checksum(self.earlier))
+
+    def remove(self) -> None:
+        if self.path and rank() == 0:
+            self.path.unlink(missing_ok=True)
+
+
+def describe_backbone(backbone: Backbone) -> list[Any]:
+    """Its weights and layers, and what its preprocessing makes of a fixed image."""
+    described: list[Any] = [fingerprint(backbone.network), str(backbone.network), backbone.origin]
+    with suppress(Exception):  # a caller's transform may take only images of its own size
+        described.append(backbone.preprocess([probe_image()]).float().numpy(force=True).tobytes())
+    return described
+
+
+def key_of(backbones: list[Any], methods: Mapping[str, Any], files: Iterable[str], *rest: Any) -> str:
+    """A hash of what decides a domain's result. Files count by size and time, and a caller's head by its source."""
+    stamps = []
+    for file in files:
+        with suppress(OSError):
+            stamps.append((file, (found := os.stat(file)).st_size, found.st_mtime_ns))
+    heads = {name: _source(each) for name, each in methods.items()}
+    return hashlib.sha256(repr([backbones, heads, stamps, rest]).encode()).hexdigest()[:16]
+
+
+def _source(method: Any) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(method)
+    return str(getattr(method, "__qualname__", method))
