@@ -74,7 +74,7 @@ def folder_kind(path: Path) -> str | None:
 def _real_path(path: Path) -> Path:
     try:
         with suppress(FileNotFoundError):
-            path.stat()
+            os.stat(os.path.abspath(path))
     except (OSError, ValueError) as error:
         raise UserError(f"Can't write {path}: {getattr(error, 'strerror', error)}. Give another path.") from error
     return Path(os.path.realpath(path))

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -42,3 +44,25 @@ def task():
     centres = torch.randn(31, 12, dtype=torch.float64)
     truth = labels.repeat(3)
     return centres[labels] + torch.randn(18, 12).double(), labels, centres[truth] + torch.randn(54, 12).double(), truth
+
+
+@pytest.fixture(scope="session")
+def finished_work(folders, teachers, tmp_path_factory):
+    """One of everything that the commands read and write."""
+    root = tmp_path_factory.mktemp("work")
+    shutil.copytree(folders[0], root / "data")
+    shutil.copytree(teachers[0].parent, root / "run")
+    um.prepare(root / "data", root / "store")
+    (root / "config.toml").write_text("[mokd]\nsteps = 2\n")
+    um.evaluate(root / "run", root / "data", "ncc,mokd", episodes=2, curves=True, out=root / "results.txt")
+    um.report(root / "results.txt", root / "report.html")
+    (model := um.FewShotClassifier(root / "run").fit(root / "data/val")).save(root / "model.pt")
+    um.write_predictions(model, [root / "data/val"], root / "predictions.csv")
+    return root
+
+
+@pytest.fixture
+def work(finished_work, tmp_path, monkeypatch):
+    """A copy of it, as the current folder."""
+    monkeypatch.chdir(root := shutil.copytree(finished_work, tmp_path / "work"))
+    return root

@@ -45,3 +45,7 @@ def trained_tensors(run):
     content = torch.load(run / "last.pt", weights_only=True)
     classifiers = [each for state in content["classifiers"].values() for each in state.values()]
     return [*content["network"].values(), *classifiers, *content["training"]["adaptors"].values()]
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}

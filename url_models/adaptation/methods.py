@@ -107,6 +107,11 @@ class Method:
         """For a fit that is handed to the user."""
         if not scorer.is_sound():
             raise self.diverged()
+        losses = getattr(scorer, "losses", None)
+        if losses is not None and len(losses) and losses[-1] - losses[0] > losses[0].abs() + 0.1:
+            warn(
+                f"The loss of {self.name} rose from {losses[0]:.3g} to {losses[-1]:.3g} as it was fitted. Lower its lr."
+            )
         if self.took_no_step(scorer):
             warn(f"{self.name} took no step, and is ncc: it needs 4 examples, and a class with 2 or more.")
         return scorer

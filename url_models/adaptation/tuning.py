@@ -16,7 +16,7 @@ from url_models.adaptation.projection import Centroids
 from url_models.adaptation.task import Task
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import no_gradient, require_gradient
-from url_models.errors import UserError, warn
+from url_models.errors import UserError
 from url_models.progress import progress
 
 _PIXELS_AT_ONCE = 1 << 21  # beyond this, activations are recomputed part by part in the backward pass
@@ -73,12 +73,12 @@ def tsa(
         weight = torch.eye(tuned(images[:1].clone()).shape[1], device=images.device, requires_grad=True)
     hooks = [convolution.register_forward_hook(add_adapter, prepend=True) for convolution in apart]
     groups = [{"params": list(adapters.values()), "lr": adapter_lr}, {"params": [weight], "lr": lr}]
-    _descend(embed, torch.optim.Adadelta(groups), images, labels, classes, steps)
+    losses = _descend(embed, torch.optim.Adadelta(groups), images, labels, classes, steps)
     for hook in hooks:
         hook.remove()
     for name, convolution in convolutions.items():
         convolution.weight.copy_(joined(name).detach())
-    return tuned, _centroids(tuned, images, labels, classes, weight.detach())
+    return tuned, Centroids(_means(tuned, images, labels, classes), weight.detach(), losses)
 
 
 @torch.inference_mode(False)
@@ -90,11 +90,10 @@ def finetune(
         raise UserError("finetune needs a backbone with weights, and this one has none. Use auto instead.")
     tuned = copy.deepcopy(backbone).eval().float().requires_grad_()
     require_gradient(tuned, images[:1], "finetune")
-    _descend(
-        lambda batch: tuned(batch.clone()), torch.optim.Adam(tuned.parameters(), lr), images, labels, classes, steps
-    )
+    optimiser = torch.optim.Adam(tuned.parameters(), lr)
+    losses = _descend(lambda batch: tuned(batch.clone()), optimiser, images, labels, classes, steps)
     tuned.requires_grad_(False).zero_grad()
-    return tuned, _centroids(tuned, images, labels, classes, None)
+    return tuned, Centroids(_means(tuned, images, labels, classes), None, losses)
 
 
 def _near_zero_adapter(convolution: nn.Conv2d) -> Tensor:
@@ -114,7 +113,8 @@ def _descend(
     labels: Tensor,
     classes: int,
     steps: int,
-) -> None:
+) -> Tensor | None:
+    """The loss before each step."""
     *earlier, last = _parts(images.clone())
     labels = labels.clone()
     losses = []
@@ -125,11 +125,10 @@ def _descend(
         (loss := functional.cross_entropy(logits, labels)).backward()
         optimiser.step()
         losses.append(loss.detach())
-    if losses and losses[-1] > 2 * losses[0] + 0.1:
-        warn("Adapting the backbone more than doubled its loss on the support set. Lower the method's lr.")
+    return torch.stack(losses) if losses else None
 
 
 @torch.no_grad()
-def _centroids(tuned: Backbone, images: Tensor, labels: Tensor, classes: int, weight: Tensor | None) -> Centroids:
+def _means(tuned: Backbone, images: Tensor, labels: Tensor, classes: int) -> Tensor:
     features = torch.cat([tuned(part.clone()).float() for part in _parts(images)])
-    return Centroids(Task(features, labels, classes).means(), weight)
+    return Task(features, labels, classes).means()

@@ -91,12 +91,22 @@ def read(path: Path, source: BackboneLike | None, transform: Transform | None, d
             tuned = copy.deepcopy(backbone)
             tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), content["tuned"], strict=True)))
         scorer, method = Scorer.from_state(content["scorer"], backbone.device), Method(**content["method"])
-    except (TypeError, ValueError, RuntimeError) as error:
+        _require_a_score_for_each_class(tuned, scorer, len(content["classes"]))
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise CLASSIFIER.damaged(path, first_line(error)) from error
     if not scorer.is_sound():
         raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
     estimate = content["estimate"] and AccuracyEstimate(*content["estimate"])
     return Stored(backbone, tuned, method, scorer, np.array(content["classes"]), estimate, content.get("bit_depth"))
+
+
+def _require_a_score_for_each_class(backbone: Backbone, scorer: Scorer, classes: int) -> None:
+    try:
+        features = backbone.embed([probe_image()])
+    except RuntimeError:  # a caller's network may take only images of its own size
+        return
+    if scorer(features).shape != (1, classes):
+        raise ValueError("its head does not match its classes")
 
 
 def _backbone(

@@ -26,10 +26,10 @@ def demo(
     device: Device = None,
 ) -> None:
     """Teachers, distillation and evaluation on built-in data, offline."""
+    require_at_least(1, steps=steps, episodes=episodes)
     print(_ABOUT, end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder, domains = out or Path(scratch), synthetic.made_domains()
-        require_at_least(1, episodes=episodes)
         claim(folder / "results.json", "results")
         claim(folder / "report.html", "report")
         settings = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}

@@ -1,5 +1,7 @@
 """Images of any depth as 8 bits a channel, where Pillow's own conversion would clip them or lose their transparency."""
 
+import re
+
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -15,6 +17,9 @@ def eight_bit(image: Image.Image, bit_depth: int | None) -> Image.Image:
     image.load()
     if image.mode.startswith(("I", "F")):
         return _from_deep_grey(image, bit_depth)
+    if (packed := re.search("'L;([24])'", layout)) and "transparency" in image.info:
+        image = image.copy()  # Pillow stretches these levels to 255, but not the transparent one
+        image.info["transparency"] *= 255 // (2 ** int(packed[1]) - 1)
     if ";16" in layout and image.format in ("PNG", "TIFF"):  # Pillow has kept the top byte of each channel
         if bit_depth not in (None, 16):
             raise ValueError("Pillow reads only the top 8 of the 16 bits of a colour image, so --bit-depth can't apply")

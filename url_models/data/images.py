@@ -34,7 +34,8 @@ _UPRIGHT = {  # by EXIF orientation
 
 class UnreadableImageError(UserError):
     def __init__(self, name: object, cause: object) -> None:
-        super().__init__(f"Can't read the image {name}: {cause}. Convert or remove it, or pass --skip-unreadable.")
+        self.fault = f"Can't read the image {name}: {cause}."
+        super().__init__(f"{self.fault} Convert or remove it, or pass --skip-unreadable.")
 
 
 def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:

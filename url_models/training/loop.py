@@ -131,8 +131,8 @@ def _saving_if_unreadable(
             raise
         save(step)
         raise UserError(
-            f"{error} {folder.last} has the {step} steps so far. To resume from there, put a readable copy in that "
-            "file's place: without the file, the data would be another."
+            f"{getattr(error, 'fault', error)} {folder.last} has the {step} steps so far. To resume from there, put a "
+            "readable file in that one's place. Removing it would change the data, and need a new run."
         ) from error
 
 
