@@ -52,7 +52,8 @@ def test_evaluate_carries_on_only_from_the_same_inputs(work, folders, teachers, 
     with pytest.raises(KeyboardInterrupt):
         um.evaluate(**arguments, out="results.txt")
     assert Path("results.txt").read_bytes() == earlier
-    assert list(json.loads((kept := Path("results.unfinished.json")).read_text())["domains"]) == ["data"]
+    kept = Path("results.unfinished.json")
+    assert list(json.loads(kept.read_text())["domains"]) == ["data"]
     arguments |= {"options": {"config": {"pa": {"steps": 1}}}, "weights": {"backbone": teachers[1]}}.get(change, {})
     if change == "pixels":
         Path("data/test/alpha-test0/00.png").write_bytes(Path("data/test/alpha-test1/00.png").read_bytes())

@@ -1,4 +1,4 @@
-"""Files that format 1 wrote, with the outputs that they gave then. Never regenerate them: add new ones beside them."""
+"""Files of each format, with the outputs that they gave then. Never regenerate them: add new ones beside them."""
 
 import json
 import shutil
@@ -60,3 +60,16 @@ def test_classifier(expected, method):
 
 def test_results(expected, tmp_path):
     assert expected["results"] in um.report(STORED / "results.json", tmp_path / "report.html").read_text()
+
+
+def test_format_2():
+    later, domain = STORED.with_name("2"), um.load_domain(STORED.with_name("2") / "store")
+    assert np.array_equal(list(domain.read([0, 30, 55])), images())
+    for method, expected in json.loads((later / "expected.json").read_text()).items():
+        model = um.FewShotClassifier.load(later / f"classifier-{method}.pt", backbone=teacher())
+        assert model.bit_depth == 12
+        assert_close(model.predict_proba(images()), expected, 1e-4)
+
+
+def test_results_with_a_checksum(tmp_path):
+    assert "mokd took no step" in um.report(STORED / "results-with-checksum.json", tmp_path / "report.html").read_text()

@@ -1,9 +1,13 @@
 """The networks that `train` and `distill` build, and the classifiers on top of them."""
 
+from contextlib import suppress
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from url_models.backbones.backbone import eval_mode
 from url_models.errors import UserError, first_line, warn
 
 
@@ -42,14 +46,29 @@ def build_network(architecture: str, image_size: int | None = None) -> nn.Module
         import timm
 
         if timm.is_model(name := architecture.removeprefix("timm/")):
-            try:
-                fixed = image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-                network: nn.Module = timm.create_model(name, num_classes=0, **{"img_size": image_size} if fixed else {})
-            except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
-                sized = f" for images of {image_size} pixels" if image_size else ""
-                raise UserError(f"timm can't build {name}{sized}: {first_line(error)}.") from error
-            return network
+            return _from_timm(name, image_size)
     raise UserError(f"Unknown backbone {architecture!r}. Choose {', '.join(ARCHITECTURES)} or timm/NAME.")
+
+
+def _from_timm(name: str, image_size: int | None) -> nn.Module:
+    """As published wherever that takes the size, since stored checkpoints of such networks were built so."""
+    import timm
+
+    try:
+        network: Any = timm.create_model(name, num_classes=0)
+        if image_size and network.pretrained_cfg.get("fixed_input_size") and not _takes(network, image_size):
+            network = timm.create_model(name, num_classes=0, img_size=image_size)
+    except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
+        sized = f" for images of {image_size} pixels" if image_size else ""
+        raise UserError(f"timm can't build {name}{sized}: {first_line(error)}.") from error
+    return network  # type: ignore[no-any-return]
+
+
+def _takes(network: nn.Module, size: int) -> bool:
+    with suppress(AssertionError, RuntimeError, ValueError), torch.no_grad(), eval_mode(network):
+        network(torch.zeros(1, 3, size, size))
+        return True
+    return False
 
 
 def with_synchronised_batch_norm(network: nn.Module) -> nn.Module:
