@@ -11,8 +11,9 @@ GPU := PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON)
 demo: $(VENV)/installed
 	$(BIN)/python -m url_models demo --out demo
 
+# Two processes share the cores, so their idle threads must sleep and not spin.
 test: $(VENV)/installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -p no:benchmark $(ARGS)
 
 bench: $(VENV)/installed
 	$(BIN)/python -m pytest bench/ $(ARGS)

@@ -4,7 +4,7 @@ A schema is one of:
 - a type, or a union of types;
 - a function that says whether a value will do;
 - `[schema]`, for a list or tuple of such values;
-- `{"key": schema, "key?": schema}`, for a dict. A key marked `?` may be absent or None, and others may be there too;
+- `{"key": schema, "key?": schema}`, for a dict. A key marked `?` may be absent, and others may be there too;
 - `{str: schema}`, for a dict from any names to such values.
 """
 
@@ -22,10 +22,10 @@ def faults(value: Any, schema: Any, place: str = "") -> Iterator[str]:
                 for name, each in value.items():
                     yield from faults(name, str, place)
                     yield from faults(each, inner, f"{place}.{name}")
-            elif (name := key.removesuffix("?")) == key and name not in value:
-                yield f"{f'{place}.{name}'[1:]} is missing"
-            elif name == key or value.get(name) is not None:
+            elif (name := key.removesuffix("?")) in value:
                 yield from faults(value[name], inner, f"{place}.{name}")
+            elif name == key:
+                yield f"{place}.{name} is missing"[1:]
     elif isinstance(schema, list) and isinstance(value, list | tuple):
         for number, each in enumerate(value):
             yield from faults(each, schema[0], f"{place}[{number}]")
@@ -48,3 +48,7 @@ def whole(least: int = 0, most: int = 2**63) -> Callable[[Any], bool]:
 
 def one_of(choices: Any) -> Callable[[Any], bool]:
     return lambda value: value in list(choices)
+
+
+def or_none(schema: Any) -> Callable[[Any], bool]:
+    return lambda value: value is None or _fits(value, schema)

@@ -39,9 +39,15 @@ def _compile(source, sources, flags):
             '-DFK_TOOLKIT="none"',
             *(f"-I{folder}" for folder in includes),
         ]
-        subprocess.run([*command, "-x", "c++", "-c", source, "-o", target.with_suffix(".partial")], check=True)
-        target.with_suffix(".partial").rename(target)
+        _make(target, [*command, "-x", "c++", "-c", source])
     return target
+
+
+def _make(target, command):
+    """Tests run in several processes, so a file appears only once it is whole."""
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    subprocess.run([*command, "-o", partial], check=True)
+    partial.rename(target)
 
 
 def build(sources=ROOT / "csrc", flags=()):
@@ -50,7 +56,7 @@ def build(sources=ROOT / "csrc", flags=()):
         kernels = _compile(sources / "cuda/entry.cu", sources, ("-O1", *flags))
     library = kernels.with_name(f"{kernels.stem}-{bindings.result().stem}.so")
     if not library.exists():
-        subprocess.run([COMPILER, "-shared", *flags, kernels, bindings.result(), "-o", library], check=True)
+        _make(library, [COMPILER, "-shared", *flags, kernels, bindings.result()])
     return library
 
 

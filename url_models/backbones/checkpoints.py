@@ -64,7 +64,7 @@ def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) 
         if network is None:
             if "architecture" not in origin:
                 raise UserError(f"{path} holds a network of your own. Load it with load_backbone(path, network=...).")
-            network = build_network(origin["architecture"], origin["image_size"])
+            network = _built(origin, path)
         classifiers = {name: classifier_from(state) for name, state in content["classifiers"].items()}
         _load_strictly(network, content["network"], path)
         return Backbone(
@@ -77,6 +77,13 @@ def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) 
         ).eval()
     except RuntimeError as error:
         raise CHECKPOINT.damaged(path, first_line(error)) from error
+
+
+def _built(origin: dict[str, Any], path: Path) -> nn.Module:
+    try:
+        return build_network(origin["architecture"], origin["image_size"])
+    except UserError as error:
+        raise UserError(f"{path} holds a network that can't be built here. {error}") from error
 
 
 def _load_strictly(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:

@@ -22,7 +22,7 @@ from url_models.devices import DeviceLike, choose_device
 from url_models.errors import UserError, first_line
 from url_models.files import Format, PathLike
 from url_models.outputs import write_tensors
-from url_models.schema import one_of, whole
+from url_models.schema import one_of, or_none, whole
 
 CLASSIFIER = Format(
     "classifier",
@@ -31,14 +31,14 @@ CLASSIFIER = Format(
         "checkpoint": dict | None,
         "pretrained": str | None,
         "plain_pooling?": bool,
-        "bit_depth?": whole(8, 16),
+        "bit_depth?": or_none(whole(8, 16)),
         "fingerprint": str,
         "probe": lambda probe: isinstance(probe, tuple) and list(map(type, probe)) == [list, Tensor],
         "tuned": list | None,
         "method": {"name": one_of(METHODS), "options": dict, "teachers": str},
         "scorer": {"kind": one_of(Scorer.kinds)},
         "classes": [str | int | float],
-        "estimate": lambda found: found is None or (isinstance(found, tuple) and len(found) == 4),
+        "estimate": or_none(lambda found: isinstance(found, tuple) and len(found) == 4),
     },
     "Copy it again, or fit it again.",
 )
@@ -91,22 +91,16 @@ def read(path: Path, source: BackboneLike | None, transform: Transform | None, d
             tuned = copy.deepcopy(backbone)
             tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), content["tuned"], strict=True)))
         scorer, method = Scorer.from_state(content["scorer"], backbone.device), Method(**content["method"])
-        _require_a_score_for_each_class(tuned, scorer, len(content["classes"]))
+        if backbone.origin and not transform:  # the width of a caller's own features may follow the image's size
+            scores = scorer(tuned.embed([probe_image()]))
+            if scores.shape != (1, len(content["classes"])):
+                raise ValueError("its head does not match its classes")
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise CLASSIFIER.damaged(path, first_line(error)) from error
     if not scorer.is_sound():
         raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
     estimate = content["estimate"] and AccuracyEstimate(*content["estimate"])
     return Stored(backbone, tuned, method, scorer, np.array(content["classes"]), estimate, content.get("bit_depth"))
-
-
-def _require_a_score_for_each_class(backbone: Backbone, scorer: Scorer, classes: int) -> None:
-    try:
-        features = backbone.embed([probe_image()])
-    except RuntimeError:  # a caller's network may take only images of its own size
-        return
-    if scorer(features).shape != (1, classes):
-        raise ValueError("its head does not match its classes")
 
 
 def _backbone(

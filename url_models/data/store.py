@@ -17,7 +17,7 @@ from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels
 from url_models.errors import UserError
 from url_models.files import Format
 from url_models.outputs import STORE_FILES, folder_kind
-from url_models.schema import one_of, whole
+from url_models.schema import one_of, or_none, whole
 
 MANIFEST, PIXELS, INDEX, CHECKSUMS, PLAN, JOURNAL = STORE_FILES
 HEADER_BYTES = 128  # NumPy pads the header so that it stays this long as the first dimension grows
@@ -27,10 +27,10 @@ STORE = Format(
     2,
     {
         "name": str,
-        "classes": [{"name": str, "split": one_of(SPLITS), "size": whole(), "group?": str}],
+        "classes": [{"name": str, "split": one_of(SPLITS), "size": whole(), "group?": str | None}],
         "hierarchy": [[str]],
         "declared_splits": bool,
-        "max_per_class?": whole(1),
+        "max_per_class?": or_none(whole(1)),
         "bytes": whole(),
     },
     "Copy the store again, or remove its folder and prepare it again.",

@@ -9,7 +9,7 @@ import numpy as np
 
 from url_models.errors import UserError
 from url_models.files import Format, PathLike, user_path
-from url_models.schema import number, whole
+from url_models.schema import number, or_none, whole
 
 _PERCENT, _MATRIX = number(0, 100), [[number()]]
 RESULTS = Format(
@@ -31,7 +31,7 @@ RESULTS = Format(
         "tasks?": {
             str: {
                 "seen?": bool,
-                "max_per_class?": whole(1),
+                "max_per_class?": or_none(whole(1)),
                 "fingerprint?": str,
                 "ways?": [whole(1)],
                 "support?": [whole(1)],
