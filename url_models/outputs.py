@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -154,6 +155,12 @@ def write_text(path: PathLike, text: str) -> None:
 
 def write_json(path: PathLike, content: Any) -> None:
     write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def as_text(value: object) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    text = str(value)
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
 
 def picture_format(path: PathLike) -> str:

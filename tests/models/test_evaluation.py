@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,21 @@ def test_seeds_curves_and_own_heads(folders, teachers):
     second = um.evaluate(teachers[0], folders[1], "ncc", seed=1, **options)["domains"]["beta"]["ncc"]
     assert found["ncc"]["episodes"][3:] == second["episodes"] and found["ncc"]["seed_means"][1] == second["mean"]
     assert results["summary"]["means"]["unseen"]["ncc"]["mean"] == found["ncc"]["mean"]
+
+
+def test_a_head_that_ignores_its_input_is_at_chance(folders, teachers):
+    def by_position(features, labels):
+        classes = labels.unique()
+        return SimpleNamespace(predict=lambda query: classes.repeat_interleave(len(query) // len(classes)))
+
+    found = um.evaluate(teachers[0], folders[1], [by_position], episodes=40, ways=5)["domains"]["beta"]
+    assert found["by_position"]["mean"] == pytest.approx(20, abs=5)
+
+
+def test_an_exception_in_a_callers_head_names_its_place(folders, teachers):
+    heads = iter([um.fit_head, um.fit_head, None])
+    with pytest.raises(TypeError, match="episode 2 of beta mine"):
+        um.evaluate(teachers[0], folders[1], {"mine": lambda *support: next(heads)(*support)}, episodes=3)
 
 
 def test_several_teachers(folders, teachers):

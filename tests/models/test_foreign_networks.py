@@ -179,7 +179,7 @@ def test_hugging_face(family, folders, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", families(TIMM))
-def test_timm(name, folders, tmp_path, monkeypatch):
+def test_timm(name, folders, tmp_path, monkeypatch, capsys):
     create, model = timm.create_model, timm.create_model(name).eval()
     for weight in model.parameters():  # many blocks start switched off
         weight.data += 0.01 * torch.randn_like(weight)
@@ -201,6 +201,7 @@ def test_timm(name, folders, tmp_path, monkeypatch):
 
     options = SMALL | {"backbone": f"timm/{name}", "image_size": 96, "batch_size": 4, "steps": 1, "val_episodes": 1}
     trained = um.train(folders[0], tmp_path / "run", **options, lr=0.001)
+    assert "random weights" in capsys.readouterr().err
     assert_close(um.load_backbone(tmp_path / "run").embed(IMAGES), trained.embed(IMAGES), 1e-3)
 
 

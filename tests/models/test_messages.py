@@ -98,7 +98,7 @@ def test_limits_are_stated(work, capsys, arguments, message):
 
 
 def test_running_out_of_memory_is_one_line(work, capsys, monkeypatch):
-    monkeypatch.setattr(um, "report", lambda *_: torch.empty(1 << 50))
+    monkeypatch.setattr(um, "report", lambda *_, **__: torch.empty(1 << 50))
     assert "Out of memory" in run(["report", "results.txt"], capsys)
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,14 +10,8 @@ from url_models.data.domain import Pixels
 from url_models.data.images import IMAGE_SUFFIXES, UnreadableImageError, read_image, warn_of_skipped
 from url_models.errors import UserError
 from url_models.files import PathLike, user_path
-from url_models.outputs import atomic, claim
+from url_models.outputs import as_text, atomic, claim
 from url_models.progress import progress
-
-
-def as_text(value: object) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
-    text = str(value)
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
 
 def write_predictions(

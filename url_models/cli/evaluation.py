@@ -60,8 +60,9 @@ def retrieve(
 
 
 def report(
-    results: Annotated[list[Path], Argument(help="One or more files from evaluate.")],
-    out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
+    results: Annotated[list[Path], Argument(help="Files from evaluate. Give training seeds one name, as NAME=PATH.")],
+    out: Annotated[Path, Option(help="A page, or tables as .tex, .csv or .md.")] = Path("report.html"),
+    published: Annotated[bool, Option("--published", help="Add the papers' figures, labelled as such.")] = False,
 ) -> None:
-    """Tables, ranks and plots on one self-contained page."""
-    note(f"Wrote {um.report(results, out)}")
+    """Tables, ranks and plots on one self-contained page, or the tables for a paper."""
+    note(f"Wrote {um.report(results, out, published=published)}")

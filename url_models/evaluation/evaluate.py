@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -169,7 +169,8 @@ def _run(
     plan: _Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, seeds: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     domain = plan.domain
-    numbers, episodes = sampled_images(plan.episodes)
+    shuffled = list(map(_with_shuffled_queries, plan.episodes))
+    numbers, episodes = sampled_images(shuffled)
     which = "all its classes" if plan.split == "all" else f"the {plan.split} split"
     capped = f", capped at {domain.max_per_class} per class" if domain.max_per_class else ""
     note(
@@ -184,7 +185,7 @@ def _run(
     for name, method in plan.methods.items():
         started, title = time.perf_counter(), f"{domain.name} {name}"
         if isinstance(method, Method) and method.tunes_backbone:
-            found, extra = score_tuning(method, backbones[0], domain, plan.episodes, title), dict[str, Any]()
+            found, extra = score_tuning(method, backbones[0], domain, shuffled, title), dict[str, Any]()
         else:
             found, extra = _score_frozen(method, features, episodes, title)
         if isinstance(method, Method) and (spoiled := np.isnan(found.accuracies).any(1)).any():
@@ -199,6 +200,12 @@ def _run(
                 first = episode_task(combined(features), episodes[0])
                 task["diagnostics"] = diagnose_task(first, method, _DIAGNOSTIC_ROWS).as_json()
     return scores, task
+
+
+def _with_shuffled_queries(episode: Episode) -> Episode:
+    """They are drawn class by class, and their order alone would give their labels away."""
+    order = np.random.default_rng([*episode.support, *episode.query]).permutation(len(episode.query))
+    return replace(episode, query=episode.query[order], query_labels=episode.query_labels[order])
 
 
 def _score_frozen(

@@ -1,13 +1,10 @@
-"""results.json: its entries, reading it back, and several files as one."""
+"""results.json: its entries, reading it back, and several runs as one table."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence, ValuesView
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from url_models.errors import UserError
 from url_models.files import Format, PathLike, user_path
 from url_models.schema import number, or_none, whole
 
@@ -74,27 +71,6 @@ def load_results(source: ResultsLike) -> Results:
     return content
 
 
-def results_files(sources: Any) -> list[PathLike]:
-    """The paths among whatever `named_results` takes."""
-    listed = sources.values() if isinstance(sources, Mapping) and "format" not in sources else sources
-    listed = listed if isinstance(listed, list | tuple | ValuesView) else [listed]
-    return [user_path(each) for each in listed if not isinstance(each, dict)]
-
-
-def named_results(sources: ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike]) -> dict[str, Results]:
-    """Each file under the shortest of its stem, its folder and its path that tells them all apart."""
-    if isinstance(sources, Mapping) and "format" not in sources:
-        return {name: load_results(source) for name, source in sources.items()}
-    listed: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
-    if not listed:
-        raise UserError("No results were given.")
-    paths = [Path(f"run {place}" if isinstance(each, dict) else each) for place, each in enumerate(listed, 1)]
-    for names in ([path.stem for path in paths], [path.parent.name for path in paths], list(map(str, paths))):
-        if len(set(names)) == len(names):
-            return dict(zip(names, map(load_results, listed), strict=True))
-    raise UserError(f"{Counter(paths).most_common(1)[0][0]} was given twice.")
-
-
 def merged(runs: Mapping[str, Results]) -> Results:
     """One table with a column for each run's methods. An entry's `task` describes its own episodes."""
     domains: dict[str, Any] = {}
@@ -102,5 +78,5 @@ def merged(runs: Mapping[str, Results]) -> Results:
         for domain, methods in results["domains"].items():
             task = results.get("tasks", {}).get(domain) or {"fingerprint": f"{run} alone"}
             for method, entry in methods.items():
-                domains.setdefault(domain, {})[f"{run}: {method}" if len(runs) > 1 else method] = entry | {"task": task}
+                domains.setdefault(domain, {})[f"{run}: {method}" if len(runs) > 1 else method] = {"task": task} | entry
     return {"format": RESULTS.newest, "domains": domains}

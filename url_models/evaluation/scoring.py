@@ -16,7 +16,7 @@ from url_models.data.domain import Domain
 from url_models.data.episodes import Episode
 from url_models.data.preprocessing import batched
 from url_models.devices import gather, rank, to_device, world_size
-from url_models.errors import UserError
+from url_models.errors import UserError, printable
 from url_models.progress import progress
 
 OwnHead = Callable[[Tensor, Tensor], Any]  # (features, labels) to anything with a `predict`
@@ -63,18 +63,20 @@ def score_features(
             return _percent_of_logits(scorer.logits_with(scorer.history, query), scorer, episode)
         return _percent_of_logits(scorer.logits(query), scorer, episode).expand(points)
 
-    def score(group: list[Episode]) -> list[Tensor]:
-        tasks = [episode_task(features, episode, widths) for episode in group]
-        queries = (features[to_device(episode.query, features.device)] for episode in group)
+    def score(group: list[int]) -> list[Tensor]:
+        chosen = [episodes[number] for number in group]
+        tasks = [episode_task(features, episode, widths) for episode in chosen]
+        queries = (features[to_device(episode.query, features.device)] for episode in chosen)
         if isinstance(method, Method):
             scorers = method.fit(tasks)
             idle.extend(map(method.took_no_step, scorers))
-            return list(map(accuracy, scorers, queries, group))
-        return list(map(_percent, map(partial(_own_prediction, method), tasks, queries), group))
+            return list(map(accuracy, scorers, queries, chosen))
+        places = (f"episode {number} of {title}" for number in group)
+        return list(map(_percent, map(partial(_own_prediction, method), tasks, queries, places), chosen))
 
     most = _WEIGHT_ENTRIES_AT_ONCE // (points * features.shape[1] ** 2)
     group_size = max(1, min(most, _EPISODES_AT_ONCE.get(features.device.type, 1)))
-    return Scores(_shared_out(score, list(batched(episodes, group_size)), title), sum(gather(sum(idle))))
+    return Scores(_shared_out(score, list(batched(range(len(episodes)), group_size)), title), sum(gather(sum(idle))))
 
 
 class _AlsoAnArray(Tensor):
@@ -84,11 +86,15 @@ class _AlsoAnArray(Tensor):
         return np.asarray(self.numpy(force=True), dtype)
 
 
-def _own_prediction(fit: OwnHead, task: Task, query: Tensor) -> Tensor:
+def _own_prediction(fit: OwnHead, task: Task, query: Tensor, place: str) -> Tensor:
     features, labels, query = (
         each if each.is_cpu else each.as_subclass(_AlsoAnArray) for each in (task.features, task.labels, query)
     )
-    predicted = torch.as_tensor(fit(features, labels).predict(query)).as_subclass(Tensor)
+    try:
+        predicted = torch.as_tensor(fit(features, labels).predict(query)).as_subclass(Tensor)
+    except Exception as error:
+        error.add_note(printable(f"This was in {place}."))
+        raise
     if predicted.shape != (len(query),):
         raise UserError(
             f"A head must predict one label for each of {len(query)} rows, but gave {tuple(predicted.shape)}."

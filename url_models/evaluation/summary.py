@@ -24,7 +24,15 @@ def task_of(results: Results, domain: str, method: str) -> Entry:
 def mean_of(entries: Sequence[Entry]) -> dict[str, float]:
     """Domains' episodes are independent, so their intervals add in quadrature."""
     mean = sum(entry["mean"] for entry in entries) / len(entries)
-    return {"mean": mean, "ci95": math.hypot(*(entry["ci95"] for entry in entries)) / len(entries)}
+    found: dict[str, Any] = {"mean": mean, "ci95": math.hypot(*(entry["ci95"] for entry in entries)) / len(entries)}
+    if all("training_means" in entry for entry in entries):
+        found["training_means"] = np.mean([entry["training_means"] for entry in entries], 0).tolist()
+    return found
+
+
+def spread_of(entry: Entry) -> float | None:
+    """The standard deviation of the training seeds' means, where several were pooled."""
+    return float(np.std(entry["training_means"], ddof=1)) if "training_means" in entry else None
 
 
 def ranks(entries: Mapping[str, Entry]) -> dict[str, float]:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from url_models.errors import printable
-from url_models.evaluation.results import Results
-from url_models.evaluation.summary import columns, summarise, task_of
+from url_models.errors import UserError, printable, some_of
+from url_models.evaluation import published as papers
+from url_models.evaluation.results import Results, merged
+from url_models.evaluation.runs import RunsLike, named_results
+from url_models.evaluation.summary import columns, spread_of, summarise, task_of
 
 MISSING = "–"
 
@@ -16,6 +18,7 @@ class Table(NamedTuple):
     rows: list[list[str]]
     footer: list[list[str]]
     notes: tuple[str, ...] = ()
+    best: frozenset[tuple[int, int]] = frozenset()  # (row, column), with the footer's rows after the others
 
     def markdown(self) -> str:
         lines = [
@@ -29,7 +32,10 @@ class Table(NamedTuple):
 
 
 def _cell(entry: Mapping[str, Any] | None, sign: str = "") -> str:
-    return f"{entry['mean']:{sign}.1f} ± {entry['ci95']:.1f}" if entry else MISSING
+    if not entry:
+        return MISSING
+    spread = spread_of(entry)
+    return f"{entry['mean']:{sign}.1f} ± {entry['ci95']:.1f}" + ("" if spread is None else f" (sd {spread:.1f})")
 
 
 def _domain_label(results: Results, domain: str) -> str:
@@ -39,24 +45,63 @@ def _domain_label(results: Results, domain: str) -> str:
     return f"{domain} ({', '.join(notes)})" if notes else domain
 
 
-def accuracy_table(results: Results) -> Table:
+def accuracy_table(results: Results, published: bool = False) -> Table:
     names, summary = columns(results), summarise(results)
-    rows = [
-        [_domain_label(results, domain), *(_cell(entries.get(name)) for name in names)]
-        for domain, entries in results["domains"].items()
-    ]
-    means = summary["means"]
-    groups = [] if len(rows) == 1 else list(means) if len(means) == 3 else list(means)[-1:]
-    footer = [[f"Mean, {group}", *(_cell(means[group][name]) for name in names)] for group in groups]
+    labelled = [(_domain_label(results, domain), entries) for domain, entries in results["domains"].items()]
+    count, means = len(labelled), summary["means"]
+    groups = [] if count == 1 else list(means) if len(means) == 3 else list(means)[-1:]
+    labelled += [(f"Mean, {group}", means[group]) for group in groups]
+    rows = [[label, *(_cell(entries.get(name)) for name in names)] for label, entries in labelled]
+    scores = [{name: round(entry["mean"], 1) for name, entry in entries.items()} for _, entries in labelled]
     if len(names) > 1 and summary["ranks"]:
-        footer.append(["Average rank", *(f"{summary['ranks'][name]:.2f}" for name in names)])
-    notes = tuple(
-        f"On {domain}, {name} took no step, and so is ncc, in {idle} of {len(entry['episodes'])} episodes."
-        for domain, entries in results["domains"].items()
-        for name, entry in entries.items()
-        if (idle := entry.get("without_steps"))
+        rows.append(["Average rank", *(f"{summary['ranks'][name]:.2f}" for name in names)])
+        scores.append({name: -round(rank, 2) for name, rank in summary["ranks"].items()})
+    best = frozenset(
+        (row, 1 + names.index(name))
+        for row, found in enumerate(scores)
+        for name, score in found.items()
+        if len(found) > 1 and score == max(found.values())
     )
-    return Table("Accuracy in percent, with 95% intervals", ["Domain", *names], rows, footer, notes)
+    table = Table(
+        "Accuracy in percent, with 95% intervals", ["Domain", *names], rows[:count], rows[count:], _notes(results), best
+    )
+    return _beside_published(table, results) if published else table
+
+
+def _notes(results: Results) -> tuple[str, ...]:
+    entries = [(domain, *pair) for domain, methods in results["domains"].items() for pair in methods.items()]
+    notes = [
+        f"On {domain}, {name} took no step, and so is ncc, in {idle} of {len(entry['episodes'])} episodes."
+        for domain, name, entry in entries
+        if (idle := entry.get("without_steps"))
+    ]
+    if counts := sorted({len(entry["training_means"]) for *_, entry in entries if "training_means" in entry}):
+        notes.append(f"sd is the standard deviation over {' or '.join(map(str, counts))} training seeds.")
+    return tuple(notes)
+
+
+def published_figures(results: Results) -> dict[str, dict[str, float]]:
+    figures = {domain: papers.FIGURES[domain] for domain in results["domains"] if domain in papers.FIGURES}
+    if not figures:
+        raise UserError(
+            f"There are published figures for {', '.join(papers.FIGURES)}, and none for {some_of(results['domains'])}. "
+            "Name a domain with evaluate's --data name=path."
+        )
+    return figures
+
+
+def _beside_published(table: Table, results: Results) -> Table:
+    """They come from other episodes and weights, so they take no part in the means, ranks or bold type."""
+    figures, blank = published_figures(results), [MISSING] * len(papers.COLUMNS)
+    added = [
+        [f"{each:.1f}" for each in figures[name].values()] if name in figures else blank for name in results["domains"]
+    ]
+    return table._replace(
+        header=[*table.header, *papers.COLUMNS],
+        rows=[row + more for row, more in zip(table.rows, added, strict=True)],
+        footer=[row + blank for row in table.footer],
+        notes=(*table.notes, papers.SOURCE),
+    )
 
 
 def difference_tables(results: Results) -> list[Table]:
@@ -75,6 +120,17 @@ def difference_tables(results: Results) -> list[Table]:
     ]
 
 
-def format_results(results: Results) -> str:
-    """The accuracies and the paired differences from the first method, as Markdown tables."""
-    return "\n\n".join(table.markdown() for table in (accuracy_table(results), *difference_tables(results)[:1]))
+def format_results(results: RunsLike, *, published: bool = False) -> str:
+    """The accuracies and the paired differences from the first method, as Markdown tables.
+
+    Args:
+        results: What `evaluate` returned or wrote, or several, as `report` takes them.
+        published: Adds the papers' figures for those of Meta-Dataset's domains that are there.
+
+    Example:
+        >>> entry = {"mean": 50.0, "ci95": 1.0, "episodes": [49.0, 51.0]}
+        >>> format_results({"format": 1, "domains": {"birds": {"ncc": entry}}}).splitlines()[-1]
+        '| birds  | 50.0 ± 1.0 |'
+    """
+    table = merged(named_results(results))
+    return "\n\n".join(each.markdown() for each in (accuracy_table(table, published), *difference_tables(table)[:1]))

@@ -19,6 +19,7 @@ from url_models.files import PathLike
 from url_models.limits import require_at_least
 from url_models.options import ConfigLike, config_files
 from url_models.outputs import claim_folder
+from url_models.progress import note
 from url_models.training import loop
 from url_models.training.batches import Batches
 from url_models.training.run_folder import RunFolder
@@ -97,6 +98,8 @@ def _new_backbone(own: nn.Module | None, settings: Settings, domains: list[Domai
         own = own.network
     if own is None:
         origin["architecture"] = settings.backbone
+        if settings.backbone.startswith("timm/"):  # the same name is pretrained in `evaluate`
+            note(f"{settings.backbone} is built with random weights, and not with its pretrained ones.")
         own = build_network(settings.backbone, settings.image_size)
     if world_size() > 1 and device.type == "cuda":
         own = with_synchronised_batch_norm(own)

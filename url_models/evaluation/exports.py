@@ -1,0 +1,87 @@
+"""The tables as files for a paper: LaTeX, Markdown and CSV. Names stay text in each."""
+
+import csv
+import io
+import re
+
+from url_models.errors import printable
+from url_models.evaluation import published as papers
+from url_models.evaluation.results import Results
+from url_models.evaluation.summary import spread_of
+from url_models.evaluation.tables import Table, accuracy_table, difference_tables, published_figures
+from url_models.outputs import as_text
+
+_LATEX = {
+    **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
+    **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # which would be read as options of the last row's end
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "–": "--",
+}
+
+
+def _in_latex(text: str) -> str:
+    return printable(text).translate(str.maketrans(_LATEX))
+
+
+def as_latex(results: Results, published: bool) -> str:
+    """One `table` of the accuracies, for a document that uses the package booktabs. Each row's best is bold."""
+    table = accuracy_table(results, published)
+    lines = []
+    for number, row in enumerate([*table.rows, *table.footer]):
+        cells = [
+            rf"\textbf{{{_in_latex(cell)}}}" if (number, column) in table.best else _in_latex(cell)
+            for column, cell in enumerate(row)
+        ]
+        lines += [r"\midrule"] * (number in (0, len(table.rows))) + [" & ".join(cells) + r" \\"]
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_in_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            r"\toprule",
+            " & ".join(map(_in_latex, table.header)) + r" \\",
+            *lines,
+            r"\bottomrule",
+            r"\end{tabular}",
+            "\\end{table}\n",
+        ]
+    )
+
+
+def _in_markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)  # an underscore within a word is safe
+
+
+def as_markdown(results: Results, published: bool) -> str:
+    """The accuracies, and every table of paired differences."""
+    texts = []
+    for table in (accuracy_table(results, published), *difference_tables(results)):
+        header, *rows = ([_in_markdown(cell) for cell in row] for row in (table.header, *table.rows, *table.footer))
+        texts.append(
+            Table(_in_markdown(table.title), header, rows, [], tuple(map(_in_markdown, table.notes))).markdown()
+        )
+    return "\n\n".join(texts) + "\n"
+
+
+def as_csv(results: Results, published: bool) -> str:
+    """One line for each domain and method, with unrounded numbers."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(["domain", "method", "mean", "ci95", "training_seeds", "seed_sd", "source"])
+    figures = published_figures(results) if published else {}
+    for domain, entries in results["domains"].items():
+        for name, entry in entries.items():
+            numbers = entry["mean"], entry["ci95"], len(entry.get("training_means", [0])), spread_of(entry)
+            writer.writerow([as_text(domain), as_text(name), *numbers, "measured"])
+        for name, mean in figures.get(domain, {}).items():
+            writer.writerow([domain, name, mean, None, None, None, papers.SOURCE])
+    return text.getvalue()
+
+
+BY_SUFFIX = {".tex": as_latex, ".md": as_markdown, ".csv": as_csv}

@@ -1,0 +1,49 @@
+"""Whatever names one or more results, as runs by name."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from url_models.data.loading import name_and_path
+from url_models.errors import UserError
+from url_models.evaluation.results import Results, ResultsLike, load_results
+from url_models.evaluation.seeds import pooled
+
+RunsLike = ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike | Sequence[ResultsLike]]
+
+
+def named_results(sources: RunsLike) -> dict[str, Results]:
+    """Those that share a name are training seeds of one run, and are pooled."""
+    return {name: pooled(name, list(map(load_results, group))) for name, group in _grouped(sources).items()}
+
+
+def results_files(sources: RunsLike) -> list[Any]:
+    return [each for group in _grouped(sources).values() for each in group if not isinstance(each, dict)]
+
+
+def _listed(sources: Any) -> list[Any]:
+    listed = list(sources) if isinstance(sources, list | tuple) else [sources]
+    if not listed:
+        raise UserError("No results were given.")
+    return listed
+
+
+def _grouped(sources: RunsLike) -> dict[str, list[Any]]:
+    """By a dict's keys, by `name=path`, or by the shortest of stem, folder and path that tells the rest apart."""
+    if isinstance(sources, Mapping) and "format" not in sources and "domains" not in sources:
+        return {name: _listed(group) for name, group in sources.items()}
+    pairs = [(None, each) if isinstance(each, dict) else name_and_path(each) for each in _listed(sources)]
+    paths = [Path(f"run {place}") if isinstance(each, dict) else each for place, (_, each) in enumerate(pairs, 1)]
+    if (commonest := Counter(map(os.path.realpath, paths)).most_common(1)[0])[1] > 1:
+        raise UserError(f"{commonest[0]} was given twice.")
+    given = {name for name, _ in pairs}
+    for shorten in (lambda path: path.stem, lambda path: path.parent.name, os.fspath, os.path.abspath):
+        made = [shorten(path) for path, (name, _) in zip(paths, pairs, strict=True) if name is None]
+        if len(set(made) - given) == len(made):
+            break
+    groups = defaultdict(list)
+    for name, source in pairs:
+        groups[made.pop(0) if name is None else name].append(source)
+    return groups

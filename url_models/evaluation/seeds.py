@@ -1,0 +1,49 @@
+"""The results of several training seeds of one run, as one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from url_models.errors import UserError
+from url_models.evaluation.results import Results, interval
+
+
+def pooled(name: str, runs: Sequence[Results]) -> Results:
+    """Each episode's accuracy is its mean over the seeds, so that columns can still be paired."""
+    if len(runs) == 1:
+        return runs[0]
+    if len({repr(_what_was_run(each)) for each in runs}) > 1:
+        raise UserError(
+            f"The results named {name!r} differ in their domains, methods or episodes, so they can't be pooled. "
+            "Evaluate each training seed with the same options and the same --seed."
+        )
+    domains = {
+        domain: {method: _pooled_entry([each["domains"][domain][method] for each in runs]) for method in methods}
+        for domain, methods in runs[0]["domains"].items()
+    }
+    backbones = [backbone for each in runs for backbone in each.get("settings", {}).get("backbone", [])]
+    settings = runs[0].get("settings", {}) | {"backbone": backbones}
+    return {"format": runs[0]["format"], "settings": settings, "domains": domains, "tasks": runs[0].get("tasks", {})}
+
+
+def _what_was_run(results: Results) -> list[Any]:
+    return [
+        (
+            domain,
+            results.get("tasks", {}).get(domain, {}).get("fingerprint"),
+            method,
+            entry.get("options"),
+            len(entry["episodes"]),
+        )
+        for domain, methods in sorted(results["domains"].items())
+        for method, entry in sorted(methods.items())
+    ]
+
+
+def _pooled_entry(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    episodes = np.mean([each["episodes"] for each in entries], 0)
+    found = {**entries[0], **interval(episodes), "episodes": episodes.tolist()}
+    if all("curve" in each for each in entries):
+        found["curve"] = np.mean([each["curve"] for each in entries], 0).tolist()
+    return found | {"training_means": [each["mean"] for each in entries]}
