@@ -51,6 +51,22 @@ def test_an_unfinished_run_resumes(expected, tmp_path, capsys):
     assert_close(torch.load(run / "last.pt")["network"]["0.weight"].flatten(), expected["run"], 1e-4)
 
 
+def test_a_run_that_has_lost_its_best_weights(tmp_path):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+
+    def resume():
+        (run / "best.pt").write_bytes(b"damaged")
+        um.distill(STORED / "store", teacher(), run, backbone=small_network(), **RUN)
+
+    with pytest.warns(UserWarning, match="steps that remain"):
+        resume()
+    assert torch.load(run / "best.pt")["step"] > 2
+    with pytest.raises(um.UserError, match=r"copy last\.pt in its place"):  # now that no steps remain
+        resume()
+    shutil.copy(run / "last.pt", run / "best.pt")
+    um.distill(STORED / "store", teacher(), run, backbone=small_network(), **RUN)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_classifier(expected, method):
     model = um.FewShotClassifier.load(STORED / f"classifier-{method}.pt", backbone=teacher())

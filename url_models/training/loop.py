@@ -114,7 +114,7 @@ def run(
                 save_last(step)
     if world_size() > 1:
         dist.barrier()
-    _load_weights(student, folder.read(folder.best), folder)
+    _load_weights(student, folder.read_best(), folder)
 
 
 def _saving_if_unreadable(

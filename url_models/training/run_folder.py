@@ -12,7 +12,7 @@ from typing import Any
 from url_models.backbones import checkpoints
 from url_models.backbones.backbone import Backbone
 from url_models.devices import rank
-from url_models.errors import UserError
+from url_models.errors import UserError, warn
 from url_models.files import PathLike, with_checksum
 from url_models.outputs import SCRATCH_FILES, folder_kind, write_json, write_tensors
 from url_models.schema import whole
@@ -23,10 +23,10 @@ _RESUMABLE = checkpoints.CHECKPOINT._replace(
     schema={
         **checkpoints.CHECKPOINT.schema,
         "settings?": dict,
-        "step?": whole(),
+        "step": whole(),
         "training?": {"optimisers": [{"state": dict, "param_groups": [dict]}], "adaptors": dict, "best": float},
     },
-    remedy="Copy it again, or remove the run's .pt files to train from the start.",
+    remedy="Copy it again, or remove it to train from the start.",
 )
 
 
@@ -62,15 +62,23 @@ class RunFolder:
     def _has_checkpoint(self) -> bool:
         return self.last.exists() or self.best.exists()
 
-    def read(self, path: Path) -> dict[str, Any]:
-        if not path.exists():
-            raise _RESUMABLE.damaged(self.path, f"it has no {path.name}")
-        return _RESUMABLE.read_tensors(path)
+    def read_best(self) -> dict[str, Any]:
+        best = checkpoints.CHECKPOINT._replace(remedy="Copy it again, or copy last.pt in its place.")
+        if not self.best.exists():
+            raise best.damaged(self.path, "it has no best.pt")
+        return best.read_tensors(self.best)
+
+    def _has_sound_best(self) -> bool:
+        try:
+            self.read_best()
+        except UserError:
+            return False
+        return True
 
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. Another run's folder is refused, and left as it is."""
         path = self.last if self.last.exists() else self.best
-        content = self.read(path) if path.exists() else None
+        content = _RESUMABLE.read_tensors(path) if path.exists() else None
         if content is not None:
             if changes := list(_changes(content.get("settings", {}), self.record)):
                 raise UserError(
@@ -79,8 +87,9 @@ class RunFolder:
                 )
             if "training" not in content:
                 content = None
-            elif content["training"]["best"] > -math.inf:
-                self.read(self.best)  # which the run needs at its end
+            elif content["training"]["best"] > -math.inf and not self._has_sound_best():
+                warn(f"{self.best} is missing or damaged, so the best weights are chosen from the steps that remain.")
+                content["training"]["best"] = -math.inf
         if rank() == 0:
             write_json(
                 self.path / "settings.json",
