@@ -30,8 +30,8 @@ def use_backend(name: str) -> Iterator[None]:
         name: `"reference"` for the plain PyTorch formulas, or `"native"` to insist on the kernels. `"auto"`, the
             default, uses the kernels where a device has them, and otherwise the formulas after one warning.
 
-    Activation checkpointing runs a call again during backward. So either call `backward` within the block, or enter
-    the block within the checkpointed function.
+    Activation checkpointing runs a call again during backward. So enter the block within the checkpointed function,
+    or call `backward` within the block. On a GPU with torch 2.9, only the first works.
 
     Example:
         >>> import torch, fastkernels as fk

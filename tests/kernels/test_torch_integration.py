@@ -186,6 +186,7 @@ def test_missing_kernels_warn_once_or_raise(monkeypatch):
     assert ["too old" in str(warning.message) for warning in caught] == [True]
 
 
+@pytest.mark.skipif(not torch_state._has_stash, reason="this torch hands no objects on to a backward pass")
 def test_checkpointed_backward_keeps_its_backend(inputs):
     x, y, _ = inputs
     with fk.use_backend("reference"):
