@@ -34,7 +34,7 @@ class Head:
         if (widths := tuple(part.shape[1] for part in parts)) != self.widths:
             raise UserError(f"The head was fitted on features of width {self.widths}, but the query has {widths}.")
         with torch.autocast(self.device.type, enabled=False):
-            usable = torch.stack([_usable(part) for part in parts]).all(0)
+            usable = torch.stack([usable_rows(part) for part in parts]).all(0)
             return self.scorer.logits(combined(parts, self.teachers)).where(usable[:, None], torch.nan)
 
     def predict_proba(self, query: Features) -> Tensor:
@@ -84,13 +84,13 @@ def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, 
     return classes, torch.as_tensor(numbers, device=device)
 
 
-def _usable(features: Tensor) -> Tensor:
+def usable_rows(features: Tensor) -> Tensor:
     """By row. One whose norm overflows would be normalised to zeros, and tie with every class."""
     return features.detach().norm(dim=1).isfinite()  # type: ignore[no-any-return]
 
 
 def require_finite(features: Tensor, owner: str) -> None:
-    if rows := int((~_usable(features)).sum()):
+    if rows := int((~usable_rows(features)).sum()):
         raise UserError(
             f"{owner} hold NaN or infinity, or are too large to square, in {rows} of {len(features)} rows. "
             "Check the backbone's weights."

@@ -64,9 +64,9 @@ def load_results(source: ResultsLike) -> Results:
     content = RESULTS.read_json(user_path(source))
     if not content["domains"] or not all(content["domains"].values()):
         raise RESULTS.damaged(source, "it holds no accuracies")
-    for domain, task in (content.get("tasks") or {}).items():
+    for domain, task in content.get("tasks", {}).items():
         lengths = {len(entry["episodes"]) for entry in content["domains"].get(domain, {}).values()}
-        if "support" in task and len(lengths | {len(task.get(key) or ()) for key in ("ways", "support")}) > 1:
+        if "support" in task and len(lengths | {len(task.get(key, ())) for key in ("ways", "support")}) > 1:
             raise RESULTS.damaged(source, f"its lists of the episodes of {domain} differ in length")
     return content
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from url_models.adaptation.head import usable_rows
 from url_models.adaptation.task import Task, cosine_logits
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.embedding import embed_shared, sampled_images
@@ -46,6 +47,6 @@ class Validation:
                 support, labels, query, truth = (to_device(each, features.device) for each in arrays)
                 centroids = Task(features[support], labels, len(episode.classes)).means()
                 accuracies.append((cosine_logits(features[query], centroids).argmax(1) == truth).double().mean())
-            usable = features.norm(dim=1).isfinite().all()
+            usable = usable_rows(features).all()
             found[domain.name] = 100 * float(torch.stack(accuracies).mean().where(usable, torch.nan))
         return found
