@@ -109,12 +109,15 @@ def _backbone(
     if source is None and content["checkpoint"]:
         source = from_checkpoint(content["checkpoint"], path).to(choose_device(device))
         source.files.clear()  # the classifier may be saved over itself
-    if source is None and not (source := content["pretrained"]):
-        raise UserError(f"{path} was fitted on your own network. Load it in Python, with load(path, backbone=...).")
+    plain_pooling = content.get("plain_pooling", content["format"] == 1)
+    if source is None:
+        if not content["pretrained"]:
+            raise UserError(f"{path} was fitted on your own network. Load it in Python, with load(path, backbone=...).")
+        source = load_pretrained(content["pretrained"], plain_pooling).to(choose_device(device))
     backbone = as_backbone(source, transform, device)
     name = backbone.origin.get("pretrained", "timm/")
-    if content.get("plain_pooling", content["format"] == 1) and not name.startswith("timm/"):
-        backbone = as_backbone(load_pretrained(name, plain_pooling=True).to(backbone.device), transform)
+    if plain_pooling and not backbone.origin.get("plain_pooling") and not name.startswith("timm/"):  # as it was given
+        backbone = as_backbone(load_pretrained(name, plain_pooling).to(backbone.device), transform)
     if fingerprint(backbone.network) != content["fingerprint"]:
         raise UserError(f"{path} was fitted on other weights: the backbone's fingerprint differs. Fit it again.")
     (shape, thumbnail), (stored_shape, stored) = _probe(backbone), content["probe"]
