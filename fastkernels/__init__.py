@@ -13,7 +13,7 @@ from fastkernels.functional import (
 from fastkernels.independence import IndependenceTest, independence_test
 from fastkernels.loss import CKALoss
 from fastkernels.models import ModelComparison, compare_models
-from fastkernels.projection import ProjectionFit, fit_projection
+from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
 from fastkernels.similarity import cka_matrix
 
 __version__ = "0.1.0"
@@ -27,6 +27,7 @@ __all__ = [
     "cka",
     "cka_matrix",
     "compare_models",
+    "fit_copa",
     "fit_projection",
     "hsic",
     "hsic_with_variance",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 2  # equals kInterfaceVersion in csrc/common/bindings.h
+INTERFACE_VERSION = 3  # equals kInterfaceVersion in csrc/common/bindings.h
 FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the native enum
 # Bytes of distance tiles that a call keeps. Beyond this it recomputes them, and memory is O(n·d).
 # None stands for a 64th of the card's memory.

@@ -18,6 +18,7 @@ from fastkernels.contracts import FULL, results_shape
 
 MAX_TERMS = contracts.MAX_TERMS
 _STATISTICS = ("hsic", "cka", "mokd", "ssl-hsic", "variance", "centred")  # in the order of the native enum
+_FIT_LOSSES = {"mokd": 0, "ssl-hsic": 0, "centroid": 1, "copa": 2}  # the native FitLoss
 _REQUEST = (
     "str statistic, str kernel, bool unbiased, float[] scales, float[] bases, float gamma, SymInt[]? sizes, "
     "bool median_grad"
@@ -201,27 +202,29 @@ def _projection_outputs(
     x: Tensor, labels: Tensor, factors: Tensor | None, steps: int, lr: float, decay: float, history: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
     """(weight, losses). Not differentiable."""
-    results, width = results_shape(x, Request(*fields)), x.shape[-1]
-    return x.new_empty((*results, *([steps + 1] if history else []), width, width)), x.new_empty((*results, steps))
+    request, width = Request(*fields), x.shape[-1]
+    results = results_shape(x, request)
+    matrices = [*([steps + 1] if history else []), *([2] if request.statistic == "copa" else [])]
+    return x.new_empty((*results, *matrices, width, width)), x.new_empty((*results, steps))
 
 
 def _fit_projection(
     x: Tensor, labels: Tensor, factors: Tensor | None, steps: int, lr: float, decay: float, history: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
     request = Request(*fields)
-    contracts.check_problem(x, factors, request, ["mokd", "ssl-hsic", "centroid"], FULL)
+    contracts.check_problem(x, factors, request, list(_FIT_LOSSES), FULL)
     contracts.check_tensor("labels", labels, x, x.shape[:-1], torch.int64)
     if whole_number("steps", steps, 0) > contracts.MAX_STEPS:
         raise ValueError(f"steps: expected at most {contracts.MAX_STEPS:,}, but got {steps:,}")
     positive_number("lr", lr, or_zero=True)
     positive_number("weight_decay", decay, or_zero=True)
     weight, losses = _projection_outputs(x, labels, factors, steps, lr, decay, history, *fields)
-    centroid = request.statistic == "centroid"
+    fit_loss = _FIT_LOSSES[request.statistic]
     _run(
         "projection",
-        request._replace(statistic="mokd") if centroid else request,
+        request._replace(statistic="mokd") if fit_loss else request,
         {"x": x, "labels": labels, "factors": factors, "weight": weight, "losses": losses},
-        centroid_loss=centroid,
+        fit_loss=fit_loss,
         history=history,
         steps=steps,
         rate=lr,

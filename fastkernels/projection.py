@@ -52,9 +52,35 @@ def fit_projection(
     """
     require_choice("loss", loss, LOSSES)
     scales = distinct_scales(scale_zy, scale_zz) if loss == "mokd" and scale_zz is not None else [scale_zy]
-    x, labels, factors, request = make_problem(
-        loss, x, labels, kernel, sigma, scales, loss == "mokd", sizes, False, gamma
+    problem = make_problem(loss, x, labels, kernel, sigma, scales, loss == "mokd", sizes, False, gamma)
+    return _fit(problem, steps, lr, weight_decay, history)
+
+
+def fit_copa(
+    x: Tensor,
+    labels: Tensor,
+    *,
+    steps: int = 50,
+    lr: float = 1e-3,
+    weight_decay: float = 0.1,
+    sizes: Sizes = None,
+    history: bool = False,
+) -> ProjectionFit:
+    """CoPA (Tian et al. 2024): Adam on two d×d matrices from the identity, A for rows and B for class centroids.
+
+    The loss is the symmetric cross-entropy of the n×n logits e² · cos(A x_i, B p_j), where p_j is the centroid of
+    row j's class. `x` is (..., n, d) and `labels` (..., n) integers, or `sizes` cuts them into several problems. The
+    result's `weight` is (..., 2, d, d), or (..., steps + 1, 2, d, d) with `history`, and is not differentiable.
+
+    >>> a, b = fk.fit_copa(torch.randn(20, 8), torch.arange(20) % 4).weight
+    """
+    return _fit(
+        make_problem("copa", x, labels, "rbf", None, [1.0], False, sizes, False), steps, lr, weight_decay, history
     )
+
+
+def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: bool) -> ProjectionFit:
+    x, labels, factors, request = problem
     if labels.is_floating_point():
         raise ValueError(f"labels: expected integer class labels, but got {labels.dtype}")
     settings = (

@@ -149,6 +149,14 @@ def centroid_loss(z: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(10 * functional.normalize(z) @ functional.normalize(sums).T, classes)
 
 
+def copa_loss(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Each row is to pick out its own centroid among all the rows' centroids, and each of those its own row."""
+    sums = (labels[:, None] == labels).to(x.dtype) @ x
+    logits = math.exp(2) * functional.normalize(x @ weights[0].T) @ functional.normalize(sums @ weights[1].T).T
+    own = torch.arange(len(x), device=x.device)
+    return (functional.cross_entropy(logits, own) + functional.cross_entropy(logits.T, own)) / 2
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def fit_projection(problem: Problem, steps: int, lr: float, decay: float, history: bool) -> tuple[Tensor, Tensor]:
@@ -159,15 +167,17 @@ def fit_projection(problem: Problem, steps: int, lr: float, decay: float, histor
         fits = [fit_projection(each, steps, lr, decay, history) for each in problems]
         return torch.stack([fit[0] for fit in fits]), torch.stack([fit[1] for fit in fits])
     x, labels = widened(x).clone(), labels.clone()
-    weight = torch.eye(x.shape[1], dtype=x.dtype, device=x.device, requires_grad=True)
-    optimiser = torch.optim.Adadelta([weight], lr=lr, weight_decay=decay)
+    weight, copa = torch.eye(x.shape[1], dtype=x.dtype, device=x.device), request.statistic == "copa"
+    weight = (weight.repeat(2, 1, 1) if copa else weight).requires_grad_()
+    optimiser = (torch.optim.Adam if copa else torch.optim.Adadelta)([weight], lr=lr, weight_decay=decay)
     weights, losses = [weight.detach().clone()], x.new_empty(steps)
     for step in range(steps):
-        z = x @ weight.T
-        if request.statistic == "centroid":
-            loss = centroid_loss(z, labels)
+        if copa:
+            loss = copa_loss(x, labels, weight)
+        elif request.statistic == "centroid":
+            loss = centroid_loss(x @ weight.T, labels)
         else:
-            loss = dependence(Problem(functional.normalize(z), labels, factors, request))
+            loss = dependence(Problem(functional.normalize(x @ weight.T), labels, factors, request))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -17,7 +17,7 @@
 
 namespace fk {
 
-constexpr int kInterfaceVersion = 2;  // equals fastkernels.engine.INTERFACE_VERSION
+constexpr int kInterfaceVersion = 3;  // equals fastkernels.engine.INTERFACE_VERSION
 
 struct Entries {
   void (*dependence)(const Dependence&, const Batch&, const Runtime&);
@@ -71,8 +71,10 @@ class Fields {
   }
 
   Projection projection() const {
-    return {dependence(),        get<bool>("centroid_loss"),  get<bool>("history"), get<int>("steps"),
-            get<double>("rate"), get<double>("weight_decay"), get<void*>("weight"), get<void*>("losses")};
+    return {dependence(),         static_cast<FitLoss>(get<int>("fit_loss")),
+            get<bool>("history"), get<int>("steps"),
+            get<double>("rate"),  get<double>("weight_decay"),
+            get<void*>("weight"), get<void*>("losses")};
   }
 
   // `host` has the methods `allocate` and `multiply` of fastkernels.engine.Host.

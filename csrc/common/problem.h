@@ -57,15 +57,20 @@ struct Dependence {
   Index* median_pairs;       // (P, 2): i·n + j of the first pair at the side's median distance, or -1
 };
 
-// Adadelta on a d×d projection of each problem's rows.
+enum class FitLoss { kDependence, kCentroid, kCopa };  // as _FIT_LOSSES in fastkernels/ops.py
+
+// Adadelta on a d×d projection of each problem's rows. CoPA runs Adam on two: one for rows, one for class centroids.
 struct Projection {
   Dependence loss;  // x, labels, factors and options; the outputs are unused
-  bool centroid_loss;
+  FitLoss fit_loss;
   bool history;
   int steps;
   double rate, weight_decay;
-  void* weight;  // (P, d, d), or (P, steps + 1, d, d) with history
+  void* weight;  // (P, matrices, d, d), or (P, steps + 1, matrices, d, d) with history
   void* losses;  // (P, steps), each before its update
+
+  int matrices() const { return fit_loss == FitLoss::kCopa ? 2 : 1; }
+  bool has_centroids() const { return fit_loss != FitLoss::kDependence; }
 };
 
 // Problems lie one after another, with these sizes repeated.

@@ -1,113 +1,59 @@
-// A whole head fit: Z = XV with V = Wᵀ, a loss's gradient in Z, and Adadelta on each tile of XᵀZ' as it is made.
+// A whole head fit: Z = XV with V = Wᵀ, a loss's gradient in Z, and the optimiser on each tile of XᵀZ' as it is made.
 // X is packed once, and nothing leaves the workspace until the last step.
 #pragma once
 
 #include <optional>
 
-#include "common/projection.h"
-#include "cpu/dependence.h"
+#include "cpu/centroids.h"
 
 namespace fk::FK_PATH {
 
-// Rows scaled to unit length, and the gradient back through that.
+// V, its optimiser's state, and the rows that it projects. All start as zero.
 template <class T>
-struct UnitRows {
-  using V = Vector<T>;
+struct LearnedMatrix {
   Index count, width;
-  Matrix<T> rows, gradient;
-  T* inverse_norms;
+  Matrix<T> x, v, gradient_squares, histories;
 
-  UnitRows(Arena& arena, Index count, Index width)
+  LearnedMatrix(Arena& arena, Index count, Index width)
       : count(count),
         width(width),
-        rows(Matrix<T>::take(arena, count, width)),
-        gradient(Matrix<T>::take(arena, count, width)),
-        inverse_norms(arena.take<T>(count)) {}
+        x(Matrix<T>::take(arena, count, width)),
+        v(Matrix<T>::take(arena, width, width)),
+        gradient_squares(Matrix<T>::take(arena, width, width)),
+        histories(Matrix<T>::take(arena, width, width)) {}
 
-  template <class Body>
-  void each_row(Team team, Body body) const {
-    team.each(blocks_of(count, kTile / 2), [&](Index block) {
-      for (Index i = block * kTile / 2; i < lesser(count, (block + 1) * kTile / 2); ++i) body(i);
-    });
-  }
-
-  template <class Body>
-  FK_INLINE void each_vector(Body body) const {
-    for (Index panel = 0; panel < width; panel += kTile) {
-      for (int c = 0; c < tile_extent(width, panel); c += kLanes<T>) body(panel, c);
-    }
-  }
-
-  FK_INLINE T dot(Matrix<T> other, Index i) const {
-    V sum{};
-    each_vector([&](Index panel, int c) { sum += load(rows.at(i, panel) + c) * load(other.at(i, panel) + c); });
-    return sum_lanes<T>(sum);
-  }
-
-  void normalise(Team team) const {
-    each_row(team, [&](Index i) {
-      const T scale = inverse_norms[i] = inverse_norm(dot(rows, i));
-      each_vector([&](Index panel, int c) { store(rows.at(i, panel) + c, load(rows.at(i, panel) + c) * scale); });
-    });
-  }
-
-  // `extra(i, panel, c)` is a gradient that reaches the row before its normalisation.
-  template <class Extra>
-  void backward(Team team, Extra extra) const {
-    each_row(team, [&](Index i) {
-      const T along = dot(gradient, i), scale = inverse_norms[i];
-      each_vector([&](Index panel, int c) {
-        T* to = gradient.at(i, panel) + c;
-        store(to, (load(to) - along * load(rows.at(i, panel) + c)) * scale + extra(i, panel, c));
-      });
-    });
-  }
-
-  void backward(Team team) const {
-    backward(team, [](Index, Index, int) { return V{}; });
-  }
-};
-
-// Cross-entropy of scaled cosines to the class centroids. A sum of rows has its mean's direction, and stands for it.
-template <class T>
-class CentroidLoss {
- public:
-  CentroidLoss(Arena& arena, Index n, Index classes, Index width)
-      : centroids_(arena, classes, width),
-        transposed_(Matrix<T>::take(arena, width, classes)),
-        cosines_(Matrix<T>::take(arena, n, classes)),
-        losses_(arena.take<double>(n)) {}
-
-  double evaluate(Team team, const UnitRows<T>& z, const Index* labels) const {
-    const Index n = z.count, width = z.width, classes = centroids_.count;
+  void start_as_identity(Team team) const {
     team.each(blocks_of(width, kTile), [&](Index panel) {
-      T* sums = centroids_.rows.at(0, panel * kTile);
-      std::fill_n(sums, classes * kTile, T{0});
-      for (Index i = 0; i < n; ++i) {
-        T* sum = sums + labels[i] * kTile;
-        const T* row = z.rows.at(i, panel * kTile);
-        for (int c = 0; c < kTile; c += kLanes<T>) store(sum + c, load(sum + c) + load(row + c));
+      for (Index k = panel * kTile; k < lesser(width, (panel + 1) * kTile); ++k) *v.at(k, k) = 1;
+    });
+  }
+
+  void project(Team team, Matrix<T> z) const { multiply<false>(team, z, x, v, count, width, width); }
+
+  // `scratch` has a tile for each thread.
+  void update(Team team, Matrix<T> z_gradient, Optimiser<T> optimiser, T* scratch) const {
+    each_tile(team, width, width, [&, optimiser](Tile tile) {
+      T* gradient = scratch + team.rank * kTileArea;
+      multiply_deep<true>(gradient, x, z_gradient, tile, count);
+      T *weights = v.at(tile.row, tile.column), *squares = gradient_squares.at(tile.row, tile.column);
+      T* past = histories.at(tile.row, tile.column);
+      for (int r = 0; r < tile.rows; ++r) {
+        for (int at = r * kTile; at < r * kTile + tile.columns; at += kLanes<T>) {
+          auto weight = load(weights + at), square = load(squares + at), history = load(past + at);
+          optimiser.update(load(gradient + at), weight, square, history);
+          store(weights + at, weight);
+          store(squares + at, square);
+          store(past + at, history);
+        }
       }
     });
-    z.normalise(team);
-    centroids_.normalise(team);
-    each_tile(team, classes, width,
-              [&](Tile tile) { transpose_tile(transposed_, centroids_.rows.at(tile.row, tile.column), tile); });
-    multiply<false>(team, cosines_, z.rows, transposed_, n, classes, width);
-    z.each_row(team, [&](Index i) {
-      losses_[i] = centroid_loss<T>([&](Index c) -> T& { return *cosines_.at(i, c); }, classes, labels[i], n);
-    });
-    multiply<false>(team, z.gradient, cosines_, centroids_.rows, n, width, classes);
-    multiply<true>(team, centroids_.gradient, cosines_, z.rows, classes, width, n);
-    centroids_.backward(team);
-    z.backward(team, [&](Index i, Index panel, int c) { return load(centroids_.gradient.at(labels[i], panel) + c); });
-    return std::accumulate(losses_, losses_ + n, 0.0);
   }
 
- private:
-  UnitRows<T> centroids_;
-  Matrix<T> transposed_, cosines_;
-  double* losses_;
+  // As W, into place `number` of an array of d×d matrices.
+  void write(Team team, void* matrices, Index number) const {
+    const auto out = Matrix<T>::row_major(matrices, number * width, width);
+    each_tile(team, width, width, [&](Tile tile) { transpose_tile(out, v.at(tile.row, tile.column), tile); });
+  }
 };
 
 template <class T>
@@ -118,19 +64,14 @@ class ProjectionFit {
       : call_(call),
         slice_(slice),
         width_(call.loss.width[0]),
-        labels_(call.loss.labels + slice.start),
         begin_(arena.take<char>(0)),
-        x_(Matrix<T>::take(arena, slice.n, width_)),
-        v_(Matrix<T>::take(arena, width_, width_)),
-        gradient_squares_(Matrix<T>::take(arena, width_, width_)),
-        step_squares_(Matrix<T>::take(arena, width_, width_)),
+        of_rows_(arena, slice.n, width_),
         z_(arena, slice.n, width_),
         scratch_(arena.take<T>(threads * kTileArea)) {
-    if (call.centroid_loss) {
-      centroid_loss_.emplace(arena, slice.n, 1 + *std::max_element(labels_, labels_ + slice.n), width_);
-    }
+    if (call.has_centroids()) centroid_loss_.emplace(arena, call.loss.labels + slice.start, slice.n, width_);
+    if (call.fit_loss == FitLoss::kCopa) of_centroids_.emplace(arena, centroid_loss_->centroids.count, width_);
     end_ = arena.take<char>(0);
-    if (call.centroid_loss) return;
+    if (call.has_centroids()) return;
     mokd_loss_.emplace(arena, call.loss, slice, threads, tile_budget);
     mokd_loss_->sides[0].rows.matrix = AnyMatrix<T>::of(z_.rows);
     mokd_loss_->gradients[0] = AnyMatrix<T>::of(z_.gradient);
@@ -139,24 +80,26 @@ class ProjectionFit {
   void run(Team team) {
     start(team);
     for (int step = 0; step < call_.steps; ++step) {
-      if (call_.history) write_weight(team, step);
-      if (step) multiply<false>(team, z_.rows, x_, v_, slice_.n, width_, width_);
+      if (call_.history) write_weights(team, step);
+      if (step) of_rows_.project(team, z_.rows);
       const T loss = evaluate(team);
       if (team.rank == 0) static_cast<T*>(call_.losses)[slice_.problem * call_.steps + step] = loss;
-      update(team);
+      const auto optimiser = Optimiser<T>::at(call_, step);
+      of_rows_.update(team, z_.gradient, optimiser, scratch_);
+      if (of_centroids_) of_centroids_->update(team, centroid_loss_->centroids.gradient, optimiser, scratch_);
     }
-    write_weight(team, call_.history ? call_.steps : 0);
+    write_weights(team, call_.history ? call_.steps : 0);
   }
 
  private:
   const Projection& call_;
   Slice slice_;
   Index width_;
-  const Index* labels_;
   char *begin_, *end_;  // of what starts as zero
-  Matrix<T> x_, v_, gradient_squares_, step_squares_;
+  LearnedMatrix<T> of_rows_;
   UnitRows<T> z_;
   T* scratch_;
+  std::optional<LearnedMatrix<T>> of_centroids_;  // CoPA's B
   std::optional<CentroidLoss<T>> centroid_loss_;
   std::optional<Workspace<T>> mokd_loss_;
 
@@ -168,45 +111,32 @@ class ProjectionFit {
     const auto x = Matrix<T>::row_major(call_.loss.input[0], slice_.start, width_);
     each_tile(team, slice_.n, width_, [&](Tile tile) {
       for (Index i = tile.row; i < tile.row + tile.rows; ++i) {
-        std::copy_n(x.at(i, tile.column), tile.columns, x_.at(i, tile.column));
-        std::copy_n(x.at(i, tile.column), tile.columns, z_.rows.at(i, tile.column));  // V starts as the identity
+        std::copy_n(x.at(i, tile.column), tile.columns, of_rows_.x.at(i, tile.column));
+        std::copy_n(x.at(i, tile.column), tile.columns, z_.rows.at(i, tile.column));  // the first step's projection
       }
-      for (Index k = tile.column; k < tile.column + tile.columns && tile.row == 0; ++k) *v_.at(k, k) = 1;
     });
+    of_rows_.start_as_identity(team);
+    if (!of_centroids_) return;
+    centroid_loss_->sum_classes(team, of_rows_.x, of_centroids_->x);
+    of_centroids_->start_as_identity(team);
   }
 
   T evaluate(Team team) {
-    if (centroid_loss_) return static_cast<T>(centroid_loss_->evaluate(team, z_, labels_));
+    if (of_centroids_) {
+      of_centroids_->project(team, centroid_loss_->centroids.rows);
+      return static_cast<T>(centroid_loss_->copa(team, z_));
+    }
+    if (centroid_loss_) return static_cast<T>(centroid_loss_->cross_entropy(team, z_));
     z_.normalise(team);
     solve_dependence(team, *mokd_loss_);
     z_.backward(team);
     return static_cast<const T*>(call_.loss.result)[slice_.problem];
   }
 
-  void update(Team team) const {
-    const T rate = static_cast<T>(call_.rate), decay = static_cast<T>(call_.weight_decay);
-    each_tile(team, width_, width_, [&](Tile tile) {
-      T* gradient = scratch_ + team.rank * kTileArea;
-      multiply_deep<true>(gradient, x_, z_.gradient, tile, slice_.n);
-      T *v = v_.at(tile.row, tile.column), *gradient_squares = gradient_squares_.at(tile.row, tile.column);
-      T* step_squares = step_squares_.at(tile.row, tile.column);
-      for (int r = 0; r < tile.rows; ++r) {
-        for (int at = r * kTile; at < r * kTile + tile.columns; at += kLanes<T>) {
-          auto weight = load(v + at), gradient_square = load(gradient_squares + at),
-               step_square = load(step_squares + at);
-          adadelta(load(gradient + at), rate, decay, weight, gradient_square, step_square);
-          store(v + at, weight);
-          store(gradient_squares + at, gradient_square);
-          store(step_squares + at, step_square);
-        }
-      }
-    });
-  }
-
-  void write_weight(Team team, int step) const {
-    const Index number = slice_.problem * (call_.history ? call_.steps + 1 : 1) + step;
-    const auto out = Matrix<T>::row_major(call_.weight, number * width_, width_);
-    each_tile(team, width_, width_, [&](Tile tile) { transpose_tile(out, v_.at(tile.row, tile.column), tile); });
+  void write_weights(Team team, int step) const {
+    const Index first = (slice_.problem * (call_.history ? call_.steps + 1 : 1) + step) * call_.matrices();
+    of_rows_.write(team, call_.weight, first);
+    if (of_centroids_) of_centroids_->write(team, call_.weight, first + 1);
   }
 };
 
@@ -228,7 +158,7 @@ void run_projection(Projection call, const Batch& batch, const Runtime& runtime)
   call.loss.gradient[0] = const_cast<void*>(call.loss.input[0]);  // asks for one; each fit redirects it to its own
   const double width = call.loss.width[0];
   run_batch(
-      batch, runtime, [&](double n) { return (n + 32) * width * (2 * width + (call.centroid_loss ? 0 : 1.5 * n)); },
+      batch, runtime, [&](double n) { return (n + 32) * width * (2 * width + (call.has_centroids() ? 0 : 1.5 * n)); },
       [&](Slice slice, Arena& arena, int threads) {
         return ProjectionFit<T>(arena, call, slice, threads, runtime.tile_budget);
       },

@@ -23,30 +23,45 @@ struct Fit {
   Table table;
   Index width, panels, weight_stride;
   const T* x;
-  T *weight, *gradient_squares, *step_squares, *values;
+  T *weight, *gradient_squares, *histories, *values;
   Index *classes, *labels, *first_of_class;  // labels number each problem's classes from zero
   UnitRows<T> z, centroids;
-  T* cosines;
+  T *cosines, *class_sums, *class_sizes, *class_totals;  // the last three are CoPA's
   double* row_losses;
 
   Fit(Arena& arena, const Projection& call, const Batch& batch)
       : table(take_table(arena, batch)),
         width(call.loss.width[0]),
         panels(blocks_of(width, kTile)),
-        weight_stride((call.history ? call.steps + 1 : 1) * width * width),
+        weight_stride((call.history ? call.steps + 1 : 1) * call.matrices() * width * width),
         x(static_cast<const T*>(call.loss.input[0])),
         weight(static_cast<T*>(call.weight)) {
-    const Index problems = table.total.problem, rows = table.total.first_row, centroid_rows = call.centroid_loss * rows;
-    gradient_squares = arena.take<T>(problems * width * width);
-    step_squares = arena.take<T>(problems * width * width);
+    const Index problems = table.total.problem, rows = table.total.first_row;
+    const Index centroid_rows = call.has_centroids() * rows, copa_rows = (call.fit_loss == FitLoss::kCopa) * rows;
+    gradient_squares = arena.take<T>(call.matrices() * problems * width * width);
+    histories = arena.take<T>(call.matrices() * problems * width * width);
     values = arena.take<T>(problems);
     classes = arena.take<Index>(problems);
     labels = arena.take<Index>(centroid_rows);
     first_of_class = arena.take<Index>(centroid_rows);
     z = UnitRows<T>::take(arena, rows, width, nullptr);
     centroids = UnitRows<T>::take(arena, centroid_rows, width, classes);
-    cosines = arena.take<T>(call.centroid_loss * table.total.first_entry);
+    cosines = arena.take<T>(call.has_centroids() * table.total.first_entry);
+    class_sums = arena.take<T>(copa_rows * width);
+    class_sizes = arena.take<T>(copa_rows);
+    class_totals = arena.take<T>(copa_rows);
     row_losses = arena.take<double>(centroid_rows);
+  }
+
+  // CoPA's second matrix, as a fit whose rows are the class sums.
+  Fit of_centroids() const {
+    Fit second = *this;
+    second.x = class_sums;
+    second.z = centroids;
+    second.weight += width * width;
+    second.gradient_squares += table.total.problem * width * width;
+    second.histories += table.total.problem * width * width;
+    return second;
   }
 };
 

@@ -1,4 +1,4 @@
-// A whole batch of head fits: Z = XWᵀ, a loss's gradient in Z, and Adadelta on each tile of Z'ᵀX as it is made.
+// A whole batch of head fits: Z = XWᵀ, a loss's gradient in Z, and the optimiser on each tile of Z'ᵀX as it is made.
 #pragma once
 
 #include <optional>
@@ -26,7 +26,7 @@ FK_KERNEL start_weights(FK_ARGUMENT Fit<T> fit) {
   each_inside(tile.row, tile.column, width, width, [&](int, int, Index i, Index k) {
     fit.weight[tile.problem * fit.weight_stride + i * width + k] = i == k;
     fit.gradient_squares[(tile.problem * width + i) * width + k] = 0;
-    fit.step_squares[(tile.problem * width + i) * width + k] = 0;
+    fit.histories[(tile.problem * width + i) * width + k] = 0;
   });
 }
 
@@ -34,20 +34,22 @@ template <class T>
 FK_KERNEL project_rows(FK_ARGUMENT Fit<T> fit) {
   const Band band(fit.table, fit.panels);
   const Index width = fit.width, first = band.first_row * width, panel = band.way * kTile;
+  const Index count = fit.z.count(band);
+  if (band.row >= count) return;
   const auto z =
-      multiply_tile(Lines<T, true>(fit.x + first, width, band.row, band.n),
+      multiply_tile(Lines<T, true>(fit.x + first, width, band.row, count),
                     Lines<T, true>(fit.weight + band.problem * fit.weight_stride, width, panel, width), width);
-  each_inside(band.row, panel, band.n, width,
+  each_inside(band.row, panel, count, width,
               [&](int r, int c, Index i, Index k) { fit.z.rows[first + i * width + k] = z(r, c); });
 }
 
-// One step of Adadelta.
+// One step of the optimiser.
 template <class T>
 struct Update {
   const T* gradient;  // from the library, or null for our own product
   T* updated;         // the same as `fit.weight`, or the next step of the history
   T* losses;          // this step's, for the first problem
-  T rate, decay;
+  Optimiser<T> optimiser;
   int steps;
 };
 
@@ -61,23 +63,23 @@ update_weights(FK_ARGUMENT Fit<T> fit, FK_ARGUMENT Update<T> update) {
     each_inside(tile.row, tile.column, width, width,
                 [&](int r, int c, Index i, Index k) { body(r, c, i * width + k); });
   };
-  Fragment<T> gradient{}, weight{}, gradient_squares{}, step_squares{};
+  Fragment<T> gradient{}, weight{}, gradient_squares{}, histories{};
   if (!update.gradient) {
     gradient = multiply_tile(Lines<T, false>(fit.z.gradient + first, width, tile.row, width),
-                             Lines<T, false>(fit.x + first, width, tile.column, width), tile.n);
+                             Lines<T, false>(fit.x + first, width, tile.column, width), fit.z.count(tile));
   }
   // All loads come before any store, which the compiler would have to assume changes them.
   each_element([&](int r, int c, Index at) {
     if (update.gradient) gradient(r, c) = update.gradient[state_at + at];
     weight(r, c) = fit.weight[weights_at + at];
     gradient_squares(r, c) = fit.gradient_squares[state_at + at];
-    step_squares(r, c) = fit.step_squares[state_at + at];
+    histories(r, c) = fit.histories[state_at + at];
   });
   each_element([&](int r, int c, Index at) {
-    adadelta(gradient(r, c), update.rate, update.decay, weight(r, c), gradient_squares(r, c), step_squares(r, c));
+    update.optimiser.update(gradient(r, c), weight(r, c), gradient_squares(r, c), histories(r, c));
     update.updated[weights_at + at] = weight(r, c);
     fit.gradient_squares[state_at + at] = gradient_squares(r, c);
-    fit.step_squares[state_at + at] = step_squares(r, c);
+    fit.histories[state_at + at] = histories(r, c);
   });
   if (tile.row + tile.column + thread() == 0) update.losses[tile.problem * update.steps] = fit.values[tile.problem];
 }
@@ -92,7 +94,7 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
     loss.input[0] = state.z.rows;
     loss.gradient[0] = state.z.gradient;
     loss.result = state.values;
-    if (!call.centroid_loss) mokd.emplace(arena, loss, batch, runtime);
+    if (!call.has_centroids()) mokd.emplace(arena, loss, batch, runtime);
     if (LibraryFit<T>::suits(state, batch, runtime)) library.emplace(arena, state, batch);
     return state;
   });
@@ -101,23 +103,31 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
   launch(runtime, start_weights<T>, tiles, fit);
   if (library) library->start(runtime, fit);
   if (!mokd) launch(runtime, number_classes<T>, problems, fit, call.loss.labels);
+  const bool copa = call.fit_loss == FitLoss::kCopa;
+  if (copa) {
+    launch(runtime, start_weights<T>, tiles, fit.of_centroids());
+    launch(runtime, sum_classes<T>, bands * kRowWays, fit, fit.x, fit.class_sums);
+  }
   for (int step = 0; step < call.steps; ++step) {
     library ? library->project(runtime, fit) : launch(runtime, project_rows<T>, bands * fit.panels, fit);
+    if (copa) launch(runtime, project_rows<T>, bands * fit.panels, fit.of_centroids());
     if (mokd) {
       launch(runtime, normalise_rows<T>, bands * kRowWays, fit, fit.z);
       mokd->run(runtime);
       launch(runtime, normalise_backward<T>, bands * kRowWays, fit, fit.z, false);
     } else {
-      evaluate_centroid_loss(runtime, fit);
+      evaluate_centroid_loss(runtime, fit, copa);
     }
     if (library) library->find_gradient(runtime, fit);
+    const Index area = fit.width * fit.width;
     const Update<T> update{library ? library->weight_gradient : nullptr,
-                           fit.weight + (call.history ? fit.width * fit.width : 0),
-                           static_cast<T*>(call.losses) + step,
-                           static_cast<T>(call.rate),
-                           static_cast<T>(call.weight_decay),
-                           call.steps};
+                           fit.weight + (call.history ? call.matrices() * area : 0),
+                           static_cast<T*>(call.losses) + step, Optimiser<T>::at(call, step), call.steps};
     launch(runtime, update_weights<T>, tiles, fit, update);
+    if (copa) {
+      const Update<T> second{nullptr, update.updated + area, update.losses, update.optimiser, update.steps};
+      launch(runtime, update_weights<T>, tiles, fit.of_centroids(), second);
+    }
     fit.weight = update.updated;
   }
 }

@@ -17,6 +17,7 @@ def run_all(x, y):
         *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
+        *fk.fit_copa(x, labels, steps=2, sizes=sizes),
         fk.cka_matrix([x, y]),
         *with_gradients(fk.cka, x.bfloat16(), y.half()),
     ]

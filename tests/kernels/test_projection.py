@@ -1,4 +1,4 @@
-"""Whole head fits against autograd with torch.optim.Adadelta."""
+"""Whole head fits against autograd with torch.optim."""
 
 import pytest
 import torch
@@ -7,10 +7,10 @@ import fastkernels as fk
 from tests.helpers import assert_close, related
 
 
-def assert_same_fit(x, labels, **options):
-    weight, losses = fk.fit_projection(x, labels, **options)
+def assert_same_fit(x, labels, fit=fk.fit_projection, **options):
+    weight, losses = fit(x, labels, **options)
     with fk.use_backend("reference"):
-        expected = fk.fit_projection(x, labels, **options)
+        expected = fit(x, labels, **options)
     identity = torch.eye(x.shape[-1])
     assert_close(weight - identity, expected.weight - identity, 1e-8)
     assert_close(losses, expected.losses, 1e-8)
@@ -23,9 +23,15 @@ def test_ragged_fits_with_history(target, tiles, loss):
     assert_same_fit(x, labels, loss=loss, sizes=[13, 101, 17], steps=2, weight_decay=0.1, history=True, **scales)
 
 
+def test_ragged_copa_with_history(target, tiles):
+    x, labels = related(131, 101, 0, torch.float64)
+    assert_same_fit(x, labels, fk.fit_copa, sizes=[13, 101, 17], steps=3, lr=0.01, history=True)
+
+
 def test_more_classes_than_a_tile(target):
     x = torch.randn(2, 150, 7, dtype=torch.float64)
     assert_same_fit(x, torch.randperm(150) % 101 * -3, loss="centroid", steps=2)
+    assert_same_fit(x, torch.randperm(150) % 101 * -3, fk.fit_copa, steps=2)
 
 
 def test_a_row_of_zeros_and_no_steps(target):
