@@ -9,8 +9,9 @@ import url_models as um
 from bench import baselines
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import place
+from url_models.methods.classification import Classification
 from url_models.training.batches import Batches
-from url_models.training.loop import Optimisation
+from url_models.training.optimisation import Optimisation
 from url_models.training.settings import resolve
 from url_models.training.student import Student
 
@@ -52,12 +53,11 @@ def test_training(device, compare, real_data, network, size, batch):
     settings = resolve(
         [domain.name], False, {}, None, None, {"backbone": network, "image_size": size, "batch_size": batch}
     )
-    trained_on = {domain.name: domain.training_classes()}
-    student = Student(
-        um.Backbone(um.build_network(network), Preprocessing(size), trained_on=trained_on), settings, [], None
-    )
+    backbone, method = um.Backbone(um.build_network(network), Preprocessing(size)).to(device), Classification()
+    method.start_state([backbone], {domain.name: len(domain.training_classes())})
+    student = Student(backbone, method, settings)
     optimisation = Optimisation(place(student, device).train())
-    batches = Batches([domain], settings, device).from_step(0)
+    batches = Batches([domain], method, settings, [backbone]).from_step(0)
     fixed, sgd = next(batches), next(iter(optimisation.rates))
 
     def bare():

@@ -1,6 +1,10 @@
 """Cross-domain few-shot classification: URL distillation, MOKD and other heads, and Meta-Dataset's episodes."""
 
 from url_models.adaptation.head import Head, fit_head
+from url_models.adaptation.method import Method
+from url_models.adaptation.projection import Centroids
+from url_models.adaptation.task import Scorer, Task
+from url_models.adaptation.trainable import Lesson
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.loading import load_backbone
 from url_models.backbones.networks import build_network
@@ -21,12 +25,17 @@ from url_models.training.url_loss import URLLoss
 
 __all__ = [
     "Backbone",
+    "Centroids",
     "Diagnostics",
     "Domain",
     "Episode",
     "FewShotClassifier",
     "Head",
     "ImageClass",
+    "Lesson",
+    "Method",
+    "Scorer",
+    "Task",
     "URLLoss",
     "UserError",
     "build_network",

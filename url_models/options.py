@@ -15,14 +15,16 @@ ConfigLike = PathLike | Mapping[str, Any] | None
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def checked(options: Any, annotations: Mapping[str, Any], owner: str, most: Mapping[str, int] = MOST) -> dict[str, Any]:
-    """The options as their annotated types. No number may be negative, or above its limit."""
+def checked(
+    options: Any, annotations: Mapping[str, Any], owner: str, most: Mapping[str, int] = MOST, signed: bool = False
+) -> dict[str, Any]:
+    """The options as their annotated types. No number may be above its limit or, unless `signed`, negative."""
     for name in as_table(options, owner):
         require_choice(f"{owner} option", name, annotations)
     converted = {}
     for name, value in options.items():
         label, limit = f"{owner} option {name}", most.get(name, MOST_OF_ANY_OTHER)
-        converted[name] = _converted(label, value, annotations[name], limit)
+        converted[name] = _converted(label, value, annotations[name], -limit if signed else 0, limit)
     return converted
 
 
@@ -32,7 +34,7 @@ def as_table(value: Any, owner: str) -> dict[str, Any]:
     return dict(value)
 
 
-def _converted(name: str, value: Any, kind: Any, most: int) -> Any:
+def _converted(name: str, value: Any, kind: Any, least: int, most: int) -> Any:
     if get_origin(kind) in (Union, UnionType):
         if value is None:
             return None
@@ -40,6 +42,8 @@ def _converted(name: str, value: Any, kind: Any, most: int) -> Any:
     if get_origin(kind) is Literal:
         require_choice(name, value, get_args(kind))
         return value
+    if kind not in _DESCRIPTIONS:
+        raise UserError(f"The {name} is annotated {kind}. An option is an int, float, bool, str or Literal.")
     if isinstance(value, str) and kind is not str:
         with suppress(KeyError, ValueError):
             value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
@@ -47,7 +51,7 @@ def _converted(name: str, value: Any, kind: Any, most: int) -> Any:
     if not isinstance(value, wanted) or isinstance(value, bool) != (kind is bool):
         raise UserError(f"The {name} must be {_DESCRIPTIONS[kind]}, but is {value!r}.")
     if kind in (int, float):
-        require_within(f"The {name}", value, 0, most)
+        require_within(f"The {name}", value, least, most)
     return kind(value)
 
 

@@ -70,7 +70,7 @@ def test_corrupt_and_foreign_files(teachers, tmp_path):
     for content, message in [
         ({"state_dict": {"fc.weight": torch.zeros(1)}}, "another network.*missing: bn1.bias"),
         ([1, 2], "not a url-models checkpoint"),
-        ({"format": 2, "kind": "checkpoint"}, "Upgrade"),
+        ({"format": 99, "kind": "checkpoint"}, "Upgrade"),
         (Code(), "never run"),
     ]:
         torch.save(content, path)

@@ -15,7 +15,7 @@ import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import write_classes
 from url_models.adaptation import tuning
-from url_models.adaptation.methods import Method
+from url_models.adaptation.methods import as_method
 from url_models.adaptation.task import Task
 from url_models.backbones.backbone import fingerprint
 from url_models.classifier import predictions
@@ -103,9 +103,9 @@ def test_the_estimate_is_cross_validation():
     x = torch.randn(4, 6)[labels] + torch.randn(40, 6)
     folds = model_selection.PredefinedSplit(np.arange(40) % 5)
     expected = model_selection.cross_val_score(neighbors.KNeighborsClassifier(1, metric="cosine"), x, labels, cv=folds)
-    found = cross_validate(Method("knn"), Task(x, labels, 4))
+    found = cross_validate(as_method("knn"), Task(x, labels, 4))
     assert found.accuracy == pytest.approx(100 * expected.mean()) and found.low < found.accuracy < found.high
-    assert cross_validate(Method("knn"), Task(x[::10], labels[::10], 4)) is None
+    assert cross_validate(as_method("knn"), Task(x[::10], labels[::10], 4)) is None
 
 
 def test_fit_and_predict_commands(teachers, support, tmp_path, command):

@@ -9,9 +9,9 @@ from torch.nn import functional
 import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close, assert_summary, golden_task
-from url_models.adaptation import whitening
-from url_models.adaptation.methods import Method
+from url_models.adaptation.methods import as_method
 from url_models.adaptation.task import Task
+from url_models.methods import auto as whitening
 
 HEADS = [
     "auto",
@@ -147,9 +147,9 @@ def test_auto_is_calibrated(spread):
 def test_a_ragged_batch_equals_single_fits(task):
     x, labels, *_ = task
     tasks = [Task(x[:n], labels[:n].unique(return_inverse=True)[1], len(labels[:n].unique())) for n in (18, 3, 11)]
-    for method in map(Method.parse, ("mokd", "pa")):
-        for one, scorer in zip(tasks, method.fit(tasks), strict=True):
-            assert_close(scorer(x), method.fit([one])[0](x), 1e-10)
+    for method in map(as_method, ("mokd", "pa")):
+        for one, scorer in zip(tasks, method.fit_many(tasks), strict=True):
+            assert_close(scorer(x), method.fit_many([one])[0](x), 1e-10)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
-from url_models.training.loop import Optimisation
+from url_models.training.optimisation import Optimisation
 from url_models.training.settings import resolve
 
 
@@ -117,10 +117,11 @@ def test_wrong_teachers_are_refused_before_any_work(folders, teachers, tmp_path)
         (folders, teachers[::-1], "trained on beta, not on alpha"),
         (folders, teachers[:1], "1 teacher.* for alpha, beta"),
         (f"alpha={folders[1]}", teachers[0], "other training classes than alpha"),
-        (folders[0], nn.Flatten(), "no classifier for the KL term"),
     ]:
         with pytest.raises(um.UserError, match=message):
             um.distill(data, given, tmp_path / "run", **SMALL)
+    with pytest.raises(um.UserError, match="no classifier for the KL term"):
+        um.distill(folders[0], nn.Flatten(), tmp_path / "run", loss="kl", **SMALL)
     assert not (tmp_path / "run").exists()
     assert list(um.distill(f"renamed={folders[0]}", teachers[0], tmp_path / "run", **SMALL).trained_on) == ["renamed"]
 
@@ -130,7 +131,7 @@ def test_the_papers_preset():
     assert (teacher.lr, teacher.steps, teacher.restart, teacher.resize) == (0.01, 480_000, 48_000, "paper")
     student = resolve(["ilsvrc_2012", "fungi"], True, {}, "paper", None, {"steps": 5})
     assert (student.lr, student.steps, student.adaptor_lr, student.val_episodes) == (0.03, 5, 0.1, 300)
-    assert [tuple(vars(each).values()) for each in student.domains.values()] == [(448, 4, 4, 5), (64, 1, 1, 2)]
+    assert [tuple(vars(each).values())[:4] for each in student.domains.values()] == [(448, 4, 4, 5), (64, 1, 1, 2)]
     with pytest.raises(um.UserError, match="'mnist'"):
         resolve(["mnist"], False, {}, "paper", None, {})
 

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from url_models.adaptation.methods import Method
+from url_models.adaptation.method import Method, Support
+from url_models.adaptation.methods import MethodLike, as_method
 from url_models.adaptation.projection import Centroids
-from url_models.adaptation.task import Scorer, Task
+from url_models.adaptation.task import Scorer, widened
 from url_models.adaptation.teachers import combined
+from url_models.backbones.loading import BackboneLike, as_backbones
 from url_models.errors import UserError, some_of
 
 Features = Tensor | np.ndarray | Sequence[Tensor]  # (n, d), or one such matrix for each teacher
@@ -50,9 +52,9 @@ class Head:
 
     @property
     def weight(self) -> Tensor:
-        """W, for ncc, pa, mokd and ssl-hsic."""
+        """W, for ncc, pa, mokd and ssl-hsic. For copa, it is A and B, as (2, d, d)."""
         if not isinstance(self.scorer, Centroids):
-            raise AttributeError("Only ncc, pa, mokd and ssl-hsic heads have a weight.")
+            raise AttributeError("Only ncc, pa, mokd, ssl-hsic and copa heads have a weight.")
         weight, means = self.scorer.weight, self.scorer.means
         return torch.eye(means.shape[1]).to(means) if weight is None else weight
 
@@ -62,7 +64,7 @@ def feature_matrices(features: Features) -> list[Tensor]:
     parts = [_as_tensor(part) for part in (features if several else [features])]
     if any(part.ndim != 2 or len(part) != len(parts[0]) or not part.shape[1] for part in parts):
         raise UserError(f"Features are (n, d), but got {', '.join(str(tuple(part.shape)) for part in parts)}.")
-    return [part if part.dtype == torch.float64 else part.float() for part in parts]
+    return [widened(part) for part in parts]
 
 
 def _as_tensor(values: Any) -> Tensor:
@@ -97,27 +99,44 @@ def require_finite(features: Tensor, owner: str) -> None:
         )
 
 
-def fit_head(features: Features, labels: Any, method: str = "auto", **options: Any) -> Head:
-    """Fit a method on a support set. `labels` may be any integers or strings."""
-    chosen = Method.parse(method, **options)
+def fit_head(
+    features: Features, labels: Any, method: MethodLike = "auto", *, trained: BackboneLike | None = None, **options: Any
+) -> Head:
+    """Fit a method on a support set.
+
+    `features` are (n, d), or one such matrix for each teacher, and `labels` any n integers or strings. `method` is a
+    name with any options, a `Method`, a function of (features, labels), or a scikit-learn estimator. `trained` is the
+    run or backbone that holds its learned state, if it has one. The other keywords are the method's options.
+
+    >>> import torch, url_models as um
+    >>> um.fit_head(torch.eye(3), [7, 8, 9], "ncc").predict(torch.eye(3)[1:]).tolist()
+    [8, 9]
+    """
+    chosen = as_method(method, **options)
+    require_no_hindsight(chosen)
+    if chosen.needs_images:
+        raise UserError(f"{chosen.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
     parts = [part.detach() for part in feature_matrices(features)]
-    widths = tuple(part.shape[1] for part in parts)
-    if chosen.teachers == "best":
-        raise UserError("teachers=best compares query accuracies, so only evaluate has it.")
-    require_combinable(chosen, widths)
-    x = combined(parts, chosen.teachers)
-    classes, numbers = numbered_labels(labels, len(x), x.device)
+    widths, device = tuple(part.shape[1] for part in parts), parts[0].device
+    chosen.require_widths(widths)
+    classes, numbers = numbered_labels(labels, len(parts[0]), device)
     for part in parts:
         require_finite(part, "The features")
-    with torch.autocast(x.device.type, enabled=False):
-        scorer = chosen.vetted(chosen.fit([Task(x, numbers, len(classes), widths)])[0])
-    return Head(scorer, classes, widths, x.dtype, x.device, chosen.teachers)
+    if trained is not None:
+        backbones = as_backbones(trained, device=device)
+        if (expected := tuple(each.width() for each in backbones)) != widths:
+            raise UserError(f"{chosen.name} was trained on features of width {expected}, but these have {widths}.")
+        chosen = chosen.ready_for(backbones)
+    elif chosen.has_state and chosen.state is None:
+        raise UserError(f"{chosen.name} needs its learned state. Give the run that has it, as trained=RUN.")
+    dtype = combined([part[:1] for part in parts]).dtype
+    if trained is not None and chosen.state is not None:
+        chosen.state.to(dtype)
+    with torch.autocast(device.type, enabled=False):
+        scorer = chosen.vetted(chosen.adapt([], [Support(parts, numbers, len(classes))])[0].scorer)
+    return Head(scorer, classes, widths, dtype, device, chosen.teachers)
 
 
-def require_combinable(method: Method, widths: Sequence[int]) -> None:
-    if method.name == "sur" and (len(widths) < 2 or method.teachers != "concat"):
-        raise UserError("sur selects among teachers side by side. Give several backbones, and no teachers option.")
-    if method.tunes_backbone and len(widths) > 1:
-        raise UserError(f"{method.name} adapts one backbone, but {len(widths)} were given.")
-    if method.teachers == "sum" and len(set(widths)) > 1:
-        raise UserError(f"teachers=sum needs features of one width, but they have {tuple(widths)}. Use concat.")
+def require_no_hindsight(method: Method) -> None:
+    if method.teachers == "best":
+        raise UserError("teachers=best compares query accuracies, so only evaluate has it.")

@@ -1,117 +1,146 @@
-"""The methods by name. A method's options are its function's keyword-only arguments."""
+"""The methods by name, and a `Method` from whatever stands for one."""
 
+import ast
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+import pkgutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from url_models.adaptation import classical, projection, teachers, tuning, whitening
-from url_models.adaptation.task import Scorer, Task
-from url_models.errors import UserError, require_choice, warn
-from url_models.limits import MOST_HISTORY_ENTRIES, MOST_METHOD_STEPS
-from url_models.options import checked
-
-# (tasks) -> scorers
-_MANY_AT_ONCE: dict[str, Callable[..., Any]] = {
-    "ncc": projection.ncc,
-    "pa": projection.pa,
-    "mokd": projection.mokd,
-    "ssl-hsic": projection.ssl_hsic,
-}
-# (task) -> scorer
-_ONE_AT_A_TIME: dict[str, Callable[..., Any]] = {
-    "auto": whitening.auto,
-    "mahalanobis": classical.mahalanobis,
-    "logistic": classical.logistic,
-    "svm": classical.svm,
-    "knn": classical.knn,
-    "sur": teachers.sur,
-}
-# (backbone, images, labels, classes) -> (a tuned copy of the backbone, scorer)
-_TUNING: dict[str, Callable[..., Any]] = {"tsa": tuning.tsa, "finetune": tuning.finetune}
-METHODS = _MANY_AT_ONCE | _ONE_AT_A_TIME | _TUNING
-_COMBINATIONS = Literal["concat", "sum", "best"]
+from url_models.adaptation.foreign import readable
+from url_models.adaptation.method import Method
+from url_models.adaptation.task import Task
+from url_models.errors import UserError, first_line, require_choice
 
 
-def _parameters(name: str) -> list[inspect.Parameter]:
-    require_choice("method", name, METHODS)
-    return [each for each in inspect.signature(METHODS[name]).parameters.values() if each.kind is each.KEYWORD_ONLY]
+def _by_name(*places: str) -> dict[str, type[Method]]:
+    return {each.name: each for each in (pkgutil.resolve_name(f"url_models.methods.{place}") for place in places)}
 
 
-def checked_options(name: str, options: Any) -> dict[str, Any]:
-    return checked(
-        options, {each.name: each.annotation for each in _parameters(name)}, name, {"steps": MOST_METHOD_STEPS}
-    )
+METHODS = _by_name(
+    "ncc:Ncc",
+    "pa:Pa",
+    "mokd:Mokd",
+    "ssl_hsic:SslHsic",
+    "auto:Auto",
+    "mahalanobis:Mahalanobis",
+    "logistic:Logistic",
+    "svm:Svm",
+    "knn:Knn",
+    "sur:Sur",
+    "tsa:Tsa",
+    "finetune:Finetune",
+)
+# Ways to train a backbone, which any of the above can then use.
+OBJECTIVES = _by_name("classification:Classification", "protonet:Protonet")
+
+# A name with any options, a Method or its class, a function of (features, labels), or a scikit-learn estimator.
+MethodLike = str | Method | Callable[..., Any] | Any
 
 
-@dataclass(frozen=True)
-class Method:
-    name: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-    teachers: str = "concat"  # how several backbones' features are used
+def as_method(method: MethodLike, /, **options: Any) -> Method:
+    """`options` override those in the method's text, as in `mokd:gamma=1` or `module:name:gamma=1`."""
+    return _as_method(method, options, METHODS)
 
-    @staticmethod
-    def parse(text: str, **options: Any) -> "Method":
-        """From text such as `mokd:gamma=1:search=both`."""
-        name, *parts = (part.strip() for part in str(text).split(":"))
-        require_choice("method", name, METHODS)
-        given: dict[str, Any] = {}
-        for key, equals, value in (map(str.strip, part.partition("=")) for part in parts):
-            if not equals or key in given:
-                raise UserError(f"Write each option of {text!r} once, as in mokd:gamma=1:search=both.")
-            given[key] = value
-        given |= options
-        how = checked({"teachers": given.pop("teachers", "concat")}, {"teachers": _COMBINATIONS}, name)
-        return Method(name, checked_options(name, given), **how)
+
+def as_trainable(method: MethodLike) -> Method:
+    chosen = _as_method(method, {}, OBJECTIVES | METHODS)
+    if chosen.training is None:
+        raise UserError(
+            f"{chosen.name} has nothing to train: give it to evaluate or fit. Choose from: {', '.join(trainable())}."
+        )
+    return chosen
+
+
+def trainable() -> list[str]:
+    return [name for name, each in (OBJECTIVES | METHODS).items() if each.training is not None]
+
+
+def _as_method(method: MethodLike, options: dict[str, Any], known: dict[str, type[Method]]) -> Method:
+    written: dict[str, str] = {}
+    if isinstance(method, str):
+        method, written = _parsed(method, known)
+    if isinstance(method, type) and issubclass(method, Method):
+        method = method()
+    if isinstance(method, Method):
+        return method.with_options(**written | options)
+    return _Borrowed(method, {name: _literal(text) for name, text in written.items()} | options)
+
+
+def _parsed(text: str, known: dict[str, type[Method]]) -> tuple[Any, dict[str, str]]:
+    name, *parts = (part.strip() for part in text.split(":"))
+    if name not in known and parts and "=" not in parts[0]:
+        found = _imported(f"{name}:{parts.pop(0)}")
+    else:
+        require_choice("method", name, known)
+        found = known[name]
+    options: dict[str, str] = {}
+    for key, equals, value in (map(str.strip, part.partition("=")) for part in parts):
+        if not equals or key in options:
+            raise UserError(f"Write each option of {text!r} once, as in mokd:gamma=1:search=both.")
+        options[key] = value
+    return found, options
+
+
+def _imported(place: str) -> Any:
+    try:
+        return pkgutil.resolve_name(place)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Can't import the method {place!r}: {first_line(error)}. "
+            "Write module:name, with the module in this folder or installed."
+        ) from error
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    return text
+
+
+class _Borrowed(Method):
+    """A function of (features, labels), or an estimator, which is cloned for each task."""
+
+    def __init__(self, source: Any, arguments: dict[str, Any]) -> None:
+        self.name, self._source = getattr(source, "__name__", type(source).__name__), source
+        super().__init__(teachers=arguments.pop("teachers", "concat"))
+        self._arguments = arguments
+        try:
+            if hasattr(source, "fit") and hasattr(source, "predict"):
+                self._fit = partial(_fit_clone, _estimator(source, arguments))
+            else:
+                self._fit = partial(source, **arguments)
+                inspect.signature(source).bind(None, None, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"Can't use {self.name} as a method: {first_line(error)}. "
+                "Give a name, a Method, a function of (features, labels) or a scikit-learn estimator."
+            ) from error
+
+    def __repr__(self) -> str:
+        described = self._source if hasattr(self._source, "get_params") else self.name
+        return f"{described} {self._arguments} {self.teachers}"
 
     @property
-    def tunes_backbone(self) -> bool:
-        return self.name in _TUNING
+    def source(self) -> Any:
+        return self._source
 
-    def resolved(self, *fallbacks: Mapping[str, Any]) -> "Method":
-        """With every option filled in: its own, then the last fallback that has it, then the default."""
-        options = {each.name: each.default for each in _parameters(self.name)}
-        for layer in (*fallbacks, self.options):
-            options |= {name: value for name, value in layer.items() if name in options}
-        return replace(self, options=options)
+    def fit(self, task: Task) -> Any:
+        return self._fit(readable(task.features), readable(task.labels))
 
-    def fit(self, tasks: Sequence[Task]) -> list[Scorer]:
-        if self.tunes_backbone:
-            raise UserError(f"{self.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
-        if self.name in _MANY_AT_ONCE:
-            self.require_room(tasks[0].features.shape[1])
-            return list(METHODS[self.name](tasks, **self.options))
-        return [METHODS[self.name](task, **self.options) for task in tasks]
 
-    def tune(self, *support: Any) -> Any:
-        return METHODS[self.name](*support, **self.options)
+def _estimator(source: Any, arguments: dict[str, Any]) -> Any:
+    from sklearn.base import clone
 
-    def require_room(self, width: int) -> None:
-        options = self.resolved().options
-        most = max(0, MOST_HISTORY_ENTRIES // width**2 - 1)
-        if options.get("history") and options["steps"] > most:
-            raise UserError(
-                f"{self.name} can keep the weights of at most {most:,} steps at "
-                f"a width of {width}, but has {options['steps']:,}. Take fewer steps, or leave out --curves."
-            )
+    if isinstance(source, type):
+        return source(**arguments)
+    return clone(source).set_params(**arguments) if arguments else source
 
-    def took_no_step(self, scorer: Scorer) -> bool:
-        """Whether it was to learn, but found nothing to learn from, and so is ncc."""
-        stayed = isinstance(scorer, projection.Centroids) and scorer.weight is None
-        return stayed and self.name in _MANY_AT_ONCE and bool(self.resolved().options.get("steps"))
 
-    def diverged(self, where: str = "") -> UserError:
-        return UserError(f"The fit of {self.name} diverged{where}: its weights left the range of floats. Lower its lr.")
+def _fit_clone(estimator: Any, features: Any, labels: Any) -> Any:
+    from sklearn.base import clone
 
-    def vetted(self, scorer: Scorer) -> Scorer:
-        """For a fit that is handed to the user."""
-        if not scorer.is_sound():
-            raise self.diverged()
-        losses = getattr(scorer, "losses", None)
-        if losses is not None and len(losses) and losses[-1] - losses[0] > losses[0].abs() + 0.1:
-            warn(
-                f"The loss of {self.name} rose from {losses[0]:.3g} to {losses[-1]:.3g} as it was fitted. Lower its lr."
-            )
-        if self.took_no_step(scorer):
-            warn(f"{self.name} took no step, and is ncc: it needs 4 examples, and a class with 2 or more.")
-        return scorer
+    fitted = clone(estimator, safe=False)
+    fitted.fit(features.numpy(force=True), labels.numpy(force=True))
+    return fitted

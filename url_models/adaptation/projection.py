@@ -1,21 +1,32 @@
-"""Nearest centroid after a learned d×d matrix: ncc, pa, mokd and ssl-hsic. Many tasks fit in one native call."""
+"""Nearest centroid after learned d×d matrices. Many tasks fit in one native call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-import fastkernels as fk
+from url_models.adaptation.method import Method
 from url_models.adaptation.task import Scorer, Task, cosine_logits
+from url_models.errors import UserError
+from url_models.limits import MOST_HISTORY_ENTRIES
 
 Kernel = Literal["rbf", "imq", "linear"]
+# A CPU needs a few problems for each thread, and a GPU as many as its memory holds.
+_TASKS_AT_ONCE = {"cpu": 32, "cuda": 128}
+_WEIGHT_ENTRIES_AT_ONCE = 1 << 26
 
 
 @dataclass
 class Centroids(Scorer, kind="centroids"):
+    """Ten times the cosine to each class's mean, after a matrix W if there is one.
+
+    >>> import torch, url_models as um
+    >>> um.Centroids(torch.eye(2))(torch.tensor([[3.0, 0.0]])).tolist()
+    [[10.0, 0.0]]
+    """
+
     means: Tensor  # (classes, d), before the projection
     weight: Tensor | None = None  # None stands for the identity
     losses: Tensor | None = None  # before each step
@@ -25,94 +36,68 @@ class Centroids(Scorer, kind="centroids"):
     def __call__(self, query: Tensor) -> Tensor:
         return self.logits_with(self.weight, query)
 
+    def logits_by_step(self, query: Tensor) -> Tensor:
+        return super().logits_by_step(query) if self.history is None else self.logits_with(self.history, query)
+
     def logits_with(self, weight: Tensor | None, query: Tensor) -> Tensor:
         if weight is None:
             return cosine_logits(query, self.means)
         return cosine_logits(query @ weight.mT, self.means @ weight.mT)
 
 
-def ncc(tasks: Sequence[Task]) -> list[Centroids]:
-    return [Centroids(task.means()) for task in tasks]
+class Projection(Method):
+    """A subclass writes `descend`."""
 
+    steps: int = 40
+    history: bool = False  # keep the weights after each step
+    _matrices = 1
+    _scorer: type[Centroids] = Centroids
 
-def pa(
-    tasks: Sequence[Task], *, lr: float = 1.0, steps: int = 40, weight_decay: float = 0.0, history: bool = False
-) -> list[Centroids]:
-    settings = {"loss": "centroid", "lr": lr, "steps": steps, "weight_decay": weight_decay}
-    return _fit(tasks, [True] * len(tasks), lambda *_: settings, history)
+    def descend(self, x: Tensor, labels: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The weights, losses and any bandwidth of each task, whose rows follow one another in x."""
+        raise NotImplementedError
 
+    def can_learn(self, task: Task) -> bool:
+        return True
 
-def mokd(
-    tasks: Sequence[Task],
-    *,
-    lr: float = 0.25,
-    steps: int = 40,
-    gamma: float = 3.0,
-    weight_decay: float = 0.0,
-    kernel: Kernel = "rbf",
-    search: Literal["one", "both", "none"] = "one",
-    history: bool = False,
-) -> list[Centroids]:
-    def settings(x: Tensor, labels: Tensor, sizes: list[int]) -> dict[str, Any]:
-        options = {"lr": lr, "steps": steps, "gamma": gamma, "weight_decay": weight_decay, **kernel_options(kernel)}
-        if search != "none" and kernel != "linear":
-            z = functional.normalize(x)
-            options["scale_zy"] = search_grid(z, labels, kernel, sizes).scale
-            if search == "both":
-                options["scale_zz"] = search_grid(z, z, kernel, sizes).scale
-        return options
+    def fit(self, task: Task) -> Centroids:
+        return self.fit_many([task])[0]
 
-    return _fit(tasks, list(map(has_dependence, tasks)), settings, history)
+    def fit_many(self, tasks: Sequence[Task]) -> list[Centroids]:
+        self._require_room(tasks[0].features.shape[1])
+        scorers = [self._scorer(task.means()) for task in tasks]
+        chosen = [(task, scorer) for task, scorer in zip(tasks, scorers, strict=True) if self.can_learn(task)]
+        if not chosen:
+            return scorers
+        x, labels = torch.cat([task.features for task, _ in chosen]), torch.cat([task.labels for task, _ in chosen])
+        weights, losses, scales = self.descend(x, labels, [len(task.labels) for task, _ in chosen])
+        for place, (_, scorer) in enumerate(chosen):
+            scorer.weight, scorer.history = (
+                (weights[place, -1], weights[place]) if self.history else (weights[place], None)
+            )
+            scorer.losses, scorer.scale = losses[place], None if scales is None else scales[place]
+        return scorers
 
+    def tasks_at_once(self, width: int, device: torch.device) -> int:
+        self._require_room(width)
+        most = _WEIGHT_ENTRIES_AT_ONCE // (self.curve_points() * self._matrices * width**2)
+        return max(1, min(most, _TASKS_AT_ONCE.get(device.type, 1)))
 
-def ssl_hsic(
-    tasks: Sequence[Task],
-    *,
-    lr: float = 0.25,
-    steps: int = 40,
-    gamma: float = 0.2,
-    weight_decay: float = 0.0,
-    kernel: Kernel = "imq",
-    history: bool = False,
-) -> list[Centroids]:
-    """HSIC(Z,Y) ≤ √HSIC(Z,Z) · √HSIC(Y,Y), and the last is about 0.1. A far greater γ only erases Z's structure."""
-    settings = {"lr": lr, "steps": steps, "gamma": gamma, "weight_decay": weight_decay, "kernel": kernel}
-    return _fit(tasks, list(map(has_dependence, tasks)), lambda *_: {"loss": "ssl-hsic", **settings}, history)
+    def curve_points(self) -> int:
+        return 1 + self.steps if self.history else 1
+
+    def took_no_step(self, scorer: Scorer) -> bool:
+        return isinstance(scorer, Centroids) and scorer.weight is None and self.steps > 0
+
+    def _require_room(self, width: int) -> None:
+        most = max(0, MOST_HISTORY_ENTRIES // (self._matrices * width**2) - 1)
+        if self.history and self.steps > most:
+            raise UserError(
+                f"{self.name} can keep the weights of at most {most:,} steps at "
+                f"a width of {width}, but has {self.steps:,}. Take fewer steps, or leave out --curves."
+            )
 
 
 def has_dependence(task: Task) -> bool:
     """With under four rows, or one example in every class, HSIC has nothing to learn from."""
     return len(task.labels) >= max(4, task.classes + 1)
-
-
-def kernel_options(kernel: Kernel) -> dict[str, Any]:
-    """MOKD's IMQ kernel has no median: a grid value C means sigma = 1 and scale = C²."""
-    return {"kernel": kernel, "sigma": 1.0 if kernel == "imq" else None}
-
-
-def search_grid(z: Tensor, other: Tensor, kernel: Kernel, sizes: list[int] | None = None) -> fk.BandwidthSearch:
-    scales = [value**2 if kernel == "imq" else value for value in fk.DEFAULT_SCALES]
-    return fk.search_bandwidth(z, other, scales=scales, sizes=sizes, **kernel_options(kernel))
-
-
-def _fit(
-    tasks: Sequence[Task],
-    learnable: list[bool],
-    settings: Callable[[Tensor, Tensor, list[int]], dict[str, Any]],
-    history: bool,
-) -> list[Centroids]:
-    scorers = ncc(tasks)
-    chosen = [number for number, wanted in enumerate(learnable) if wanted]
-    if not chosen:
-        return scorers
-    x = torch.cat([tasks[number].features for number in chosen])
-    labels = torch.cat([tasks[number].labels for number in chosen])
-    sizes = [len(tasks[number].labels) for number in chosen]
-    options = settings(x, labels, sizes)
-    weights, losses = fk.fit_projection(x, labels, sizes=sizes, history=history, **options)
-    for place, number in enumerate(chosen):
-        scorer = scorers[number]
-        scorer.weight, scorer.history = (weights[place, -1], weights[place]) if history else (weights[place], None)
-        scorer.losses = losses[place]
-        scorer.scale = options["scale_zy"][place] if "scale_zy" in options else None
-    return scorers

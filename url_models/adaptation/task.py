@@ -13,7 +13,12 @@ _QUERIES_AT_ONCE = 512
 
 
 class Task(NamedTuple):
-    """A support set. Labels run from 0 to classes − 1, and each is present."""
+    """A support set, as a method's `fit` gets it. Labels run from 0 to classes − 1, and each is present.
+
+    >>> import torch, url_models as um
+    >>> um.Task(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([0, 0, 1]), 2).means().tolist()
+    [[2.0], [5.0]]
+    """
 
     features: Tensor  # (n, d)
     labels: Tensor  # (n,)
@@ -25,11 +30,16 @@ class Task(NamedTuple):
         return self.features.new_zeros(self.classes, len(self.labels)).scatter_(0, self.labels[None], 1)
 
     def means(self) -> Tensor:
+        """(classes, d)"""
         if self.classes * len(self.labels) > ENTRIES_AT_ONCE:  # a class at a time, in the same fixed order
             by_class = self.features[self.labels.argsort(stable=True)].split(self.labels.bincount().tolist())
             return torch.stack([rows.mean(0) for rows in by_class])
         membership = self.membership()
         return membership @ self.features / membership.sum(1, keepdim=True)
+
+
+def widened(values: Tensor) -> Tensor:
+    return values if values.dtype == torch.float64 else values.float()
 
 
 def cosine_logits(query: Tensor, centroids: Tensor) -> Tensor:
@@ -38,13 +48,27 @@ def cosine_logits(query: Tensor, centroids: Tensor) -> Tensor:
 
 @dataclass
 class Scorer:
-    """Maps (n, d) features to (n, classes) logits. Its fields are tensors or plain values, so it can be stored."""
+    """Maps (n, d) features to (n, classes) logits.
+
+    A subclass is a dataclass with a `__call__`. Its fields are tensors or plain values, so a classifier can store it.
+
+    >>> import dataclasses, torch, url_models as um
+    >>> @dataclasses.dataclass
+    ... class Products(um.Scorer):
+    ...     means: torch.Tensor
+    ...
+    ...     def __call__(self, query):
+    ...         return query @ self.means.T
+    >>> Products(torch.eye(3)).logits(torch.ones(5, 3)).shape
+    torch.Size([5, 3])
+    """
 
     kinds: ClassVar[dict[str, type["Scorer"]]] = {}
     kind: ClassVar[str]
 
-    def __init_subclass__(cls, kind: str) -> None:
-        cls.kind, Scorer.kinds[kind] = kind, cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        cls.kind = kind or f"own {cls.__name__}"
+        Scorer.kinds[cls.kind] = cls
 
     def __call__(self, query: Tensor) -> Tensor:
         raise NotImplementedError
@@ -53,10 +77,19 @@ class Scorer:
         """The same for any number of rows, in memory that grows with the result alone."""
         return torch.cat([self(rows) for rows in query.split(_QUERIES_AT_ONCE)])
 
+    def logits_by_step(self, query: Tensor) -> Tensor:
+        """(steps, n, classes): after each step of a fit that kept its history, or else after the last alone."""
+        return self.logits(query)[None]
+
+    def predictions_by_step(self, query: Tensor) -> tuple[Tensor, Tensor]:
+        """(steps, n) labels, and whether they can be trusted."""
+        logits = self.logits_by_step(query)
+        return logits.argmax(-1), self.is_sound() & ~logits.isnan().any() & logits.amax(-1).isfinite().all()
+
     def is_sound(self) -> Tensor:
         """Whether the fit stayed in range. A norm overflows long before its entries do, and every cosine is then 0."""
         tensors = [each for each in vars(self).values() if isinstance(each, Tensor) and each.is_floating_point()]
-        return torch.stack([each.norm().isfinite() for each in tensors]).all()
+        return torch.stack([each.norm().isfinite() for each in tensors] or [torch.tensor(True)]).all()
 
     def state(self) -> dict[str, Any]:
         return {"kind": self.kind, **{field.name: getattr(self, field.name) for field in fields(self)}}

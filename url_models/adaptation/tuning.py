@@ -1,9 +1,8 @@
-"""Methods that adapt a copy of the backbone: tsa and finetune. Batch norm stays frozen in both.
+"""Gradient steps on a copy of the backbone, with its batch norm frozen.
 
 A network may change its input in place, so each pass gets a copy of the images.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +12,17 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from url_models.adaptation.projection import Centroids
-from url_models.adaptation.task import Task
+from url_models.adaptation.task import Task, widened
 from url_models.backbones.backbone import Backbone
-from url_models.backbones.checks import no_gradient, require_gradient
+from url_models.backbones.checks import no_gradient
 from url_models.errors import UserError
 from url_models.progress import progress
 
+SupportLoss = Callable[[Task], Tensor]
 _PIXELS_AT_ONCE = 1 << 21  # beyond this, activations are recomputed part by part in the backward pass
 
 
-def adaptable_convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
+def adaptable_convolutions(network: nn.Module, method: str = "tsa") -> dict[str, nn.Conv2d]:
     """The 3×3 convolutions after the first layer that are centred on their input, as a residual block's are."""
     convolutions = [(name, each) for name, each in network.named_modules() if isinstance(each, nn.Conv2d)][1:]
     found = {
@@ -32,24 +32,52 @@ def adaptable_convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
         if each.kernel_size == (3, 3) and each.padding in (each.dilation, "same") and "weight" in each._parameters
     }
     if not found:
-        raise UserError("tsa adapts 3×3 convolutions, and this backbone has none. Use finetune or auto instead.")
+        raise UserError(f"{method} adapts 3×3 convolutions, and this backbone has none. Use finetune or auto instead.")
     return found
 
 
-@torch.inference_mode(False)
+def centroid_loss(task: Task) -> Tensor:
+    return functional.cross_entropy(Centroids(task.means())(task.features), task.labels)
+
+
 def tsa(
     backbone: Backbone,
     images: Tensor,
     labels: Tensor,
     classes: int,
-    *,
-    lr: float = 1.0,
+    lr: float = 1,
     adapter_lr: float = 0.5,
     steps: int = 40,
 ) -> tuple[Backbone, Centroids]:
-    """Task-specific adapters (Li, Liu and Bilen, CVPR 2022): a 1×1 convolution beside each 3×3 one, and W."""
-    tuned = copy.deepcopy(backbone).eval().requires_grad_(False)
-    convolutions = adaptable_convolutions(tuned)
+    """Adapters and a matrix W, by Adadelta on the loss of pa."""
+    tuned = backbone.copy().eval().requires_grad_(False)
+    weight = identity_for(tuned, images).requires_grad_()
+
+    def optimiser(adapters: list[Tensor]) -> torch.optim.Optimizer:
+        return torch.optim.Adadelta([{"params": adapters, "lr": adapter_lr}, {"params": [weight], "lr": lr}])
+
+    support = images, labels, classes
+    losses = train_adapters(tuned, adaptable_convolutions(tuned), optimiser, support, steps, lambda x: x @ weight.T)
+    return tuned, Centroids(class_means(tuned, *support), weight.detach(), losses)
+
+
+@torch.no_grad()
+def identity_for(backbone: Backbone, images: Tensor) -> Tensor:
+    """(d, d)"""
+    features = widened(backbone(images[:1].clone()))
+    return torch.eye(features.shape[1], dtype=features.dtype, device=features.device)
+
+
+def train_adapters(
+    tuned: Backbone,
+    convolutions: dict[str, nn.Conv2d],
+    optimiser_of: Callable[[list[Tensor]], torch.optim.Optimizer],
+    support: tuple[Tensor, Tensor, int],
+    steps: int,
+    head: Callable[[Tensor], Tensor] = lambda features: features,
+    loss: SupportLoss = centroid_loss,
+) -> Tensor | None:
+    """Train a 1×1 convolution beside each of these 3×3 ones, and add it to their weights. Returns each step's loss."""
     adapters = {name: _near_zero_adapter(each) for name, each in convolutions.items()}
     # A 1×1 convolution is a 3×3 one's centre. Beside a plain convolution it is cheaper to train apart. Any other kind
     # may do more with its weight, such as standardise it, so there the adapter joins the weight from the start.
@@ -67,33 +95,22 @@ def tsa(
         features = torch.func.functional_call(tuned, weights, (batch.clone(),))
         if torch.is_grad_enabled() and not features.requires_grad:
             raise no_gradient("tsa")
-        return features.float() @ weight.T  # type: ignore[no-any-return]
+        return head(widened(features))
 
-    with torch.no_grad():
-        weight = torch.eye(tuned(images[:1].clone()).shape[1], device=images.device, requires_grad=True)
     hooks = [convolution.register_forward_hook(add_adapter, prepend=True) for convolution in apart]
-    groups = [{"params": list(adapters.values()), "lr": adapter_lr}, {"params": [weight], "lr": lr}]
-    losses = _descend(embed, torch.optim.Adadelta(groups), images, labels, classes, steps)
+    losses = _descend(embed, optimiser_of(list(adapters.values())), *support, steps, loss)
     for hook in hooks:
         hook.remove()
     for name, convolution in convolutions.items():
         convolution.weight.copy_(joined(name).detach())
-    return tuned, Centroids(_means(tuned, images, labels, classes), weight.detach(), losses)
+    return losses
 
 
-@torch.inference_mode(False)
-def finetune(
-    backbone: Backbone, images: Tensor, labels: Tensor, classes: int, *, lr: float = 3e-5, steps: int = 40
-) -> tuple[Backbone, Centroids]:
-    """Adam on every weight, with the loss of pa."""
-    if next(backbone.parameters(), None) is None:
-        raise UserError("finetune needs a backbone with weights, and this one has none. Use auto instead.")
-    tuned = copy.deepcopy(backbone).eval().float().requires_grad_()
-    require_gradient(tuned, images[:1], "finetune")
-    optimiser = torch.optim.Adam(tuned.parameters(), lr)
-    losses = _descend(lambda batch: tuned(batch.clone()), optimiser, images, labels, classes, steps)
-    tuned.requires_grad_(False).zero_grad()
-    return tuned, Centroids(_means(tuned, images, labels, classes), None, losses)
+def train_weights(
+    tuned: Backbone, optimiser: torch.optim.Optimizer, support: tuple[Tensor, Tensor, int], steps: int
+) -> Tensor | None:
+    """The same for the backbone's own weights."""
+    return _descend(lambda batch: tuned(batch.clone()), optimiser, *support, steps, centroid_loss)
 
 
 def _near_zero_adapter(convolution: nn.Conv2d) -> Tensor:
@@ -113,6 +130,7 @@ def _descend(
     labels: Tensor,
     classes: int,
     steps: int,
+    loss_of: SupportLoss,
 ) -> Tensor | None:
     """The loss before each step."""
     *earlier, last = _parts(images.clone())
@@ -120,15 +138,14 @@ def _descend(
     losses = []
     for _ in progress(range(steps), "adapting", leave=False):
         features = torch.cat([*(checkpoint(embed, part, use_reentrant=False) for part in earlier), embed(last)])
-        logits = Centroids(Task(features, labels, classes).means())(features)
         optimiser.zero_grad()
-        (loss := functional.cross_entropy(logits, labels)).backward()
+        (loss := loss_of(Task(features, labels, classes))).backward()
         optimiser.step()
         losses.append(loss.detach())
     return torch.stack(losses) if losses else None
 
 
 @torch.no_grad()
-def _means(tuned: Backbone, images: Tensor, labels: Tensor, classes: int) -> Tensor:
-    features = torch.cat([tuned(part.clone()).float() for part in _parts(images)])
+def class_means(tuned: Backbone, images: Tensor, labels: Tensor, classes: int) -> Tensor:
+    features = torch.cat([widened(tuned(part.clone())) for part in _parts(images)])
     return Task(features, labels, classes).means()

@@ -1,5 +1,6 @@
 """A network together with its preprocessing and its history."""
 
+import copy
 import hashlib
 import os
 import threading
@@ -25,7 +26,8 @@ class Backbone(nn.Module):
 
     `preprocess` makes that batch from images. `trained_on` has each training domain's class names, where they are
     known, and `classifiers` its classifier. `origin` says how to build the network again, and is empty for a
-    caller's own. `files` are those that it was read from.
+    caller's own. `files` are those that it was read from. `states` has what each method learned in `train`, by
+    the method's name. If that was on several teachers, this is the first, and `companions` are the others.
     """
 
     def __init__(
@@ -37,6 +39,8 @@ class Backbone(nn.Module):
         classifiers: Mapping[str, nn.Module] | None = None,
         origin: Mapping[str, Any] | None = None,
         files: Iterable[PathLike] = (),
+        states: Mapping[str, Any] | None = None,
+        companions: Iterable["Backbone"] = (),
     ) -> None:
         super().__init__()
         self.network = network
@@ -45,6 +49,18 @@ class Backbone(nn.Module):
         self.classifiers = dict(classifiers or {})
         self.origin = dict(origin or {})
         self.files = [os.path.abspath(each) for each in files]
+        self.states, self.companions = dict(states or {}), list(companions)
+
+    def history(self) -> dict[str, Any]:
+        """The constructor's keywords."""
+        return {
+            name: vars(self)[name] for name in ("trained_on", "classifiers", "origin", "files", "states", "companions")
+        }
+
+    def copy(self, replacements: Mapping[int, Any] | None = None) -> "Backbone":
+        """With a network of its own, and the same history. `replacements` are for parts of it, by their `id`."""
+        shared = {id(each): each for each in self.history().values()}
+        return copy.deepcopy(self, shared | dict(replacements or {}))
 
     @property
     def device(self) -> torch.device:
@@ -60,11 +76,12 @@ class Backbone(nn.Module):
         """Features of one batch of images, in eval mode. `bit_depth` says how many bits of 16-bit files are in use."""
         return self._embed(self.preprocess(read_image(image, bit_depth) for image in images))
 
-    def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64) -> Tensor:
+    def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64, quiet: bool = False) -> Tensor:
         """Features of a domain's images, a batch at a time."""
         batches = prefetched(lambda job: self.preprocess(domain.read(job)), batched(numbers, batch_size), self.device)
         total = -(-len(numbers) // batch_size)
-        return torch.cat([self._embed(batch) for batch in progress(batches, f"embedding {domain.name}", total=total)])
+        shown = batches if quiet else progress(batches, f"embedding {domain.name}", total=total)
+        return torch.cat([self._embed(batch) for batch in shown])
 
     def _embed(self, batch: Tensor) -> Tensor:
         with torch.no_grad(), eval_mode(self):
@@ -73,6 +90,15 @@ class Backbone(nn.Module):
 
     def width(self) -> int:
         return self.embed([np.zeros((64, 64, 3), np.uint8)]).shape[1]
+
+
+def embed_each(backbones: Sequence[Backbone], images: Iterable[ImageLike], bit_depth: int | None) -> list[Tensor]:
+    """Every backbone's features of one batch. Each image is read once, and shrunk before the next is."""
+    if len(backbones) == 1:
+        return [backbones[0].embed(images, bit_depth)]
+    decoded = (read_image(image, bit_depth) for image in images)
+    inputs = zip(*([each.preprocess([pixels]) for each in backbones] for pixels in decoded), strict=True)
+    return [each._embed(torch.cat(rows)) for each, rows in zip(backbones, inputs, strict=True)]
 
 
 _borrowers: Counter[nn.Module] = Counter()
@@ -102,9 +128,13 @@ def eval_mode(network: nn.Module) -> Iterator[None]:
 
 def fingerprint(network: nn.Module) -> str:
     """A hash of the weights' shapes and values. Their names are left out, as libraries rename them."""
+    return fingerprint_of(network.state_dict())
+
+
+def fingerprint_of(weights: Mapping[str, Any]) -> str:
     digests = sorted(
         hashlib.sha256(repr(tuple(tensor.shape)).encode() + tensor.double().numpy(force=True).tobytes()).digest()
-        for tensor in network.state_dict().values()
+        for tensor in weights.values()
         if isinstance(tensor, Tensor)
     )
     return hashlib.sha256(b"".join(digests)).hexdigest()

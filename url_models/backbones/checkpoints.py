@@ -9,16 +9,26 @@ from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import build_network, classifier_from
+from url_models.backbones.pretrained import load_pretrained
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
 from url_models.errors import UserError, first_line, some_of
 from url_models.files import Format, read_tensors
-from url_models.schema import one_of, whole
+from url_models.schema import number, one_of, whole
 
+STATE = {"options": dict, "domains": {str: whole()}, "weights": dict}  # what a method learned
 CHECKPOINT = Format(
     "checkpoint",
-    1,
+    2,
     {
-        "origin": {"image_size": whole(1), "resize": one_of(RESIZE_METHODS), "architecture?": str},
+        "origin": {
+            "image_size?": whole(1),
+            "resize?": one_of(RESIZE_METHODS),
+            "architecture?": str,
+            "pretrained?": str,
+            "colours?": [[number()]],
+        },
+        "states?": {str: STATE},
+        "companions?": list,
         "network": dict,
         "trained_on": {str: [str]},
         "classifiers": {str: {"weight": lambda weight: getattr(weight, "ndim", 0) == 2}},
@@ -39,6 +49,7 @@ _AUTHORS_DOMAINS = {
 
 
 def to_checkpoint(backbone: Backbone) -> dict[str, Any]:
+    """Without its states and companions, which a run adds."""
     return {
         "format": CHECKPOINT.newest,
         "kind": "checkpoint",
@@ -59,28 +70,42 @@ def read_checkpoint(path: Path, network: nn.Module | None = None) -> Backbone:
 @torch.random.fork_rng([])  # the first weights, which are never used, leave the caller's random numbers alone
 def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) -> Backbone:
     CHECKPOINT.check(content, path)
+    origin = content["origin"]
+    if "pretrained" not in origin and not {"image_size", "resize"} <= origin.keys():
+        raise CHECKPOINT.damaged(path, "its origin does not say what input it takes")
     try:
-        origin = content["origin"]
+        published = load_pretrained(origin["pretrained"]) if "pretrained" in origin else None
         if network is None:
-            if "architecture" not in origin:
-                raise UserError(f"{path} holds a network of your own. Load it with load_backbone(path, network=...).")
-            network = _built(origin, path)
+            network = published.network if published else _built(origin, path)
         classifiers = {name: classifier_from(state) for name, state in content["classifiers"].items()}
-        _load_strictly(network, content["network"], path)
+        state, names = content["network"], list(network.state_dict())
+        if (published or origin.get("hub")) and len(state) == len(names):  # libraries rename their weights
+            state = state if state.keys() == set(names) else dict(zip(names, state.values(), strict=True))
+        _load_strictly(network, state, path)
         return Backbone(
             network,
-            Preprocessing(origin["image_size"], origin["resize"]),
+            published.preprocess if published else preprocessing_of(origin),
             trained_on=content["trained_on"],
             classifiers=classifiers,
             origin=origin,
             files=[path],
+            states=content.get("states"),
+            companions=[from_checkpoint(each, path) for each in content.get("companions", [])],
         ).eval()
     except RuntimeError as error:
         raise CHECKPOINT.damaged(path, first_line(error)) from error
 
 
+def preprocessing_of(origin: dict[str, Any]) -> Preprocessing:
+    return Preprocessing(origin["image_size"], origin["resize"], origin.get("colours"))
+
+
 def _built(origin: dict[str, Any], path: Path) -> nn.Module:
+    if "architecture" not in origin:
+        raise UserError(f"{path} holds a network of your own. Load it with load_backbone(path, network=...).")
     try:
+        if origin.get("hub"):
+            return load_pretrained(origin["architecture"]).network
         return build_network(origin["architecture"], origin["image_size"])
     except UserError as error:
         raise UserError(f"{path} holds a network that can't be built here. {error}") from error
@@ -109,8 +134,8 @@ def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
     for key, tensor in content["state_dict"].items():
         key = str(key).removeprefix("module.").removeprefix("_orig_mod.")  # as DataParallel and torch.compile save it
         if key.startswith("cls_fn."):
-            number, _, name = key.removeprefix("cls_fn.").rpartition(".")
-            classifiers[int(number) if number.isdigit() else 0][name] = tensor
+            place, _, name = key.removeprefix("cls_fn.").rpartition(".")
+            classifiers[int(place) if place.isdigit() else 0][name] = tensor
         else:
             network[key] = tensor
     domains = _authors_domains(content.get("args"), path, len(classifiers))
@@ -120,7 +145,7 @@ def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
         "network": network,
         "trained_on": {name: [] for name in domains},
         "classifiers": {
-            domains[number] if number < len(domains) else str(number): state for number, state in classifiers.items()
+            domains[place] if place < len(domains) else str(place): state for place, state in classifiers.items()
         },
     }
 

@@ -1,10 +1,8 @@
 """Backbones from whatever names one."""
 
-import copy
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from PIL import Image
 from torch import Tensor, nn
@@ -29,6 +27,7 @@ def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Back
 
     `source` is our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision
     model's name or folder. `network` receives the weights of a checkpoint trained from the caller's own network.
+    Of a run on several teachers, as `urt`'s is, it gives the first, with the others as its `companions`.
     """
     path = user_path(source)
     for candidate in (path, *(path / name for name in _CHECKPOINT_NAMES)):
@@ -45,6 +44,23 @@ def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Back
     )
 
 
+def listed(sources: BackboneLike | Iterable[BackboneLike]) -> list[BackboneLike]:
+    return [sources] if isinstance(sources, str | os.PathLike | nn.Module) else list(sources)
+
+
+def as_backbones(
+    sources: BackboneLike | Iterable[BackboneLike], transform: Transform | None = None, device: DeviceLike = None
+) -> list[Backbone]:
+    """One for each source, and then any companions that it has."""
+    found = []
+    for source in listed(sources):
+        first = as_backbone(source, transform, device)
+        found += [first, *(as_backbone(each, transform, first.device) for each in first.companions)]
+    if not found:
+        raise UserError("No backbone was given.")
+    return found
+
+
 def as_backbone(source: BackboneLike, transform: Transform | None = None, device: DeviceLike = None) -> Backbone:
     """`source` ready to use. A caller's module stays on its device, or is copied to the one asked for."""
     if not isinstance(source, nn.Module):
@@ -54,14 +70,9 @@ def as_backbone(source: BackboneLike, transform: Transform | None = None, device
     else:
         backbone = Backbone(source, PillowTransform(transform) if transform else timm_transform(source))
     if transform:
-        history: dict[str, Any] = {
-            "trained_on": backbone.trained_on,
-            "origin": backbone.origin,
-            "files": backbone.files,
-        }
-        backbone = Backbone(backbone.network, PillowTransform(transform), **history)
+        backbone = Backbone(backbone.network, PillowTransform(transform), **backbone.history())
     if device is not None and backbone.device != choose_device(device):
-        backbone = copy.deepcopy(backbone).to(choose_device(device))
+        backbone = backbone.copy().to(choose_device(device))
     if transform or not backbone.origin:  # a part of it is the caller's own
         require_repeatable(backbone)
     return backbone

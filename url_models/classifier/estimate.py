@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from url_models.adaptation.methods import Method
+from url_models.adaptation.method import Method
 from url_models.adaptation.task import Task
 
 FOLDS, LEAST_TESTED = 5, 6
@@ -30,7 +30,7 @@ def cross_validate(method: Method, task: Task) -> AccuracyEstimate | None:
     held = [folds == fold for fold in range(FOLDS)]
     right = 0
     for rows in held:  # one at a time, as a head may be large
-        scorer = method.fit([Task(task.features[~rows], task.labels[~rows], task.classes)])[0]
+        scorer = method.fit_many([task._replace(features=task.features[~rows], labels=task.labels[~rows])])[0]
         if not scorer.is_sound():
             raise method.diverged()
         right += int((scorer.logits(task.features[rows]).argmax(1) == task.labels[rows]).sum())

@@ -1,7 +1,7 @@
 """FewShotClassifier."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from url_models.adaptation.head import numbered_labels, require_combinable, require_finite
-from url_models.adaptation.methods import Method
-from url_models.adaptation.task import Scorer, Task
-from url_models.backbones.backbone import Backbone
-from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.adaptation.head import numbered_labels, require_finite, require_no_hindsight
+from url_models.adaptation.method import Predictor, Support
+from url_models.adaptation.methods import MethodLike, as_method
+from url_models.adaptation.teachers import combined
+from url_models.backbones.backbone import Backbone, embed_each
+from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.classifier import storage
 from url_models.classifier.estimate import AccuracyEstimate, cross_validate
 from url_models.data.folders import class_folders, scan
@@ -36,7 +37,8 @@ class FewShotClassifier:
     """A backbone's features and a few-shot head.
 
     `backbone` is anything that `load_backbone` takes, or the caller's own module, whose input `transform` makes from
-    a Pillow image. After `fit`, `classes_` names the columns of `predict_proba`, and `estimate_` is a cross-validated
+    a Pillow image, or a list of several teachers. `method` is as in `fit_head`, and the other keywords are its
+    options. After `fit`, `classes_` names the columns of `predict_proba`, and `estimate_` is a cross-validated
     accuracy, or None where the support set is too small or the method adapts the backbone. `bit_depth` says how many
     bits of 16-bit files are in use, and is stored with the classifier.
     """
@@ -46,8 +48,8 @@ class FewShotClassifier:
 
     def __init__(
         self,
-        backbone: BackboneLike = DEFAULT_BACKBONE,
-        method: str = "auto",
+        backbone: BackboneLike | Sequence[BackboneLike] = DEFAULT_BACKBONE,
+        method: MethodLike = "auto",
         transform: Transform | None = None,
         *,
         device: DeviceLike = None,
@@ -57,16 +59,22 @@ class FewShotClassifier:
     ) -> None:
         require_at_least(1, batch_size=batch_size)
         require_at_least(8, bit_depth=bit_depth)
-        self.method, self.batch_size, self.bit_depth = Method.parse(method, **options), batch_size, bit_depth
-        require_combinable(self.method, [0])
-        self.backbone = as_backbone(backbone, transform, device)
-        self._fitted: tuple[Backbone, Scorer] | None = None
+        chosen, self.batch_size, self.bit_depth = as_method(method, **options), batch_size, bit_depth
+        require_no_hindsight(chosen)
+        self.backbone, *self._other_backbones = as_backbones(backbone, transform, device)
+        self.method = chosen.ready_for(self.backbones)
+        self._fitted: Predictor | None = None
         self._support_files: list[str] = []
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        """`backbone`, and any other teachers."""
+        return [self.backbone, *self._other_backbones]
 
     @property
     def files(self) -> list[str]:
         """Those that it was made from, which no output may replace."""
-        return [*self.backbone.files, *self._support_files]
+        return [*(file for each in self.backbones for file in each.files), *self._support_files]
 
     def fit(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> "FewShotClassifier":
         """From a folder with one folder per class, or from images and their labels."""
@@ -77,16 +85,18 @@ class FewShotClassifier:
         listed = list(each_image(images))
         values = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
         classes, numbers = numbered_labels(values, len(listed), self.backbone.device)
-        if self.method.tunes_backbone:
-            batch = self.backbone.preprocess(read_image(each, self.bit_depth) for each in listed)
-            tuned, scorer = self.method.tune(self.backbone, batch.to(numbers.device), numbers, len(classes))
-            scorer, estimate = self.method.vetted(scorer), None
-        else:
+        features = []
+        if not self.method.needs_images:
             groups = progress(list(batched(listed, self.batch_size)), "embedding")
-            task = Task(torch.cat([self._embed(self.backbone, group) for group in groups]), numbers, len(classes))
-            tuned, scorer = self.backbone, self.method.vetted(self.method.fit([task])[0])
-            estimate = cross_validate(self.method, task)
-        self._fitted, self.estimate_, self.classes_ = (tuned, scorer), estimate, classes
+            by_group = [self._embed(self.backbones, group) for group in groups]
+            features = [torch.cat(parts) for parts in zip(*by_group, strict=True)]
+        support = Support(
+            features, numbers, len(classes), lambda: (read_image(each, self.bit_depth) for each in listed)
+        )
+        (predictor,) = self.method.adapt(self.backbones, [support])
+        self.method.vetted(predictor.scorer)
+        estimate = cross_validate(self.method, self.method.task_of(support)) if features else None
+        self._fitted, self.estimate_, self.classes_ = predictor, estimate, classes
         self._support_files = [os.path.abspath(each) for each in listed if isinstance(each, str | os.PathLike)]
         return self
 
@@ -101,43 +111,42 @@ class FewShotClassifier:
 
     def stream_proba(self, images: ImagesLike) -> Iterator[np.ndarray]:
         """`predict_proba` a batch at a time. Each image is shrunk to the backbone's size before the next is read."""
-        backbone, scorer = self._parts()
-        remaining = each_image(images)
+        tuned, scorer = self._predictor()
+        backbones, remaining = [tuned] if tuned else self.backbones, each_image(images)
         for first in remaining:
-            features = self._embed(backbone, chain([first], islice(remaining, self.batch_size - 1)))
-            yield scorer(features).double().softmax(1).numpy(force=True)
+            features = self._embed(backbones, chain([first], islice(remaining, self.batch_size - 1)))
+            yield scorer(combined(features, self.method.teachers)).double().softmax(1).numpy(force=True)
 
     def save(self, path: PathLike) -> None:
-        tuned, scorer = self._parts()
-        stored = storage.Stored(
-            self.backbone, tuned, self.method, scorer, self.classes_, self.estimate_, self.bit_depth
-        )
-        storage.write(claim(path, "classifier", self.files), stored)
+        parts = self.backbones, self._predictor(), self.method, self.classes_, self.estimate_, self.bit_depth
+        storage.write(claim(path, "classifier", self.files), storage.Stored(*parts))
 
     @classmethod
     def load(
         cls,
         path: PathLike,
-        backbone: BackboneLike | None = None,
+        backbone: BackboneLike | Sequence[BackboneLike] | None = None,
         transform: Transform | None = None,
         *,
+        method: MethodLike | None = None,
         device: DeviceLike = None,
     ) -> "FewShotClassifier":
-        """The caller's own `backbone` and `transform` are not stored. They are given again, and checked."""
-        stored = storage.read(user_path(path), backbone, transform, device)
-        model = cls(stored.backbone, bit_depth=stored.bit_depth)
-        model.method, model._fitted = stored.method, (stored.tuned, stored.scorer)
+        """The caller's own `backbone`, `transform` and `method` are not stored. They are given again, and checked."""
+        stored = storage.read(user_path(path), backbone, transform, method, device)
+        model = cls(stored.backbones[0], bit_depth=stored.bit_depth)
+        model._other_backbones, model.method, model._fitted = stored.backbones[1:], stored.method, stored.predictor
         model.classes_, model.estimate_ = stored.classes, stored.estimate
         return model
 
-    def _parts(self) -> tuple[Backbone, Scorer]:
+    def _predictor(self) -> Predictor:
         if self._fitted is None:
             raise UserError("The classifier is not fitted yet. Call fit first.")
         return self._fitted
 
-    def _embed(self, backbone: Backbone, images: Iterable[ImageLike]) -> Tensor:
-        features = backbone.embed(images, self.bit_depth)
-        require_finite(features, "The images' features")
+    def _embed(self, backbones: list[Backbone], images: Iterable[ImageLike]) -> list[Tensor]:
+        features = embed_each(backbones, images, self.bit_depth)
+        for each in features:
+            require_finite(each, "The images' features")
         return features
 
 

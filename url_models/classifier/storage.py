@@ -1,7 +1,6 @@
 """A classifier's file. Our backbones are stored whole, a hub's by name, and the caller's own by fingerprint alone."""
 
-import copy
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,33 +9,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.adaptation.methods import METHODS, Method
-from url_models.adaptation.task import Scorer
+from url_models.adaptation.method import Method, Predictor
+from url_models.adaptation.methods import METHODS, MethodLike, as_method
+from url_models.adaptation.teachers import combined
 from url_models.backbones.backbone import Backbone, fingerprint
-from url_models.backbones.checkpoints import from_checkpoint, to_checkpoint
+from url_models.backbones.checkpoints import STATE, from_checkpoint, to_checkpoint
 from url_models.backbones.checks import probe_image
-from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.backbones.loading import BackboneLike, Transform, as_backbone, as_backbones
 from url_models.backbones.pretrained import load_pretrained
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.devices import DeviceLike, choose_device
-from url_models.errors import UserError, first_line
+from url_models.errors import UserError, first_line, printable
 from url_models.files import Format, PathLike
 from url_models.outputs import write_tensors
-from url_models.schema import one_of, or_none, whole
+from url_models.schema import or_none, whole
 
+_BACKBONE = {
+    "checkpoint": dict | None,
+    "pretrained": str | None,
+    "plain_pooling?": bool,
+    "fingerprint": str,
+    "probe": lambda probe: isinstance(probe, tuple) and list(map(type, probe)) == [list, Tensor],
+}
 CLASSIFIER = Format(
     "classifier",
-    2,
+    3,
     {
-        "checkpoint": dict | None,
-        "pretrained": str | None,
-        "plain_pooling?": bool,
+        **_BACKBONE,
+        "other_backbones?": [_BACKBONE],
         "bit_depth?": or_none(whole(8, 16)),
-        "fingerprint": str,
-        "probe": lambda probe: isinstance(probe, tuple) and list(map(type, probe)) == [list, Tensor],
         "tuned": list | None,
-        "method": {"name": one_of(METHODS), "options": dict, "teachers": str},
-        "scorer": {"kind": one_of(Scorer.kinds)},
+        "method": {"name": str, "options": dict, "teachers": str, "own?": bool},
+        "states?": {str: STATE},
+        "scorer": {"kind": str},
         "classes": [str | int | float],
         "estimate": or_none(lambda found: isinstance(found, tuple) and len(found) == 4),
     },
@@ -46,10 +51,9 @@ _PROBE_TOLERANCE = 0.01  # a library's new rounding passes, and another resize, 
 
 
 class Stored(NamedTuple):
-    backbone: Backbone
-    tuned: Backbone  # the backbone itself, unless the method adapted a copy
+    backbones: list[Backbone]
+    predictor: Predictor
     method: Method
-    scorer: Scorer
     classes: np.ndarray
     estimate: AccuracyEstimate | None
     bit_depth: int | None
@@ -61,46 +65,111 @@ def _probe(backbone: Backbone) -> tuple[list[int], Tensor]:
     return list(batch.shape), functional.adaptive_avg_pool1d(batch.flatten()[None], 256)
 
 
-def write(path: PathLike, stored: Stored) -> None:
-    backbone, classes = stored.backbone, stored.classes.tolist()
-    if not all(type(each) in (str, int, float, bool) for each in classes):
-        raise UserError("Only labels that are strings or numbers can be saved.")
-    content = {
-        "format": CLASSIFIER.newest,
-        "kind": "classifier",
+def _described(backbone: Backbone) -> dict[str, Any]:
+    return {
         "checkpoint": to_checkpoint(backbone) if "architecture" in backbone.origin else None,
         "pretrained": backbone.origin.get("pretrained"),
         "plain_pooling": backbone.origin.get("plain_pooling", False),
-        "bit_depth": stored.bit_depth,
         "fingerprint": fingerprint(backbone.network),
         "probe": _probe(backbone),
-        "tuned": None if stored.tuned is backbone else list(stored.tuned.network.state_dict().values()),
-        "method": asdict(stored.method),
-        "scorer": stored.scorer.state(),
+    }
+
+
+def write(path: PathLike, stored: Stored) -> None:
+    method, (tuned, scorer), classes = stored.method, stored.predictor, stored.classes.tolist()
+    if not all(type(each) in (str, int, float, bool) for each in classes):
+        raise UserError("Only labels that are strings or numbers can be saved.")
+    if odd := [name for name, value in scorer.state().items() if not _is_plain(value)]:
+        raise UserError(f"Can't save the field {odd[0]} of {method.name}'s scorer. Make it a tensor or a plain value.")
+    content = {
+        "format": CLASSIFIER.newest,
+        "kind": "classifier",
+        **_described(stored.backbones[0]),
+        "other_backbones": [_described(each) for each in stored.backbones[1:]],
+        "bit_depth": stored.bit_depth,
+        "tuned": tuned and list(tuned.network.state_dict().values()),
+        "method": {
+            "name": method.name,
+            "options": method.options,
+            "teachers": method.teachers,
+            "own": not method.is_built_in,
+        },
+        "states": {method.name: method.stored_state()} if method.has_state else {},
+        "scorer": scorer.state(),
         "classes": classes,
         "estimate": stored.estimate and tuple(stored.estimate),
     }
     write_tensors(path, content)
 
 
-def read(path: Path, source: BackboneLike | None, transform: Transform | None, device: DeviceLike) -> Stored:
+def _is_plain(value: Any) -> bool:
+    """Whether it loads again without pickled code."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) or type(value) in (type(None), bool, int, float, str)
+
+
+def read(
+    path: Path,
+    sources: BackboneLike | Sequence[BackboneLike] | None,
+    transform: Transform | None,
+    own_method: MethodLike | None,
+    device: DeviceLike,
+) -> Stored:
     content = CLASSIFIER.read_tensors(path)
-    backbone = tuned = _backbone(content, path, source, transform, device)
+    method = _method(content["method"], path, own_method)
+    described = [content, *({"format": content["format"], **each} for each in content.get("other_backbones", []))]
+    given: list[Any] = [None] * len(described) if sources is None else as_backbones(sources, transform, device)
+    if len(given) != len(described):
+        raise UserError(f"{path} was fitted on {len(described)} backbone(s), but got {len(given)}. Give the same ones.")
+    backbones = [
+        _backbone(each, path, source, transform, device) for each, source in zip(described, given, strict=True)
+    ]
     try:
-        if content["tuned"] is not None:
-            tuned = copy.deepcopy(backbone)
-            tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), content["tuned"], strict=True)))
-        scorer, method = Scorer.from_state(content["scorer"], backbone.device), Method(**content["method"])
-        if backbone.origin and not transform:  # the width of a caller's own features may follow the image's size
-            scores = scorer(tuned.embed([probe_image()]))
-            if scores.shape != (1, len(content["classes"])):
+        method = method.ready_for(backbones, content.get("states", {}))
+        predictor = _predictor(content, method, backbones)
+        if (
+            all(each.origin for each in backbones) and not transform
+        ):  # a caller's own features may follow the image's size
+            features = [each.embed([probe_image()]) for each in ([predictor.tuned] if predictor.tuned else backbones)]
+            if predictor.scorer(combined(features, method.teachers)).shape != (1, len(content["classes"])):
                 raise ValueError("its head does not match its classes")
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        if not method.is_built_in:
+            error.add_note(printable(f"This was in loading {path}, which may come from another version of the method."))
+            raise
         raise CLASSIFIER.damaged(path, first_line(error)) from error
-    if not scorer.is_sound():
+    if not predictor.scorer.is_sound():
         raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
     estimate = content["estimate"] and AccuracyEstimate(*content["estimate"])
-    return Stored(backbone, tuned, method, scorer, np.array(content["classes"]), estimate, content.get("bit_depth"))
+    return Stored(backbones, predictor, method, np.array(content["classes"]), estimate, content.get("bit_depth"))
+
+
+def _method(stored: dict[str, Any], path: Path, own: MethodLike | None) -> Method:
+    """The file's name for a method is never imported, so loading runs no code that the caller has not named."""
+    name = stored["name"]
+    if own is None and stored.get("own"):
+        raise UserError(
+            f"{path} was fitted with your own method, {name}. Give it again, as --method module:name or "
+            "load(path, method=...)."
+        )
+    if own is None and name not in METHODS:
+        raise CLASSIFIER.damaged(path, f"its method, {name}, is not known to this release")
+    method = as_method(name if own is None else own)
+    if method.name != name:
+        raise UserError(f"{path} was fitted with {name}, but got {method.name}. Give the same method.")
+    try:
+        return method.with_options(**stored["options"], teachers=stored["teachers"])
+    except (UserError, TypeError) as error:
+        raise CLASSIFIER.damaged(path, first_line(error)) from error
+
+
+def _predictor(content: dict[str, Any], method: Method, backbones: list[Backbone]) -> Predictor:
+    tuned = None
+    if content["tuned"] is not None:
+        tuned = method.blank_tuned(backbones[0])
+        tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), content["tuned"], strict=True)))
+    return Predictor(tuned, method.restored(content["scorer"], backbones[0].device))
 
 
 def _backbone(

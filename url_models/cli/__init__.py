@@ -39,7 +39,7 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 def _message(error: Exception) -> str | None:
     """For the errors that a user can put right."""
     if isinstance(error, UserError):
-        return str(error)
+        return " ".join([str(error), *getattr(error, "__notes__", [])])
     if isinstance(error, OSError):
         cause = f"{error.strerror}: {error.filename}" if error.strerror and error.filename else error
         return f"{cause}. Check the path, its permissions and the free space."
@@ -50,6 +50,8 @@ def _message(error: Exception) -> str | None:
 
 def main(arguments: list[str] | None = None) -> None:
     """A user's mistake ends in one message and a status of 1."""
+    if "" not in sys.path:
+        sys.path.append("")  # a method given as module:name may lie in the current folder
     # Other libraries write progress too, so the forgiving stream stands in for all.
     with warnings.catch_warnings(), redirect_stderr(Forgiving(sys.stderr)):
         warnings.showwarning = _show_warning

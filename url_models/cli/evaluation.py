@@ -6,12 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import url_models as um
-from url_models.adaptation.methods import METHODS
 from url_models.cli import shared
 from url_models.evaluation.tables import Table
 from url_models.progress import is_first_process, note
 
-_METHODS_HELP = f"Comma-separated, each with any options, as in mokd:gamma=1. From {', '.join(METHODS)}."
+_METHODS_HELP = f"Comma-separated, each with any options, as in mokd:gamma=1. {shared.METHODS_HELP}"
 
 
 def evaluate(

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from url_models.adaptation.methods import METHODS
+
 Data = Annotated[list[str], Option(help="An image folder, a store or a folder of stores, or NAME=PATH. Repeatable.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="the best present")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Count and pass over images that can't be read.")]
@@ -16,3 +18,4 @@ Ways = Annotated[int | None, Option(help="Fix the classes in an episode.")]
 Shots = Annotated[int | None, Option(help="Fix the support images per class.")]
 Queries = Annotated[int | None, Option(help="Fix the query images per class.")]
 BACKBONE_HELP = "A checkpoint or run folder, timm/NAME, or a Hugging Face vision model."
+METHODS_HELP = f"From {', '.join(METHODS)}, or your own as module:name."

@@ -32,6 +32,7 @@ class Domain:
     declared_splits: bool = True
     max_per_class: int | None = None  # the cap that `prepare` applied
     files: Sequence[str] = field(default=(), repr=False)  # those that it is read from, which no output may replace
+    labelled: bool = True  # otherwise its one class holds all its images
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -47,7 +48,7 @@ class Domain:
 
     def training_classes(self) -> list[str]:
         """The name of each training label."""
-        return [self.classes[number].name for number in self.class_numbers("train")]
+        return [self.classes[number].name for number in self.class_numbers("train") if self.labelled]
 
     def evaluation_split(self) -> str:
         """The test split, or all classes where an undeclared test split would have under five."""

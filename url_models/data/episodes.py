@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,14 @@ class Episode:
     query_labels: np.ndarray
 
 
+class Caps(NamedTuple):
+    """On the parts of an episode that vary."""
+
+    ways: int = MAX_WAYS
+    support: int = MAX_SUPPORT
+    queries: int = MAX_QUERIES  # of each class
+
+
 class EpisodeSampler:
     """Checks once that the domain can give such episodes, then draws any of them by number."""
 
@@ -37,15 +46,16 @@ class EpisodeSampler:
         ways: int | None = None,
         shots: int | None = None,
         queries: int | None = None,
+        caps: Caps | None = None,
     ) -> None:
         require_choice("protocol", protocol, PROTOCOLS)
         require_at_least(2, ways=ways)
         require_at_least(1, shots=shots, queries=queries)
         self.ways = ways or PROTOCOLS[protocol][0]
         self.shots = shots or PROTOCOLS[protocol][1]
-        self.queries = queries
+        self.queries, self.caps = queries, caps or Caps()
         self.images = self._large_enough(domain, split)
-        self.min_ways = self.ways or MIN_WAYS
+        self.min_ways = self.ways or min(MIN_WAYS, self.caps.ways)
         if len(self.images) < self.min_ways:
             raise UserError(
                 f"{domain.name} has {len(self.images)} usable classes in its {split} split, and an episode needs "
@@ -79,8 +89,10 @@ class EpisodeSampler:
         classes = self._classes(rng)
         sizes = np.array([len(self.images[name]) for name in classes])
         spare = sizes.min() - self.shots if self.shots and self.shots > 1 else sizes.min() // 2
-        queries = self.queries or min(MAX_QUERIES, int(spare))
-        shots = np.full(len(classes), self.shots) if self.shots else _varying_shots(rng, sizes, queries)
+        queries = self.queries or min(self.caps.queries, int(spare))
+        shots = (
+            np.full(len(classes), self.shots) if self.shots else _varying_shots(rng, sizes, queries, self.caps.support)
+        )
         drawn = [
             self.images[name].locate(rng.choice(size, count + queries, replace=False))[0]
             for name, size, count in zip(classes, sizes, shots, strict=True)
@@ -92,14 +104,14 @@ class EpisodeSampler:
 
     def _classes(self, rng: np.random.Generator) -> list[str]:
         pool = self.pools[rng.integers(len(self.pools))]
-        most = min(MAX_WAYS, len(pool))
+        most = min(self.caps.ways, len(pool))
         ways = self.ways or (most if self.whole_pool else int(rng.integers(self.min_ways, most + 1)))
         return [pool[index] for index in rng.choice(len(pool), ways, replace=False)]
 
 
-def _varying_shots(rng: np.random.Generator, sizes: np.ndarray, queries: int) -> np.ndarray:
+def _varying_shots(rng: np.random.Generator, sizes: np.ndarray, queries: int, most: int) -> np.ndarray:
     left = sizes - queries
-    total = min(MAX_SUPPORT, np.floor(rng.uniform() * np.minimum(MAX_SHOTS, left) + 1).sum())
+    total = min(most, np.floor(rng.uniform() * np.minimum(MAX_SHOTS, left) + 1).sum())
     shares = sizes * np.exp(rng.uniform(np.log(0.5), np.log(2), len(sizes)))
     extra = np.floor(shares / shares.sum() * max(0, total - len(sizes))).astype(int)
     return np.minimum(extra + 1, left)

@@ -124,9 +124,15 @@ def _classes_in(split_folder: Folder) -> Iterator[tuple[str | None, Folder]]:
             yield from ((child.name, inner) for inner in class_folders(child))
 
 
-def load_folder(path: Path, name: str, *, skip_unreadable: bool = False, bit_depth: int | None = None) -> Domain:
+def load_folder(
+    path: Path, name: str, *, skip_unreadable: bool = False, bit_depth: int | None = None, unlabelled: bool = False
+) -> Domain:
+    """`unlabelled` allows a folder of images with no class folders."""
     root = scan(path)
-    found = [(split, *entry) for split, folder in _split_folders(root) for entry in _classes_in(folder)]
+    labelled = bool(root.children) or not unlabelled
+    found: list[tuple[str | None, str | None, Folder]] = [("train", None, root)]
+    if labelled:
+        found = [(split, *entry) for split, folder in _split_folders(root) for entry in _classes_in(folder)]
     names = [f"{group}/{folder.name}" if group else folder.name for _, group, folder in found]
     whole_groups = len({group for _, group, _ in found}) >= _GROUPS_TO_SPLIT_WHOLE
     units = [str(group) for _, group, _ in found] if whole_groups else names
@@ -138,8 +144,11 @@ def load_folder(path: Path, name: str, *, skip_unreadable: bool = False, bit_dep
         classes.append(ImageClass(class_name, split or undeclared[unit], len(images), group))
         files += images
 
+    if not labelled and len(files) < 2:
+        raise UserError(f"{path} has {len(files)} readable image(s), and a feature loss needs at least 2.")
+
     def read(numbers: Iterable[int]) -> Iterator[Pixels]:
         return (read_image(files[number], bit_depth) for number in numbers)
 
     everything = list(map(str, root.all_images()))
-    return Domain(name, classes, read, declared_splits=found[0][0] is not None, files=everything)
+    return Domain(name, classes, read, declared_splits=found[0][0] is not None, files=everything, labelled=labelled)

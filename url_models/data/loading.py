@@ -26,12 +26,17 @@ def name_and_path(source: PathLike) -> tuple[str | None, Path]:
 
 
 def load_domain(
-    source: DomainLike, name: str | None = None, *, skip_unreadable: bool = False, bit_depth: int | None = None
+    source: DomainLike,
+    name: str | None = None,
+    *,
+    skip_unreadable: bool = False,
+    bit_depth: int | None = None,
+    unlabelled: bool = False,
 ) -> Domain:
     """The domain in an image folder or a store, given as `path` or `name=path`.
 
     `skip_unreadable` counts and leaves out the images that don't decode. `bit_depth` says how many bits of 16-bit
-    files are in use.
+    files are in use. `unlabelled` allows a folder of images with no class folders, which `distill` can learn from.
     """
     require_at_least(8, bit_depth=bit_depth)
     if isinstance(source, Domain):
@@ -43,11 +48,15 @@ def load_domain(
     if (path / SPECIFICATION).exists() or any(path.glob(f"*/{SPECIFICATION}")):
         raise UserError(f"{path} holds Meta-Dataset records. Convert them once: url-models prepare {path} --out STORE")
     name = name or clean_name(Path(os.path.abspath(path)))
-    return load_folder(path, name, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
+    return load_folder(path, name, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=unlabelled)
 
 
 def load_domains(
-    sources: DomainLike | Iterable[DomainLike], *, skip_unreadable: bool = False, bit_depth: int | None = None
+    sources: DomainLike | Iterable[DomainLike],
+    *,
+    skip_unreadable: bool = False,
+    bit_depth: int | None = None,
+    unlabelled: bool = False,
 ) -> list[Domain]:
     """One domain per source, or several from a folder of stores. Two of one name are refused."""
     domains = []
@@ -56,7 +65,8 @@ def load_domains(
         if not isinstance(source, Domain):
             inner += sorted(filter(store.is_store, user_path(source).glob("*")))
         domains += [
-            load_domain(each, skip_unreadable=skip_unreadable, bit_depth=bit_depth) for each in inner or [source]
+            load_domain(each, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=unlabelled)
+            for each in inner or [source]
         ]
     if not domains:
         raise UserError("No data was given. Name at least one image folder or store.")

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.data.domain import Pixels
+from url_models.devices import to_device
 from url_models.errors import UserError, some_of
 
 Job = TypeVar("Job")
@@ -31,9 +32,18 @@ class Preprocessing:
 
     size: int = 84
     resize: str = "paper"
+    # For a network that expects other values: (3, 4), each channel's weights for red, green and blue, and its offset.
+    colours: tuple[tuple[float, ...], ...] | None = None
 
     def __call__(self, images: Iterable[Pixels]) -> Tensor:
-        return self.normalise(self.resized(images))
+        return self.recoloured(self.normalise(self.resized(images)))
+
+    def recoloured(self, batch: Tensor) -> Tensor:
+        """From [-1, 1] to what the network expects."""
+        if self.colours is None:
+            return batch
+        table = to_device(torch.tensor(self.colours, dtype=batch.dtype), batch.device)
+        return functional.conv2d(batch, table[:, :3, None, None], table[:, 3])
 
     def resized(self, images: Iterable[Pixels]) -> Tensor:
         """(n, 3, size, size) on the 0..255 scale. Small images of one shape go together, and large ones singly."""

@@ -4,16 +4,12 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.nn import functional
 
-import fastkernels as fk
-from url_models.adaptation import projection
 from url_models.adaptation.head import Features, feature_matrices, numbered_labels, require_finite
-from url_models.adaptation.methods import Method
 from url_models.adaptation.task import Task
 from url_models.adaptation.teachers import combined
 from url_models.files import PathLike
+from url_models.methods.mokd import Mokd
 from url_models.outputs import claim, write_figure
 
 if TYPE_CHECKING:
@@ -53,31 +49,9 @@ class Diagnostics:
         return figure
 
 
-def diagnose_task(task: Task, method: Method, most_rows: int | None = None) -> Diagnostics:
-    options = {**method.resolved().options, "history": False}
-    fitted = projection.mokd([task], **options)[0]
-    if not fitted.is_sound():
-        raise method.diverged()
-    weight = fitted.weight
-    power = torch.zeros(len(fk.DEFAULT_SCALES))
-    if projection.has_dependence(task):
-        power = projection.search_grid(functional.normalize(task.features), task.labels, options["kernel"]).power
-    order = task.labels.argsort(stable=True)
-    if most_rows is not None:  # a few of each class show the blocks better than all of one
-        labels = task.labels[order]
-        place_in_class = torch.arange(len(order), device=order.device) - torch.searchsorted(labels, labels)
-        order = order[place_in_class < max(8, most_rows // task.classes)][:most_rows]
-    rows = task.features[order]
-    before, after = (
-        functional.normalize(each).double() for each in (rows, rows if weight is None else rows @ weight.T)
-    )
-    arrays = [each.numpy(force=True) for each in (before @ before.T, after @ after.T, power.double())]
-    return Diagnostics(arrays[0], arrays[1], np.array(fk.DEFAULT_SCALES), arrays[2])
-
-
 def diagnose(features: Features, labels: Any, **options: Any) -> Diagnostics:
     """Fit MOKD, with these options, on a support set, and keep what `plot` shows."""
     x = combined(feature_matrices(features)).detach()
     classes, numbers = numbered_labels(labels, len(x), x.device)
     require_finite(x, "The features")
-    return diagnose_task(Task(x, numbers, len(classes)), Method.parse("mokd", **options))
+    return Diagnostics(**Mokd(**options).diagnostics(Task(x, numbers, len(classes))))

@@ -8,34 +8,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from url_models.adaptation.head import require_combinable, require_finite
-from url_models.adaptation.methods import Method, checked_options
-from url_models.adaptation.teachers import combined
-from url_models.adaptation.tuning import adaptable_convolutions
+from url_models.adaptation.head import require_finite
+from url_models.adaptation.method import Method, Trial
+from url_models.adaptation.methods import METHODS, MethodLike, as_method
+from url_models.adaptation.scoring import Exam, Scores, score
 from url_models.backbones.backbone import Backbone
-from url_models.backbones.embedding import embed_shared, sampled_images
-from url_models.backbones.loading import BackboneLike, Transform, as_backbone
+from url_models.backbones.loading import BackboneLike, Transform, as_backbones, listed
 from url_models.data.domain import Domain
 from url_models.data.episodes import PROTOCOLS, Episode, sample_episodes
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, process_group, rank
 from url_models.errors import UserError, require_choice, some_of, warn
 from url_models.evaluation import results as stored
-from url_models.evaluation.diagnostics import diagnose_task
-from url_models.evaluation.scoring import OwnHead, Scores, episode_task, score_features, score_tuning
+from url_models.evaluation.diagnostics import Diagnostics
 from url_models.evaluation.summary import summarise
 from url_models.evaluation.unfinished import Unfinished, describe_backbone, key_of
 from url_models.files import PathLike, with_checksum
 from url_models.limits import require_at_least
 from url_models.options import ConfigLike, config_files, read_config
 from url_models.outputs import claim, write_json
-from url_models.presets import adaptation_preset
+from url_models.presets import require_known
 from url_models.progress import note
 
-MethodsLike = str | Iterable[str | OwnHead] | Mapping[str, str | OwnHead]
-Methods = dict[str, Method | OwnHead]
+MethodsLike = MethodLike | Iterable[MethodLike] | Mapping[str, MethodLike]
+Methods = dict[str, Method]
 _DIAGNOSTIC_ROWS = 48
 
 
@@ -72,7 +70,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The content of results.json, which is also written to `out` if that is given.
 
-    `methods` are names with options, or functions of (features, labels) that return anything with a `predict`.
+    `methods` are names with options, `Method`s, scikit-learn estimators, or functions of (features, labels) that
+    return anything with a `predict`. A method with learned state finds it in `backbone`.
     Several seeds pool `episodes` episodes of each. `curves` adds the accuracy after each step. With `out`, the same
     call after an interruption carries on from the domains that were finished.
     """
@@ -84,22 +83,24 @@ def evaluate(
     require_choice("protocol", protocol, PROTOCOLS)
     domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
     general, by_domain = read_config(config, [domain.name for domain in domains])
-    sources = [backbone] if isinstance(backbone, str | os.PathLike | nn.Module) else list(backbone)
-    backbones = [as_backbone(source, transform, device) for source in sources]
+    sources = listed(backbone)
+    backbones = as_backbones(sources, transform, device)
     inputs = [*files_of(domains), *config_files(config), *(file for each in backbones for file in each.files)]
     out = None if out is None else claim(out, "results", inputs)
     unfinished = Unfinished(out, inputs)
-    _require_suitable(chosen, backbones)
     fixed = {"ways": ways, "shots": shots, "queries": queries}
     shape: dict[str, Any] = {"protocol": protocol} | {name: each and int(each) for name, each in fixed.items()}
     plans = []
     for domain in domains:
         part, seen = split or domain.evaluation_split(), any(domain.name in each.trained_on for each in backbones)
-        layers = [adaptation_preset(preset, domain.name, seen, shots or PROTOCOLS[protocol][1])] if preset else []
-        for table in (general, by_domain[domain.name]):
-            layers.append({name: checked_options(name, options) for name, options in table.items()})
+        trial = Trial(domain.name, seen, shots or PROTOCOLS[protocol][1]) if preset else None
+        if preset:
+            require_known(preset, domain.name)
+        resolved = _resolved(chosen, trial, [general, by_domain[domain.name]], curves)
+        for method in resolved.values():
+            method.ready_for(backbones)  # only to refuse it now: a copy of a state for each domain would add up
         drawn = [one for each in seeds for one in sample_episodes(domain, episodes, split=part, seed=each, **shape)]
-        plans.append(_Plan(domain, part, seen, drawn, _resolved(chosen, layers, curves)))
+        plans.append(_Plan(domain, part, seen, drawn, resolved))
         _warn_of_overlap(domain, part, backbones)
     names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
     settings = {"backbone": names, "episodes": int(episodes), "seeds": seeds, "split": split, "preset": preset, **shape}
@@ -123,33 +124,36 @@ def evaluate(
 
 
 def _named_methods(methods: MethodsLike) -> Methods:
-    pairs: list[tuple[str, Any]] = list(methods.items()) if isinstance(methods, Mapping) else []
-    for each in [] if isinstance(methods, Mapping) else [methods] if isinstance(methods, str) else methods:
-        texts = [text.strip() for text in each.split(",") if text.strip()] if isinstance(each, str) else None
-        pairs += [(getattr(each, "__name__", "head"), each)] if texts is None else zip(texts, texts, strict=True)
+    """By the text that gave each, or by its own name."""
+    pairs: list[tuple[str, Method]] = []
+    if isinstance(methods, Mapping):
+        pairs, methods = [(str(name), as_method(each)) for name, each in methods.items()], []
+    is_one = isinstance(methods, str) or hasattr(methods, "fit") or not isinstance(methods, Iterable)
+    for each in [methods] if is_one else methods:
+        if isinstance(each, str):
+            pairs += [(text, as_method(text)) for text in map(str.strip, each.split(",")) if text]
+        else:
+            method = as_method(each)
+            pairs.append((repr(each) if isinstance(each, Method) else method.name, method))
     if not pairs or len(dict(pairs)) < len(pairs):
         raise UserError(f"Give at least one method, and each once, but got {[name for name, _ in pairs]}.")
-    return {str(name): Method.parse(each) if isinstance(each, str) else each for name, each in pairs}
+    return dict(pairs)
 
 
-def _resolved(methods: Methods, layers: list[dict[str, Any]], curves: bool) -> Methods:
+def _resolved(methods: Methods, trial: Trial | None, configs: list[dict[str, Any]], curves: bool) -> Methods:
+    """An option comes from the method's own text, the last config that has it, or the paper's settings for `trial`."""
+    known = {name: kind() for name, kind in METHODS.items()} | {each.name: each for each in methods.values()}
+    for name, options in (pair for config in configs for pair in config.items()):
+        require_choice("method", name, known)
+        known[name].checked_options(options)
     return {
-        name: each.resolved({"history": curves}, *(layer.get(each.name, {}) for layer in layers))
-        if isinstance(each, Method)
-        else each
+        name: each.resolved(
+            {"history": curves},
+            each.paper_options(trial) if trial else {},
+            *(config.get(each.name, {}) for config in configs),
+        )
         for name, each in methods.items()
     }
-
-
-def _require_suitable(methods: Methods, backbones: list[Backbone]) -> None:
-    if not backbones:
-        raise UserError("No backbone was given.")
-    widths = [backbone.width() for backbone in backbones] if len(backbones) > 1 else [0]
-    for method in methods.values():
-        if isinstance(method, Method):
-            require_combinable(method, widths)
-            if method.name == "tsa":
-                adaptable_convolutions(backbones[0].network)
 
 
 def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> None:
@@ -168,54 +172,39 @@ def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> N
 def _run(
     plan: _Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, seeds: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    domain = plan.domain
-    shuffled = list(map(_with_shuffled_queries, plan.episodes))
-    numbers, episodes = sampled_images(shuffled)
+    domain, exam = plan.domain, Exam.of(plan.domain, plan.episodes)
     which = "all its classes" if plan.split == "all" else f"the {plan.split} split"
     capped = f", capped at {domain.max_per_class} per class" if domain.max_per_class else ""
-    note(
-        f"{domain.name}: {len(episodes)} episodes on {which} ({task['classes']} classes, {len(numbers)} images{capped})"
-    )
-    features = []
-    if not all(isinstance(each, Method) and each.tunes_backbone for each in plan.methods.values()):
-        features = [embed_shared(backbone, domain, numbers, batch_size) for backbone in backbones]
-    for each in features:
+    sizes = f"{task['classes']} classes, {len(exam.numbers)} images{capped}"
+    note(f"{domain.name}: {len(exam.episodes)} episodes on {which} ({sizes})")
+    methods = {name: each.ready_for(backbones) for name, each in plan.methods.items()}
+    exam = exam.embedded(backbones, list(methods.values()), batch_size)
+    for each in exam.features:
         require_finite(each, f"The features of {domain.name}")
     scores = {}
-    for name, method in plan.methods.items():
-        started, title = time.perf_counter(), f"{domain.name} {name}"
-        if isinstance(method, Method) and method.tunes_backbone:
-            found, extra = score_tuning(method, backbones[0], domain, shuffled, title), dict[str, Any]()
-        else:
-            found, extra = _score_frozen(method, features, episodes, title)
-        if isinstance(method, Method) and (spoiled := np.isnan(found.accuracies).any(1)).any():
+    for name, method in methods.items():
+        started = time.perf_counter()
+        found, extra = _score(method, backbones, exam, f"{domain.name} {name}")
+        if (spoiled := np.isnan(found.accuracies).any(1)).any():
             raise method.diverged(f" on episode {spoiled.argmax()} of {domain.name}")
         scores[name] = stored.score_entry(found.accuracies, seeds) | extra
         if found.without_steps:
             scores[name]["without_steps"] = found.without_steps
-        task["seconds_per_episode"][name] = (time.perf_counter() - started) / len(episodes)
-        if isinstance(method, Method):
-            scores[name]["options"] = dict(method.options)
-            if method.name == "mokd" and "diagnostics" not in task:
-                first = episode_task(combined(features), episodes[0])
-                task["diagnostics"] = diagnose_task(first, method, _DIAGNOSTIC_ROWS).as_json()
+        task["seconds_per_episode"][name] = (time.perf_counter() - started) / len(exam.episodes)
+        scores[name]["options"] = method.options
+        if exam.features and "diagnostics" not in task:
+            first = exam.support(exam.episodes[0], backbones[0].device)
+            if arrays := method.diagnostics(method.task_of(first), _DIAGNOSTIC_ROWS):
+                task["diagnostics"] = Diagnostics(**arrays).as_json()
     return scores, task
 
 
-def _with_shuffled_queries(episode: Episode) -> Episode:
-    """They are drawn class by class, and their order alone would give their labels away."""
-    order = np.random.default_rng([*episode.support, *episode.query]).permutation(len(episode.query))
-    return replace(episode, query=episode.query[order], query_labels=episode.query_labels[order])
-
-
-def _score_frozen(
-    method: Method | OwnHead, features: list[Tensor], episodes: list[Episode], title: str
-) -> tuple[Scores, dict[str, Any]]:
-    how, widths = method.teachers if isinstance(method, Method) else "concat", tuple(each.shape[1] for each in features)
-    if how != "best":
-        return score_features(method, combined(features, how), widths, episodes, title), {}
+def _score(method: Method, backbones: list[Backbone], exam: Exam, title: str) -> tuple[Scores, dict[str, Any]]:
+    if method.teachers != "best" or not exam.features:
+        return score(method, backbones, exam, title), {}
     # Chosen with hindsight on these very episodes, as in URL's tables.
-    tables = [score_features(method, each, (), episodes, title) for each in features]
+    alone = zip(backbones, exam.features, strict=True)
+    tables = [score(method, [backbone], replace(exam, features=[rows]), title) for backbone, rows in alone]
     means = [float(table.accuracies[:, -1].mean()) for table in tables]
     best = int(np.argmax(means))  # a NaN comes first, and is reported
     return tables[best], {"teacher": best, "teacher_means": means}

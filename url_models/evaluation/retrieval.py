@@ -56,6 +56,8 @@ def retrieve(
         if len(images) < 2:
             raise UserError(f"{domain.name} has {len(images)} images in its {part} split. Choose another --split.")
     network = as_backbone(backbone, transform, device)
+    if network.companions:
+        raise UserError(f"retrieve takes one backbone, and this holds {1 + len(network.companions)}. Give one of them.")
     inputs = [*files_of(domains), *network.files]
     outputs = [
         claim(path, kind, inputs) for kind, path in (("retrieval", out), ("picture", picture)) if path is not None

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from url_models.backbones.backbone import Backbone, fingerprint
+from url_models.adaptation.method import Method
+from url_models.backbones.backbone import Backbone, fingerprint, fingerprint_of
 from url_models.backbones.checks import probe_image
 from url_models.devices import rank
 from url_models.errors import UserError, warn
@@ -48,24 +49,26 @@ class Unfinished:
 
 
 def describe_backbone(backbone: Backbone) -> list[Any]:
-    """Its weights and layers, and what its preprocessing makes of a fixed image."""
+    """Its weights, layers and learned states, and what its preprocessing makes of a fixed image."""
     described: list[Any] = [fingerprint(backbone.network), str(backbone.network), backbone.origin]
+    for name, stored in backbone.states.items():
+        described.append((name, fingerprint_of(stored["weights"])))
     with suppress(Exception):  # a caller's transform may take only images of its own size
         described.append(backbone.preprocess([probe_image()]).float().numpy(force=True).tobytes())
     return described
 
 
-def key_of(backbones: list[Any], methods: Mapping[str, Any], files: Iterable[str], *rest: Any) -> str:
+def key_of(backbones: list[Any], methods: Mapping[str, Method], files: Iterable[str], *rest: Any) -> str:
     """A hash of what decides a domain's result. Files count by size and time, and a caller's head by its source."""
     stamps = []
     for file in files:
         with suppress(OSError):
             stamps.append((file, (found := os.stat(file)).st_size, found.st_mtime_ns))
-    heads = {name: _source(each) for name, each in methods.items()}
+    heads = {name: (repr(each), each.options, _source(each)) for name, each in methods.items()}
     return hashlib.sha256(repr([backbones, heads, stamps, rest]).encode()).hexdigest()[:16]
 
 
-def _source(method: Any) -> str:
+def _source(method: Method) -> str:
     with suppress(OSError, TypeError):
-        return inspect.getsource(method)
-    return str(getattr(method, "__qualname__", method))
+        return inspect.getsource(method.source)
+    return str(getattr(method.source, "__qualname__", method.source))

@@ -7,79 +7,37 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from url_models.backbones.checkpoints import from_checkpoint
 from url_models.devices import rank, world_size
 from url_models.errors import UserError, some_of
 from url_models.progress import note, progress
-from url_models.training.batches import Batch, Batches
+from url_models.training.batches import Steps
 from url_models.training.events import EventLog
+from url_models.training.learner import Learner
+from url_models.training.optimisation import Optimisation
 from url_models.training.run_folder import RunFolder
-from url_models.training.student import Student
 from url_models.training.url_loss import TERMS
-from url_models.training.validation import Validation
-
-
-class Optimisation:
-    """SGD on the network and classifiers, and Adam on the adaptors, under one cosine schedule with restarts."""
-
-    def __init__(self, student: Student) -> None:
-        self.student, settings, device = student, student.settings, student.backbone.device
-        self.model: nn.Module = student
-        if world_size() > 1:
-            self.model = nn.parallel.DistributedDataParallel(student, [device] if device.type == "cuda" else None)
-        weights = [*student.backbone.parameters(), *student.classifiers.parameters()]
-        sgd = torch.optim.SGD(weights, settings.lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True)
-        self.rates: dict[torch.optim.Optimizer, float] = {sgd: settings.lr}
-        if student.url:
-            adam = torch.optim.Adam(student.url.parameters(), weight_decay=settings.adaptor_weight_decay, foreach=True)
-            self.rates[adam] = settings.adaptor_lr
-
-    def schedule(self, step: int) -> float:
-        period = self.student.settings.restart
-        return (1 + math.cos(math.pi * (step % period) / period)) / 2
-
-    def step(self, batch: Batch, step: int) -> Tensor:
-        """The loss terms, still on the device."""
-        seed = int(np.random.SeedSequence((self.student.settings.seed, step, rank())).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)  # for dropout in a caller's network
-        if batch.images.is_cuda:
-            torch.cuda.default_generators[batch.images.get_device()].manual_seed(seed)
-        terms: Tensor = self.model(batch, step)
-        terms.sum().backward()
-        for optimiser, rate in self.rates.items():
-            optimiser.param_groups[0]["lr"] = rate * self.schedule(step)
-            optimiser.step()
-            optimiser.zero_grad()
-        return terms.detach()
-
-    def state(self) -> dict[str, Any]:
-        adaptors = self.student.url.state_dict() if self.student.url else {}
-        return {"optimisers": [optimiser.state_dict() for optimiser in self.rates], "adaptors": adaptors}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        for optimiser, saved in zip(self.rates, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
-        if self.student.url:
-            self.student.url.load_state_dict(state["adaptors"])
+from url_models.training.validation import Validation, is_better, mean_of
 
 
 def run(
-    student: Student, batches: Batches, validation: Validation, folder: RunFolder, checkpoint_every: int, log_every: int
+    learner: Learner, batches: Steps, validation: Validation, folder: RunFolder, checkpoint_every: int, log_every: int
 ) -> None:
-    """Train from the folder's last checkpoint, and leave the best weights in the student."""
-    settings, backbone = student.settings, student.backbone
-    optimisation, done, best = Optimisation(student.train()), 0, -math.inf
+    """Train from the folder's last checkpoint, and leave the best weights in the learner."""
+    settings = learner.settings
+    optimisation, done, best = Optimisation(learner.train()), 0, -math.inf
+    kept: dict[str, float] = {}  # each domain's accuracy with the weights of best.pt
     if content := folder.resume():
-        _load_weights(student, content, folder)
+        learner.load(content, folder.path)
         optimisation.restore(content["training"])
-        done, best = content["step"], content["training"]["best"]
+        done, best, kept = content["step"], content["training"]["best"], content["training"].get("kept", {})
         note(f"{folder.path} is finished already." if done == settings.steps else f"Resuming after step {done}.")
 
     def save_last(step: int) -> None:
-        _require_finite_weights(student, step, folder)
-        folder.save(folder.last, backbone, step=step, training={**optimisation.state(), "best": best})
+        _require_finite_weights(learner, step, folder)
+        training = {**optimisation.state(), "best": best, "kept": kept}
+        folder.save(folder.last, learner.checkpoint(), step=step, training=training)
 
     if done < settings.steps:
         log = EventLog(folder.path, done + 1) if rank() == 0 else None
@@ -93,33 +51,34 @@ def run(
             saving = validating or step % checkpoint_every == 0
             if not saving and step % log_every:
                 continue
-            scalars = _loss_scalars(pending, step, list(settings.domains), folder)
-            scalars["lr"] = settings.lr * optimisation.schedule(step - 1)
+            scalars = _loss_scalars(pending, step, settings.trained_domains, folder)
+            scalars["lr"] = optimisation.rate(step - 1)
             bar.set_postfix(loss=f"{scalars['loss']:.3f}", refresh=False)
             pending.clear()
             if validating:
-                _require_finite_weights(student, step, folder)
-                accuracies = validation(backbone)
-                if math.isnan(mean := float(np.mean(list(accuracies.values()) or [0]))):
+                _require_finite_weights(learner, step, folder)
+                accuracies = validation(learner)
+                if math.isnan(mean := mean_of(accuracies)):
                     raise _diverged(f"The features of validation images are not finite after step {step}", folder)
                 if accuracies:
                     scalars |= {"validation": mean, **{f"validation/{name}": each for name, each in accuracies.items()}}
                     note(f"Step {step}: validation accuracy {mean:.1f}%")
-                if mean >= best:  # before last.pt, so that a run killed between the two repeats this
-                    best = mean
-                    folder.save(folder.best, backbone, step=step, validation=accuracies)
+                # Before last.pt, so that a run killed between the two repeats this.
+                if is_better(settings.keep, accuracies, best, kept):
+                    best, kept = mean, accuracies
+                    folder.save(folder.best, learner.checkpoint(), step=step, validation=accuracies)
             if log:
                 log.write(step, scalars)
             if saving:
                 save_last(step)
     if world_size() > 1:
         dist.barrier()
-    _load_weights(student, folder.read_best(), folder)
+    learner.load(folder.read_best(), folder.path)
 
 
 def _saving_if_unreadable(
-    batches: Iterator[Batch], done: int, save: Callable[[int], None], folder: RunFolder
-) -> Iterator[Batch]:
+    batches: Iterator[Any], done: int, save: Callable[[int], None], folder: RunFolder
+) -> Iterator[Any]:
     """Data too large to read beforehand shows a bad image only in its turn. The steps up to there are kept."""
     step = done
     try:
@@ -136,16 +95,9 @@ def _saving_if_unreadable(
         ) from error
 
 
-def _require_finite_weights(student: Student, step: int, folder: RunFolder) -> None:
-    if not all(each.isfinite().all() for each in student.state_dict().values()):
-        raise _diverged(f"The weights are not finite after step {step} on {some_of(student.settings.domains)}", folder)
-
-
-def _load_weights(student: Student, content: dict[str, Any], folder: RunFolder) -> None:
-    loaded = from_checkpoint(content, folder.path, student.backbone.network)
-    for name, classifier in student.backbone.classifiers.items():
-        classifier.load_state_dict(loaded.classifiers[name].state_dict())
-    student.train()
+def _require_finite_weights(learner: Learner, step: int, folder: RunFolder) -> None:
+    if not all(each.isfinite().all() for each in learner.state_dict().values()):
+        raise _diverged(f"The weights are not finite after step {step} on {some_of(learner.settings.domains)}", folder)
 
 
 def _loss_scalars(pending: list[Tensor], step: int, domains: list[str], folder: RunFolder) -> dict[str, float]:

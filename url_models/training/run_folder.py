@@ -6,16 +6,17 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from url_models.backbones import checkpoints
-from url_models.backbones.backbone import Backbone
 from url_models.devices import rank
 from url_models.errors import UserError, warn
 from url_models.files import PathLike, with_checksum
 from url_models.outputs import SCRATCH_FILES, folder_kind, write_json, write_tensors
 from url_models.schema import whole
+from url_models.training.settings import DomainSettings, Settings
 
 SETTINGS_FORMAT = 1
 _STALE_SECONDS = 24 * 3600  # a younger scratch file may belong to a command that is writing beside the run
@@ -24,7 +25,12 @@ _RESUMABLE = checkpoints.CHECKPOINT._replace(
         **checkpoints.CHECKPOINT.schema,
         "settings?": dict,
         "step": whole(),
-        "training?": {"optimisers": [{"state": dict, "param_groups": [dict]}], "adaptors": dict, "best": float},
+        "training?": {
+            "optimisers": [{"state": dict, "param_groups": [dict]}],
+            "adaptors": dict,
+            "best": float,
+            "kept?": {str: float},
+        },
     },
     remedy="Copy it again, or remove it to train from the start.",
 )
@@ -80,7 +86,7 @@ class RunFolder:
         path = self.last if self.last.exists() else self.best
         content = _RESUMABLE.read_tensors(path) if path.exists() else None
         if content is not None:
-            if changes := list(_changes(content.get("settings", {}), self.record)):
+            if changes := list(_changes(_completed(content.get("settings", {})), self.record)):
                 raise UserError(
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                     "Use the same ones to resume it, or another --out."
@@ -97,9 +103,18 @@ class RunFolder:
             )
         return content
 
-    def save(self, path: Path, backbone: Backbone, **extra: Any) -> None:
+    def save(self, path: Path, checkpoint: dict[str, Any], **extra: Any) -> None:
         if rank() == 0:
-            write_tensors(path, {**checkpoints.to_checkpoint(backbone), "settings": self.record, **extra})
+            write_tensors(path, {**checkpoint, "settings": self.record, **extra})
+
+
+def _completed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run from before a setting existed ran with its default. Format 1 calls the method `objective`."""
+    tables = record.get("domains")
+    if not isinstance(tables, dict) or not all(isinstance(each, dict) for each in tables.values()):
+        return dict(record)
+    domains = {name: asdict(DomainSettings()) | table for name, table in tables.items()}
+    return {**asdict(Settings()), "method": record.get("objective"), "options": {}, **record, "domains": domains}
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

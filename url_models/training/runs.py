@@ -1,6 +1,8 @@
 """`train` and `distill`."""
 
+import copy
 import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,22 +10,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from url_models.adaptation.method import Method
 from url_models.backbones.backbone import Backbone, fingerprint
+from url_models.backbones.checkpoints import preprocessing_of
 from url_models.backbones.checks import probe_image, require_gradient, require_input_size
+from url_models.backbones.loading import BackboneLike, listed
 from url_models.backbones.networks import build_network, with_synchronised_batch_norm
 from url_models.data.domain import Domain
 from url_models.data.loading import DomainLike, files_of, load_domains
-from url_models.data.preprocessing import Preprocessing
 from url_models.devices import DeviceLike, choose_device, place, process_group, world_size
+from url_models.errors import UserError
 from url_models.files import PathLike
 from url_models.limits import require_at_least
 from url_models.options import ConfigLike, config_files
 from url_models.outputs import claim_folder
 from url_models.progress import note
 from url_models.training import loop
-from url_models.training.batches import Batches
+from url_models.training.batches import Batches, Lessons
+from url_models.training.learner import Learner
 from url_models.training.run_folder import RunFolder
-from url_models.training.settings import Settings, resolve
+from url_models.training.settings import Settings, chosen_method, resolve
+from url_models.training.start import origin_for_training, settings_of, starting_networks
 from url_models.training.student import Student
 from url_models.training.teachers import Teacher, TeachersLike, load_teachers
 from url_models.training.url_loss import FeatureLoss
@@ -31,12 +38,20 @@ from url_models.training.validation import Validation
 
 
 def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Any) -> Backbone:
-    """Train on one domain, which gives a teacher, or on several (MDL). The options are those of `distill`."""
+    """Train on one domain, which gives a teacher, or on several (MDL). The options are those of `distill`.
+
+    With `method`, a name or a `Method`, it trains that instead, and the result holds the method's state. A method
+    that leaves the backbone frozen needs a trained one as `backbone`, or a list of them.
+    """
     return _run(data, None, out, **options)
 
 
 def distill(data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Any) -> Backbone:
-    """Distil one teacher per domain into one backbone (URL), and return it with its best weights.
+    """Distil teachers into one backbone (URL), and return it with its best weights.
+
+    `teachers` has one for each domain, or any number for a single domain, or is a dict from each domain's name to
+    one or several. They are anything that `load_backbone` takes, or modules. A folder of images with no class folders
+    is learned by the feature loss alone.
 
     The options are `preset`, `config`, `device`, `checkpoint_every`, `log_every`, `skip_unreadable`, `bit_depth`, and
     the fields of `Settings` and `DomainSettings`. `backbone` may be the caller's own network, which is trained in
@@ -50,7 +65,7 @@ def _run(
     sources: TeachersLike | None,
     out: PathLike,
     *,
-    backbone: str | nn.Module | None = None,
+    backbone: BackboneLike | Sequence[BackboneLike] | None = None,
     feature_loss: FeatureLoss | None = None,
     preset: str | None = None,
     config: ConfigLike = None,
@@ -63,25 +78,49 @@ def _run(
 ) -> Backbone:
     require_at_least(1, checkpoint_every=checkpoint_every, log_every=log_every)
     device = choose_device(device)
-    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
-    own = backbone if isinstance(backbone, nn.Module) else None
+    distilling = sources is not None
+    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=distilling)
+    names, starts = [each.name for each in domains], [] if backbone is None else listed(backbone)
+    given["backbone"] = ", ".join(map(_name_of, starts)) or None
     with process_group(device), torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         teachers = [] if sources is None else load_teachers(sources, domains, device)
-        read = [file for each in teachers if each.backbone for file in each.backbone.files]
+        method = chosen_method(names, preset, config, given)
+        settings = resolve(names, distilling, _like(teachers), preset, config, given)
+        networks = starting_networks(starts, method, settings)
+        # A student that the caller built has always had the run's size and optimiser, and not those of its past.
+        is_own = bool(starts) and isinstance(starts[0], nn.Module)
+        if networks and not (is_own and method.shares_rows):
+            settings = resolve(names, distilling, _like(teachers) | settings_of(networks[0]), preset, config, given)
+        read = [file for each in (*networks, *(teacher.backbone for teacher in teachers)) for file in _files(each)]
         out = claim_folder(out, "run", [*files_of(domains), *config_files(config), *read])
-        given["backbone"] = backbone if own is None else f"own {type(own).__name__}"
-        settings = resolve([each.name for each in domains], bool(teachers), _like(teachers), preset, config, given)
-        batches, validation = Batches(domains, settings, device), Validation(domains, settings.val_episodes)
+        record = _record(settings, method, domains, teachers, feature_loss) | {"bit_depth": bit_depth}
+        if networks and not (is_own and method.trains_backbone):  # the caller's own is trained in place, so it changes
+            record["start"] = "+".join(fingerprint(each)[:12] for each in networks)
+        trained = [each for each in domains if each.name in settings.trained_domains]
         torch.default_generator.manual_seed(settings.seed)
-        learner = _new_backbone(own, settings, domains, device)
-        require_input_size(learner, settings.image_size)
-        require_gradient(learner, learner.preprocess([probe_image()]).to(device), "Training")
-        student = Student(learner, settings, teachers, feature_loss)
-        folder = RunFolder(out, _record(settings, domains, teachers, feature_loss) | {"bit_depth": bit_depth})
-        place(student, device)
-        with folder.held():
-            loop.run(student, batches, validation, folder, checkpoint_every, log_every)
-    return student.backbone.eval()
+        backbones = _backbones(networks, method, settings, trained, device)
+        steps = (Batches if method.shares_rows else Lessons)(trained, method, settings, backbones)
+        validation = Validation(
+            [each for each in domains if settings.domains[each.name].validate], settings.val_episodes
+        )
+        method.start_state(backbones, {each.name: len(each.training_classes()) for each in trained})
+        learner = (
+            Student(backbones[0], method, settings, teachers, feature_loss)
+            if method.shares_rows
+            else Learner(backbones, method, settings)
+        )
+        place(learner, device)
+        with (folder := RunFolder(out, record)).held():
+            loop.run(learner, steps, validation, folder, checkpoint_every, log_every)
+    return learner.backbone.eval()
+
+
+def _name_of(source: BackboneLike) -> str:
+    return f"own {type(source).__name__}" if isinstance(source, nn.Module) else os.fspath(source)
+
+
+def _files(network: nn.Module | None) -> list[str]:
+    return network.files if isinstance(network, Backbone) else []
 
 
 def _like(teachers: Sequence[Teacher]) -> dict[str, Any]:
@@ -91,33 +130,61 @@ def _like(teachers: Sequence[Teacher]) -> dict[str, Any]:
     return {setting: origin[key] for key, setting in names.items() if key in origin}
 
 
-def _new_backbone(own: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device) -> Backbone:
-    origin: dict[str, Any] = {"image_size": settings.image_size, "resize": settings.resize}
-    if isinstance(own, Backbone):  # its weights are the starting point
-        origin |= {key: value for key, value in own.origin.items() if key == "architecture"}
-        own = own.network
-    if own is None:
-        origin["architecture"] = settings.backbone
-        if settings.backbone.startswith("timm/"):  # the same name is pretrained in `evaluate`
-            note(f"{settings.backbone} is built with random weights, and not with its pretrained ones.")
-        own = build_network(settings.backbone, settings.image_size)
-    if world_size() > 1 and device.type == "cuda":
-        own = with_synchronised_batch_norm(own)
-    trained_on = {domain.name: domain.training_classes() for domain in domains}
-    return Backbone(
-        own.to(device), Preprocessing(settings.image_size, settings.resize), trained_on=trained_on, origin=origin
+def _backbones(
+    networks: list[nn.Module], method: Method, settings: Settings, domains: list[Domain], device: torch.device
+) -> list[Backbone]:
+    """Checked for the method. Frozen ones are copies, and keep the states that other methods left in them."""
+    if len(networks) > 1 and method.trains_backbone:
+        raise UserError(f"{method.name} trains one backbone, but {len(networks)} were given. Give one.")
+    networks = (
+        networks if method.trains_backbone else [copy.deepcopy(each).eval().requires_grad_(False) for each in networks]
     )
+    keeps_its_input = not method.trains_backbone and not method.needs_images
+    if keeps_its_input and isinstance(networks[0], Backbone) and networks[0].origin:
+        backbones: list[Any] = [each.to(device) for each in networks]
+        backbones[0].trained_on |= {domain.name: domain.training_classes() for domain in domains}
+    else:
+        first = _new_backbone(networks[0] if networks else None, settings, domains, device, method.shares_rows)
+        backbones = [first, *(each.to(device) for each in networks[1:])]
+        require_input_size(first, settings.image_size)
+    first, *others = backbones
+    first.companions, first.classifiers = others, {}
+    first.states = {} if method.trains_backbone or others else dict(getattr(networks[0], "states", {}))
+    method.require_suitable(backbones)
+    if method.trains_backbone:
+        require_gradient(first, first.preprocess([probe_image()]).to(device), "Training")
+    return backbones
+
+
+def _new_backbone(
+    start: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device, shares_rows: bool = True
+) -> Backbone:
+    origin, trained_on = origin_for_training(start, settings), {}
+    if isinstance(start, Backbone):  # its weights are the starting point
+        start, trained_on = start.network, start.trained_on
+    if start is None:
+        if settings.backbone.startswith("timm/"):  # the same name is pretrained in `evaluate`
+            note(f"{settings.backbone} is built with random weights. Give --pretrained for its published ones.")
+        start = build_network(settings.backbone, settings.image_size)
+    if shares_rows and world_size() > 1 and device.type == "cuda":
+        start = with_synchronised_batch_norm(start)
+    trained_on = trained_on | {domain.name: domain.training_classes() for domain in domains}
+    return Backbone(start.to(device), preprocessing_of(origin), trained_on=trained_on, origin=origin)
 
 
 def _record(
-    settings: Settings, domains: list[Domain], teachers: Sequence[Teacher], feature_loss: FeatureLoss | None
+    settings: Settings,
+    method: Method,
+    domains: list[Domain],
+    teachers: Sequence[Teacher],
+    feature_loss: FeatureLoss | None,
 ) -> dict[str, Any]:
-    record = asdict(settings)
+    record = asdict(settings) | {"options": method.options}
     record["feature_loss"] = feature_loss and getattr(feature_loss, "__name__", type(feature_loss).__name__)
     for number, domain in enumerate(domains):
         classes = repr([(each.name, each.split, each.size) for each in domain.classes if each.split != "test"])
         record["domains"][domain.name] |= {
             "data": hashlib.sha256(classes.encode()).hexdigest()[:12],
-            "teacher": fingerprint(teachers[number].network)[:12] if teachers else None,
+            "teacher": "+".join(fingerprint(each.network)[:12] for each in teachers if each.domain == number) or None,
         }
     return record

@@ -1,16 +1,28 @@
-"""A run's settings: the defaults, then a preset, then a TOML file, then the arguments given."""
+"""A run's settings: the defaults, then its method's, then a preset, then a TOML file, then the arguments given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_type_hints
 
-from url_models.errors import UserError
+from url_models.adaptation.method import Method
+from url_models.adaptation.methods import as_trainable
+from url_models.data.episodes import MAX_QUERIES, MAX_SUPPORT, MAX_WAYS
+from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
 from url_models.options import ConfigLike, checked, read_config
-from url_models.presets import training_preset
+from url_models.presets import PRESETS, url_training
 
 LossName = Literal["cka+kl", "cka", "kl", "l2", "cosine", "l2+kl", "cosine+kl"]
 _DISTILLATION_ONLY = ("loss", "adaptor_lr", "adaptor_weight_decay", "feature_weight", "kl_weight", "anneal")
+_TRAINING_ONLY = ("tasks", "share")
+_METHOD_KEYS = ("method", "objective")  # two names for one setting
+# The defaults that follow from the optimiser. A pretrained start takes a tenth of the rate.
+_BY_OPTIMISER = {
+    "sgd": {"lr": 0.1},
+    "adam": {"lr": 1e-3, "weight_decay": 0.0},
+    "tensorflow-adam": {"lr": 1e-3, "weight_decay": 0.0},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.01},
+}
 
 
 @dataclass(frozen=True)
@@ -19,17 +31,28 @@ class DomainSettings:
     feature_weight: float = 1.0  # λᶠ
     kl_weight: float = 1.0  # λᵖ
     anneal: float = 1.0  # k: restart periods over which the teacher's weight falls to 0
+    share: float = 1.0  # of the tasks, relative to the other domains. With 0, it is only validated on
+    validate: bool = True
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A new setting's default is what runs did before it existed, so that they still resume."""
+
     backbone: str = "resnet18"
+    pretrained: bool = False
     image_size: int = 84
     resize: Literal["antialias", "paper"] = "antialias"
     classifier: Literal["linear", "cosine"] = "linear"
-    objective: Literal["classification", "protonet"] = "classification"
+    method: str = "classification"
     steps: int = 2000
-    restart: int = 0  # the cosine schedule's period; 0 stands for all the steps
+    tasks: int = 0  # in each step, from domains drawn by their shares; 0 stands for one from every domain
+    optimiser: Literal["sgd", "adam", "adamw", "tensorflow-adam"] = "sgd"
+    schedule: Literal["cosine", "constant"] = "cosine"
+    restart: int = 0  # the cosine schedule's first period; 0 stands for all the steps
+    restart_growth: int = 1  # each period over the one before
+    decay: float = 1.0  # multiplies the rate after every `decay_every` steps
+    decay_every: int = 1
     lr: float = 0.1
     momentum: float = 0.9
     weight_decay: float = 7e-4
@@ -38,14 +61,33 @@ class Settings:
     freeze_batch_norm: bool = False
     validate_every: int = 0  # 0 stands for each restart, or a quarter of the steps if there is none
     val_episodes: int = 100
+    keep: Literal["best", "majority", "last"] = "best"
     seed: int = 0
-    ways: int | None = None  # these three shape protonet's episodes
+    ways: int | None = None  # these three fix the shape of training episodes, and the next three cap it
     shots: int | None = None
     queries: int | None = None
+    max_ways: int = MAX_WAYS
+    max_support: int = MAX_SUPPORT
+    max_queries: int = MAX_QUERIES
     loss: LossName = "cka+kl"
     adaptor_lr: float = 0.01
     adaptor_weight_decay: float = 5e-4
     domains: dict[str, DomainSettings] = field(default_factory=dict)
+
+    @property
+    def trained_domains(self) -> list[str]:
+        return [name for name, each in self.domains.items() if each.share]
+
+
+def chosen_method(names: list[str], preset: str | None, config: ConfigLike, given: Mapping[str, Any]) -> Method:
+    """With the options that the preset gives it."""
+    for layer in (given, read_config(config, names)[0], {"method": Settings.method}):
+        if found := [layer[key] for key in _METHOD_KEYS if layer.get(key) is not None]:
+            break
+    if len(found) > 1:
+        raise UserError("objective is another name for method. Give one of them.")
+    method = as_trainable(found[0])
+    return method if preset is None else method.resolved(_of_preset(preset, method, names, False).get("options", {}))
 
 
 def resolve(
@@ -57,29 +99,65 @@ def resolve(
     given: Mapping[str, Any],
 ) -> Settings:
     """A domain's setting at the top level applies to every domain. Arguments of None count as not given."""
-    owner = "distill" if distilling else "train"
+    owner, method = "distill" if distilling else "train", chosen_method(names, preset, config, given)
+    left_out = (*(_TRAINING_ONLY if distilling else _DISTILLATION_ONLY), "domains")
     of_domain, of_run = (
-        {name: kind for name, kind in get_type_hints(each).items() if distilling or name not in _DISTILLATION_ONLY}
+        {name: kind for name, kind in get_type_hints(each).items() if name not in left_out}
         for each in (DomainSettings, Settings)
     )
-    del of_run["domains"]
-    run: dict[str, Any] = dict(defaults)
+    run: dict[str, Any] = {}
     domains: dict[str, dict[str, Any]] = {name: {} for name in names}
-    if preset is not None:
-        general, domains = training_preset(preset, names, distilling)
-        run |= general
-    for layer in (config, {name: value for name, value in given.items() if value is not None}):
+    paper = {} if preset is None else _of_preset(preset, method, names, distilling)
+    paper = {key: value for key, value in paper.items() if key not in (*left_out[:-1], "options")}
+    paper["domains"] = {
+        name: {key: value for key, value in table.items() if key in of_domain}
+        for name, table in paper.get("domains", {}).items()
+    }
+    for layer in (
+        method.training,
+        defaults,
+        paper,
+        config,
+        {key: each for key, each in given.items() if each is not None},
+    ):
         general, tables = read_config(layer, names)
-        general = checked(general, of_run | of_domain, owner)
+        general = checked(
+            {key: each for key, each in general.items() if key not in _METHOD_KEYS}, of_run | of_domain, owner
+        )
         run |= {key: value for key, value in general.items() if key in of_run}
         for name in names:
             domains[name] |= {key: value for key, value in general.items() if key in of_domain}
             domains[name] |= checked(tables[name], of_domain, f"domains.{name}")
+    run = _optimiser_defaults(run) | run | {"method": method.name}
     settings = Settings(**run, domains={name: DomainSettings(**domains[name]) for name in names})
-    require_at_least(1, steps=settings.steps, val_episodes=settings.val_episodes)
-    require_at_least(8, image_size=settings.image_size)
-    require_at_least(2, batch_size=min(each.batch_size for each in settings.domains.values()))
-    if distilling and settings.objective != "classification":
-        raise UserError("distill trains classifiers, so its objective is classification. Use train for protonet.")
+    _require_consistent(settings, method, distilling)
     validate_every = settings.validate_every or settings.restart or -(-settings.steps // 4)
     return replace(settings, restart=settings.restart or settings.steps, validate_every=validate_every)
+
+
+def _of_preset(preset: str, method: Method, names: list[str], distilling: bool) -> dict[str, Any]:
+    require_choice("preset", preset, PRESETS)
+    return url_training(names, distilling=True) if distilling else method.paper_training(names)
+
+
+def _optimiser_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
+    optimiser = run.get("optimiser", "adamw" if run.get("pretrained") else Settings.optimiser)
+    found = _BY_OPTIMISER[optimiser]
+    return {**found, "optimiser": optimiser, "lr": found["lr"] / 10 if run.get("pretrained") else found["lr"]}
+
+
+def _require_consistent(settings: Settings, method: Method, distilling: bool) -> None:
+    at_least_one = ("steps", "val_episodes", "restart_growth", "decay_every", "max_support", "max_queries")
+    require_at_least(1, **{name: getattr(settings, name) for name in at_least_one})
+    require_at_least(8, image_size=settings.image_size)
+    require_at_least(
+        2, max_ways=settings.max_ways, batch_size=min(each.batch_size for each in settings.domains.values())
+    )
+    if settings.decay > 1:
+        raise UserError(f"decay multiplies the rate, so it must be at most 1, but is {settings.decay}.")
+    if distilling and not (method.shares_rows and method.draws == "batches"):
+        raise UserError(f"distill trains classifiers, so its objective is classification. Use train for {method.name}.")
+    if settings.tasks and method.shares_rows:
+        raise UserError(f"{method.name} takes every domain in each step, so leave out tasks.")
+    if not settings.trained_domains:
+        raise UserError("Every domain has a share of 0, so there is nothing to train on.")

@@ -1,96 +1,129 @@
-"""Everything that a run trains, as one module whose output is the loss terms."""
+"""A backbone that takes every domain in one pass, and any teachers that it learns from."""
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional
 
-from url_models.adaptation.task import Task, cosine_logits
+from url_models.adaptation.method import Method
+from url_models.adaptation.trainable import Scheduled, Share
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import CLASSIFIERS
+from url_models.data.preprocessing import Preprocessing
 from url_models.devices import rank, world_size
 from url_models.errors import UserError
+from url_models.progress import note
 from url_models.training.batches import Batch
+from url_models.training.learner import Learner
+from url_models.training.optimisation import schedule
 from url_models.training.settings import Settings
 from url_models.training.teachers import Teacher
-from url_models.training.url_loss import FeatureLoss, URLLoss, rank_shares
+from url_models.training.url_loss import FeatureLoss, URLLoss
 
 
-class Student(nn.Module):
-    """Gives `backbone` its classifiers, and trains them with it."""
+class Student(Learner):
+    """If the method draws batches, it gives `backbone` a classifier for each domain with labels, and trains those."""
 
     def __init__(
-        self, backbone: Backbone, settings: Settings, teachers: Sequence[Teacher], feature_loss: FeatureLoss | None
+        self,
+        backbone: Backbone,
+        method: Method,
+        settings: Settings,
+        teachers: Sequence[Teacher] = (),
+        feature_loss: FeatureLoss | None = None,
     ) -> None:
-        super().__init__()
-        self.backbone, self.settings, self.teachers = backbone, settings, list(teachers)
-        width = backbone.width()
-        if settings.objective == "classification":
+        super().__init__([backbone], method, settings)
+        self.teachers, width = list(teachers), backbone.width()
+        if method.draws == "batches":
             build = CLASSIFIERS[settings.classifier]
-            backbone.classifiers = {name: build(width, len(classes)) for name, classes in backbone.trained_on.items()}
+            backbone.classifiers = {name: build(width, count) for name, count in method.domains.items() if count}
         self.classifiers = nn.ModuleList(backbone.classifiers.values())
         self.url = self._url_loss(width, feature_loss) if teachers else None
 
     def _url_loss(self, width: int, own_loss: FeatureLoss | None) -> URLLoss:
-        parts, domains = self.settings.loss.split("+"), list(self.settings.domains.values())
-        kl_weights = [each.kl_weight * ("kl" in parts) for each in domains]
-        for teacher, weight in zip(self.teachers, kl_weights, strict=True):
-            if weight and teacher.classifier is None:
-                raise UserError(f"The teacher {teacher.name} has no classifier for the KL term. Use --loss cka.")
+        """With one place for each teacher."""
+        parts, names = self.settings.loss.split("+"), self.settings.trained_domains
         matches_features = parts != ["kl"] or own_loss is not None
+        feature_weights, kl_weights, anneal_steps = [], [], []
+        for teacher in self.teachers:
+            domain, labelled = self.settings.domains[names[teacher.domain]], self.method.domains[names[teacher.domain]]
+            if "kl" in parts and domain.kl_weight and teacher.classifier is None:
+                if not matches_features:
+                    raise UserError(f"The teacher {teacher.name} has no classifier for the KL term. Use --loss cka.")
+                note(f"{teacher.name} has no classifier for {names[teacher.domain]}, so it teaches by features alone.")
+            feature_weights.append(domain.feature_weight * matches_features)
+            kl_weights.append(domain.kl_weight * ("kl" in parts and teacher.classifier is not None))
+            # Without labels, the teacher is all there is to learn from.
+            anneal_steps.append(domain.anneal * self.settings.restart if labelled else math.inf)
         blank = torch.zeros(1, 3, self.settings.image_size, self.settings.image_size, device=self.backbone.device)
         return URLLoss(
             width,
             [teacher(blank)[0].shape[1] for teacher in self.teachers],
             feature_loss=own_loss or (parts[0] if matches_features else "cka"),
-            feature_weight=[each.feature_weight * matches_features for each in domains],
+            feature_weight=feature_weights,
             kl_weight=kl_weights,
-            anneal_steps=[each.anneal * self.settings.restart for each in domains],
+            anneal_steps=anneal_steps,
             group=dist.group.WORLD if world_size() > 1 else None,
         )
 
-    def train(self, mode: bool = True) -> "Student":
-        super().train(mode)
-        for module in self.modules():
-            if self.settings.freeze_batch_norm and isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
-        return self
+    def weights(self) -> list[nn.Parameter]:
+        return [*super().weights(), *self.classifiers.parameters()]
+
+    def adaptors(self) -> nn.Module:
+        return self.url or super().adaptors()
+
+    def own_optimisers(self) -> list[Scheduled]:
+        if self.url is None:
+            return super().own_optimisers()
+        adam = torch.optim.Adam(self.url.parameters(), weight_decay=self.settings.adaptor_weight_decay, foreach=True)
+        return [Scheduled(adam, lambda step: self.settings.adaptor_lr * schedule(self.settings, step))]
+
+    @cached_property
+    def _on_all_processes(self) -> nn.Module:
+        devices = [self.backbone.device] if self.backbone.device.type == "cuda" else None
+        return nn.parallel.DistributedDataParallel(self, devices)
+
+    def backward(self, batch: Any, step: int) -> Tensor:
+        terms: Tensor = (self._on_all_processes if world_size() > 1 else self)(batch, step)
+        terms.sum().backward()
+        return terms.detach()
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         """(domains, terms). Their mean over the processes is the whole batch's loss."""
-        sizes = batch.rank_sizes[rank()]
-        with torch.autocast(batch.images.device.type, torch.bfloat16, enabled=self.settings.amp):
+        assert isinstance(self.backbone.preprocess, Preprocessing)
+        images = self.backbone.preprocess.recoloured(batch.images)
+        with self.autocast():
             # A network may change its input in place, and the teachers have yet to see it.
-            rows = self.backbone(batch.images.clone() if self.teachers else batch.images)
-            features = rows.float().split(sizes)
-            annealing = self.url.annealing(step) if self.url else []
-            taught = [
-                teacher(images) if w else (None, None)
-                for teacher, w, images in zip(self.teachers, annealing, batch.images.split(sizes), strict=False)
-            ]
-        if batch.episodes:
-            return torch.stack([_prototype_loss(each, batch, number) for number, each in enumerate(features)])[:, None]
-        logits = [classifier(each) for classifier, each in zip(self.classifiers, features, strict=True)]
+            rows = self.backbone(images.clone() if self.teachers else images)
+        features = rows.float().split(batch.rank_sizes[rank()])
+        classifiers = [self.backbone.classifiers.get(name) for name in self.settings.trained_domains]
         if self.url:
-            targets, scores = zip(*taught, strict=True)
-            matched = rows.bfloat16().split(sizes) if self.settings.amp else features
-            return self.url.terms(matched, logits, batch.labels, targets, scores, step, batch.rank_sizes)
-        losses = zip(
-            rank_shares(sizes, batch.rank_sizes), map(functional.cross_entropy, logits, batch.labels), strict=True
+            logits = [each and each(part) for each, part in zip(classifiers, features, strict=True)]
+            matched = rows.bfloat16().split(batch.rank_sizes[rank()]) if self.settings.amp else features
+            return self._distillation_terms(self.url, matched, logits, batch, step)
+        sizes = map(list, zip(*batch.rank_sizes, strict=True))
+        shares = map(Share, features, batch.labels, sizes, classifiers, batch.episodes or [None] * len(features))
+        return torch.stack([self.method.share_loss(each) for each in shares])[:, None]
+
+    def _distillation_terms(
+        self, url: URLLoss, features: Sequence[Tensor], logits: list[Any], batch: Batch, step: int
+    ) -> Tensor:
+        images, places = batch.images.split(batch.rank_sizes[rank()]), [each.domain for each in self.teachers]
+        with self.autocast():
+            taught = [
+                teacher(images[teacher.domain]) if w else (None, None)
+                for teacher, w in zip(self.teachers, url.annealing(step), strict=True)
+            ]
+        targets, scores = zip(*taught, strict=True)
+        # A domain's cross-entropy counts once, with its first teacher.
+        labels = [batch.labels[each] if places.index(each) == number else None for number, each in enumerate(places)]
+        sizes = [[row[each] for each in places] for row in batch.rank_sizes]
+        ours = [features[each] for each in places], [logits[each] for each in places]
+        by_teacher = url.terms(*ours, labels, targets, scores, step, sizes)
+        return torch.stack(
+            [part.sum(0) for part in by_teacher.split([places.count(each) for each in range(len(images))])]
         )
-        return torch.stack([share * loss for share, loss in losses])[:, None]
-
-
-def _prototype_loss(features: Tensor, batch: Batch, number: int) -> Tensor:
-    """Cross-entropy of the queries' cosines to the support set's centroids (after Snell et al. 2017)."""
-    if world_size() > 1:  # every process gets the whole episode, and the gradient of its own rows
-        sizes = [each[number] for each in batch.rank_sizes]
-        own = functional.pad(features, (0, 0, sum(sizes[: rank()]), sum(sizes[rank() + 1 :])))
-        dist.all_reduce(whole := own.detach().clone())
-        features = whole + world_size() * (own - own.detach())
-    episode, labels = batch.episodes[number], batch.labels[number]
-    support = len(episode.support)
-    centroids = Task(features[:support], labels[:support], len(episode.classes)).means()
-    return functional.cross_entropy(cosine_logits(features[support:], centroids), labels[support:])

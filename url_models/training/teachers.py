@@ -10,56 +10,87 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
-from url_models.backbones.loading import BackboneLike, load_backbone
+from url_models.backbones.inputs import as_preprocessing
+from url_models.backbones.loading import BackboneLike, as_backbone, listed, load_backbone
 from url_models.data.domain import Domain
+from url_models.data.loading import name_and_path
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
 from url_models.devices import place
 from url_models.errors import UserError, some_of
+from url_models.progress import note
 
-TeachersLike = BackboneLike | Iterable[BackboneLike] | Mapping[str, BackboneLike]
+TeachersLike = BackboneLike | Iterable[BackboneLike] | Mapping[str, BackboneLike | Iterable[BackboneLike]]
 
 
 @dataclass
 class Teacher:
     name: str
+    domain: int  # the place of the one that it teaches
     network: nn.Module
     classifier: nn.Module | None = None
-    backbone: Backbone | None = None  # None for a plain module, which takes the student's input
+    backbone: Backbone | None = None  # None for a plain module, which takes the images in [−1, 1] at the student's size
+    preprocessing: Preprocessing | None = None  # the backbone's, if it can be done on the device
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features and logits."""
-        wanted = self.backbone and self.backbone.preprocess
-        if isinstance(wanted, Preprocessing) and wanted.size != images.shape[-1]:
-            images = functional.interpolate(images, wanted.size, None, "bilinear", **RESIZE_METHODS[wanted.resize])
-        features = self.network(images).flatten(1)
+        """Features and logits of the student's images, in [−1, 1], after the teacher's own preprocessing."""
+        if wanted := self.preprocessing:
+            if wanted.size != images.shape[-1]:
+                images = functional.interpolate(images, wanted.size, None, "bilinear", **RESIZE_METHODS[wanted.resize])
+            images = wanted.recoloured(images)
+        elif self.backbone:
+            pixels = (127.5 * (images + 1)).round().byte().permute(0, 2, 3, 1).numpy(force=True)
+            images = self.backbone.preprocess(pixels).to(images.device)
+        features = (self.backbone or self.network)(images.clone()).flatten(1)  # it may change its input in place
         return features, None if self.classifier is None else self.classifier(features)
 
 
 def load_teachers(sources: TeachersLike, domains: Sequence[Domain], device: torch.device) -> list[Teacher]:
-    """Copies in eval mode, in the order of the domains."""
-    names = [domain.name for domain in domains]
-    if isinstance(sources, Mapping):
-        if set(sources) != set(names):
-            raise UserError(f"The teachers are for {some_of(sources)}, but the domains are {some_of(names)}.")
-        sources = [sources[name] for name in names]
-    listed = [sources] if isinstance(sources, str | os.PathLike | nn.Module) else list(sources)
-    if len(listed) != len(domains):
-        raise UserError(f"Got {len(listed)} teacher(s) for {some_of(names, 10)}. Give one for each, in that order.")
-    teachers = []
-    for source, domain in zip(listed, domains, strict=True):
-        name = type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source)
-        module = copy.deepcopy(source) if isinstance(source, nn.Module) else load_backbone(source)
-        teacher = Teacher(name, module)
-        if isinstance(module, Backbone):
-            if not isinstance(module.preprocess, Preprocessing):
-                raise UserError(
-                    f"The teacher {name} takes other input than a student. Make one with `url-models train`."
-                )
-            teacher = Teacher(name, module.network, _classifier_for(module, name, domain, names), module)
-        place(nn.ModuleList([teacher.network, teacher.classifier or nn.Identity()]), device).eval()
-        teachers.append(teacher)
+    """Copies in eval mode, in the order of the domains. One that teaches several is loaded once."""
+    names, teachers, loaded = [domain.name for domain in domains], [], {}
+    for number, (domain, own) in enumerate(zip(domains, _by_domain(sources, names), strict=True)):
+        for source in own:
+            name = type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source)
+            if source not in loaded:
+                loaded[source] = _loaded(source, name)
+            teacher = Teacher(name, number, module := loaded[source])
+            if isinstance(module, Backbone):
+                classifier = _classifier_for(module, name, domain, names) if domain.labelled else None
+                teacher = Teacher(name, number, module.network, classifier, module, as_preprocessing(module.preprocess))
+            place(nn.ModuleList([teacher.network, teacher.classifier or nn.Identity()]), device).eval()
+            teachers.append(teacher)
     return teachers
+
+
+def _by_domain(sources: TeachersLike, names: list[str]) -> list[list[BackboneLike]]:
+    if not isinstance(sources, Mapping):
+        given = listed(sources)
+        pairs = [(None, each) if isinstance(each, nn.Module) else (name_and_path(each)[0], each) for each in given]
+        if not any(name for name, _ in pairs):
+            if len(given) == len(names) or (given and len(names) == 1):
+                return [given] if len(names) == 1 else [[each] for each in given]
+            raise UserError(
+                f"Got {len(given)} teacher(s) for {some_of(names, 10)}. Give one for each, in that order, "
+                "or name each one's domain as DOMAIN=TEACHER."
+            )
+        if not all(name for name, _ in pairs):
+            raise UserError("Some teachers are given as DOMAIN=TEACHER, and some are not. Name the domain of each.")
+        sources = {str(name): [str(each).partition("=")[2] for key, each in pairs if key == name] for name, _ in pairs}
+    found = {name: listed(each) for name, each in sources.items()}
+    if {name for name, each in found.items() if each} != set(names):
+        raise UserError(f"The teachers are for {some_of(found)}, but the domains are {some_of(names)}.")
+    return [found[name] for name in names]
+
+
+def _loaded(source: BackboneLike, name: str) -> nn.Module:
+    module = copy.deepcopy(source) if isinstance(source, nn.Module) else load_backbone(source)
+    if hasattr(module, "pretrained_cfg"):  # timm's, which says what input it takes
+        return as_backbone(module)
+    if not isinstance(module, Backbone):
+        note(f"The teacher {name} gets the student's images, in [−1, 1]. For other input, wrap it in um.Backbone.")
+    elif module.companions:
+        raise UserError(f"The teacher {name} holds {1 + len(module.companions)} backbones. Give each as a teacher.")
+    return module
 
 
 def _classifier_for(teacher: Backbone, name: str, domain: Domain, all_names: list[str]) -> nn.Module | None:

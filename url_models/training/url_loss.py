@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fastkernels as fk
+from url_models.adaptation.task import widened
 from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
 
@@ -74,14 +75,17 @@ class URLLoss(nn.Module):
     def terms(
         self,
         features: Sequence[Tensor],
-        logits: Sequence[Tensor],
-        labels: Sequence[Tensor],
+        logits: Sequence[Any],
+        labels: Sequence[Any],
         teacher_features: Sequence[Any],
         teacher_logits: Sequence[Any],
         step: int = 0,
         rank_sizes: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """(domains, 3): the weighted cross-entropy, KL and feature terms. Each input has one tensor per domain."""
+        """(domains, 3): the weighted cross-entropy, KL and feature terms.
+
+        Each input has one tensor per domain. Where its logits or labels are None, it has no cross-entropy.
+        """
         for each in (features, logits, labels, teacher_features, teacher_logits):
             self._each("Each input", list(each))
         sizes, annealing = [len(each) for each in features], self.annealing(step)
@@ -94,10 +98,14 @@ class URLLoss(nn.Module):
             matched = self._feature_terms(active, features, teacher_features, shares, rank_sizes)
             rows = []
             for number, (w, share, adaptor) in enumerate(zip(annealing, shares, self.adaptors, strict=True)):
-                scores = _widened(logits[number])
-                entropy = share * functional.cross_entropy(scores, labels[number])
+                scores = None if logits[number] is None else widened(logits[number])
+                entropy = zero = widened(features[number].new_zeros(()))
+                if scores is not None and labels[number] is not None:
+                    entropy = share * functional.cross_entropy(scores, labels[number])
                 weight = w * self.kl_weights[number]
-                kl = share * weight * self._kl(scores, teacher_logits[number]) if weight else torch.zeros_like(entropy)
+                kl = (
+                    share * weight * self._kl(scores, teacher_logits[number]) if weight and scores is not None else zero
+                )
                 # An adaptor out of use still gets a gradient, of zero, which DistributedDataParallel waits for.
                 feature = matched[number] if number in matched else 0 * adaptor.get_parameter("weight")[0, 0]
                 rows.append(torch.stack([entropy, kl, w * self.feature_weights[number] * feature]))
@@ -117,8 +125,8 @@ class URLLoss(nn.Module):
         shares: list[float],
         rank_sizes: Sequence[Sequence[int]] | None,
     ) -> dict[int, Tensor]:
-        ours = [functional.normalize(self.adaptors[number](_widened(features[number]))) for number in active]
-        theirs = [functional.normalize(_widened(teacher_features[number].detach())) for number in active]
+        ours = [functional.normalize(self.adaptors[number](widened(features[number]))) for number in active]
+        theirs = [functional.normalize(widened(teacher_features[number].detach())) for number in active]
         if self.feature_loss is not None:
             losses = map(self.feature_loss, ours, theirs)
             return {number: shares[number] * loss for number, loss in zip(active, losses, strict=True)}
@@ -136,10 +144,6 @@ def rank_shares(sizes: Sequence[int], rank_sizes: Sequence[Sequence[int]] | None
     """What turns this rank's mean into its part of the whole batch's, given that DDP averages over the ranks."""
     table = rank_sizes or [sizes]
     return [size * len(table) / sum(column) for size, column in zip(sizes, zip(*table, strict=True), strict=True)]
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.float64 else values.float()
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

@@ -1,52 +1,60 @@
-"""Nearest-centroid accuracy on fixed episodes of each domain's validation classes."""
+"""The method's accuracy on fixed episodes of each domain's validation classes, and which weights to keep."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import torch
+import numpy as np
 import torch.distributed as dist
 
 from url_models.adaptation.head import usable_rows
-from url_models.adaptation.task import Task, cosine_logits
-from url_models.backbones.backbone import Backbone
-from url_models.backbones.embedding import embed_shared, sampled_images
+from url_models.adaptation.scoring import Exam, score
 from url_models.data.domain import Domain
 from url_models.data.episodes import MIN_WAYS, sample_episodes
-from url_models.devices import to_device, world_size
+from url_models.devices import world_size
 from url_models.errors import warn
 from url_models.progress import progress
+from url_models.training.learner import Learner
 
 
 class Validation:
     def __init__(self, domains: Sequence[Domain], episodes: int) -> None:
-        self.sets = []
-        for domain in domains:
+        self.exams = []
+        for domain in (each for each in domains if each.labelled):
             usable = sum(domain.classes[number].size >= 2 for number in domain.class_numbers("val"))
             if usable < 2:
-                message = f"{domain.name} has under 2 validation classes, so it has no say in which step is best."
-                warn(message)
+                warn(f"{domain.name} has under 2 validation classes, so it has no say in which step is best.")
                 continue
             drawn = sample_episodes(domain, episodes, split="val", ways=usable if usable < MIN_WAYS else None)
-            self.sets.append((domain, *sampled_images(drawn)))
+            self.exams.append(Exam.of(domain, drawn))
 
     def read_images(self) -> None:
         """So that an unreadable one is found before any training."""
-        for domain, numbers, _ in self.sets:
-            deque(progress(domain.read(numbers), f"checking {domain.name}", total=len(numbers)), 0)
+        for exam in self.exams:
+            deque(progress(exam.domain.read(exam.numbers), f"checking {exam.domain.name}", total=len(exam.numbers)), 0)
 
-    def __call__(self, backbone: Backbone) -> dict[str, float]:
-        """In percent, or NaN where the features are not finite."""
+    def __call__(self, learner: Learner) -> dict[str, float]:
+        """In percent, or NaN where the features or a fit are not finite."""
         if world_size() > 1:  # without synchronised batch norm, each process has its own running statistics
-            for buffer in backbone.buffers():
+            for buffer in learner.buffers():
                 dist.broadcast(buffer, 0)
-        found = {}
-        for domain, numbers, episodes in self.sets:
-            features, accuracies = embed_shared(backbone, domain, numbers), []
-            for episode in episodes:
-                arrays = (episode.support, episode.support_labels, episode.query, episode.query_labels)
-                support, labels, query, truth = (to_device(each, features.device) for each in arrays)
-                centroids = Task(features[support], labels, len(episode.classes)).means()
-                accuracies.append((cosine_logits(features[query], centroids).argmax(1) == truth).double().mean())
-            usable = usable_rows(features).all()
-            found[domain.name] = 100 * float(torch.stack(accuracies).mean().where(usable, torch.nan))
+        found, trained, method = {}, learner.settings.trained_domains, learner.method.frozen()
+        for exam in self.exams:
+            name = exam.domain.name
+            scored = method.validated_as(trained.index(name) if name in trained else None)
+            exam = exam.embedded(learner.backbones, [scored])
+            usable = all(usable_rows(each).all() for each in exam.features)
+            accuracies = score(scored, learner.backbones, exam, f"validating {name}").accuracies if usable else None
+            found[name] = math.nan if accuracies is None else float(accuracies[:, -1].mean())
         return found
+
+
+def mean_of(accuracies: Mapping[str, float]) -> float:
+    return float(np.mean(list(accuracies.values()) or [0]))
+
+
+def is_better(rule: str, accuracies: Mapping[str, float], best: float, kept: Mapping[str, float]) -> bool:
+    """Than the kept weights, whose mean was `best`, or −∞ if there are none."""
+    if rule == "majority" and best > -math.inf:
+        return 2 * sum(accuracy > kept.get(name, 0) for name, accuracy in accuracies.items()) >= len(accuracies)
+    return rule == "last" or mean_of(accuracies) >= best

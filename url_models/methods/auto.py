@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from url_models.adaptation.method import Method
 from url_models.adaptation.task import ENTRIES_AT_ONCE, Scorer, Task
 
 # Log-normal priors, as (median, standard deviation of the logarithm). They decide alone at one shot.
@@ -40,27 +41,30 @@ class Whitened(Scorer, kind="whitened"):
         return functional.normalize(rows - rows @ self.deflation.T @ self.deflation)
 
 
-def auto(task: Task) -> Whitened:
-    rooted = task.features.min() >= 0
-    task = task._replace(features=_unit_rows(task.features, rooted))
-    means = task.means()
-    residuals = task.features - means[task.labels]
-    centre = means.sum(0) / (task.classes + 1)  # a few centroids fix it poorly, so the origin counts as one more
-    means = means - centre
-    if len(residuals) == task.classes:
-        return Whitened(rooted, centre, residuals[:0], means, means.new_full((), SHARPNESS_PRIOR[0]))
-    variances, axes = principal_axes(residuals)
-    trace = (variances.sum() / (len(residuals) - task.classes)).clamp_min(_LEAST_TRACE)
-    ridges, ridge_prior = _grid(RIDGE_PRIOR, _RIDGE_STEPS, means)
-    sharpnesses, sharpness_prior = _grid(SHARPNESS_PRIOR, _SHARPNESS_STEPS, means)
-    posterior, step = ridge_prior[:, None] + sharpness_prior, max(1, ENTRIES_AT_ONCE // (8 * task.classes))
-    for rows in (slice(start, start + step) for start in range(0, len(residuals), step)):
-        cosines = left_out_cosines(task, means, residuals, variances, axes, ridges * trace, rows)
-        posterior = posterior + _log_likelihood(task, cosines, sharpnesses, rows)
-    best = posterior.logsumexp(1).argmax(0, keepdim=True)
-    ridge, sharpness = ridges[best] * trace, (posterior[best][0].softmax(0) @ sharpnesses.log()).exp()
-    stretch = (1 + variances / ridge).sqrt()  # 1 − 1/stretch = variance / (ridge · stretch · (1 + stretch))
-    return Whitened(rooted, centre, axes * (ridge * stretch * (1 + stretch)).rsqrt()[:, None], means, sharpness)
+class Auto(Method):
+    name = "auto"
+
+    def fit(self, task: Task) -> Whitened:
+        rooted = task.features.min() >= 0
+        task = task._replace(features=_unit_rows(task.features, rooted))
+        means = task.means()
+        residuals = task.features - means[task.labels]
+        centre = means.sum(0) / (task.classes + 1)  # a few centroids fix it poorly, so the origin counts as one more
+        means = means - centre
+        if len(residuals) == task.classes:
+            return Whitened(rooted, centre, residuals[:0], means, means.new_full((), SHARPNESS_PRIOR[0]))
+        variances, axes = principal_axes(residuals)
+        trace = (variances.sum() / (len(residuals) - task.classes)).clamp_min(_LEAST_TRACE)
+        ridges, ridge_prior = _grid(RIDGE_PRIOR, _RIDGE_STEPS, means)
+        sharpnesses, sharpness_prior = _grid(SHARPNESS_PRIOR, _SHARPNESS_STEPS, means)
+        posterior, step = ridge_prior[:, None] + sharpness_prior, max(1, ENTRIES_AT_ONCE // (8 * task.classes))
+        for rows in (slice(start, start + step) for start in range(0, len(residuals), step)):
+            cosines = left_out_cosines(task, means, residuals, variances, axes, ridges * trace, rows)
+            posterior = posterior + _log_likelihood(task, cosines, sharpnesses, rows)
+        best = posterior.logsumexp(1).argmax(0, keepdim=True)
+        ridge, sharpness = ridges[best] * trace, (posterior[best][0].softmax(0) @ sharpnesses.log()).exp()
+        stretch = (1 + variances / ridge).sqrt()  # 1 − 1/stretch = variance / (ridge · stretch · (1 + stretch))
+        return Whitened(rooted, centre, axes * (ridge * stretch * (1 + stretch)).rsqrt()[:, None], means, sharpness)
 
 
 def _grid(prior: tuple[float, float], steps: tuple[int, float], like: Tensor) -> tuple[Tensor, Tensor]:
