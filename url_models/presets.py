@@ -39,3 +39,9 @@ def url_training(domains: Sequence[str], distilling: bool = False) -> dict[str, 
     network = {"backbone": "resnet18", "image_size": 84, "resize": "paper", "classifier": "linear"}
     schedule = {"lr": lr, "steps": steps, "restart": restart, "validate_every": restart, "val_episodes": 300}
     return {**network, **schedule, "weight_decay": 7e-4, "adaptor_lr": 0.1, "domains": by_domain}
+
+
+def half_from_imagenet(domains: Sequence[str], evenly_among_others: bool) -> dict[str, Any]:
+    """Domain tables that give ImageNet half the tasks. The rest are drawn evenly from the others, or from all."""
+    share = max(1, len(domains) - 1) if evenly_among_others else len(domains) + 1
+    return {name: {"share": share} for name in domains if name == IMAGENET}

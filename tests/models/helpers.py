@@ -49,3 +49,17 @@ def trained_tensors(run):
 
 def contents(root):
     return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def golden_resnet18(case):
+    """The golden weights and input, in float64."""
+    r, state = np.random.RandomState(case["seed"]), {}
+    for key, shape in sorted(case["shapes"].items()):
+        if key.endswith("num_batches_tracked"):
+            state[key] = torch.tensor(0)
+        elif len(shape) == 4:
+            state[key] = torch.tensor(r.randn(*shape) / np.sqrt(np.prod(shape[1:])))
+        else:
+            positive = key.endswith(("weight", "running_var"))
+            state[key] = torch.tensor(r.uniform(0.5, 1.5, shape) if positive else 0.1 * r.randn(*shape))
+    return state, torch.tensor(r.uniform(-1, 1, (2, 3, 84, 84)))

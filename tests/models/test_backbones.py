@@ -8,22 +8,15 @@ from PIL import Image
 
 import url_models as um
 from tests.helpers import assert_summary
+from tests.models.helpers import golden_resnet18
 
 
 @pytest.fixture
 def seeded(golden):
     """The golden weights and input."""
-    case = golden("resnet18")
-    r, state = np.random.RandomState(case["seed"]), {}
-    for key, shape in sorted(case["shapes"].items()):
-        if key.endswith("num_batches_tracked"):
-            state[key] = torch.tensor(0)
-        elif len(shape) == 4:
-            state[key] = torch.tensor(r.randn(*shape) / np.sqrt(np.prod(shape[1:]))).float()
-        else:
-            positive = key.endswith(("weight", "running_var"))
-            state[key] = torch.tensor(r.uniform(0.5, 1.5, shape) if positive else 0.1 * r.randn(*shape)).float()
-    return state, torch.tensor(r.uniform(-1, 1, (2, 3, 84, 84))).float(), case["features"]
+    state, images = golden_resnet18(case := golden("resnet18"))
+    state = {key: each.float() if each.is_floating_point() else each for key, each in state.items()}
+    return state, images.float(), case["features"]
 
 
 def save_as_the_authors(path, state):

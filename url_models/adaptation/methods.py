@@ -31,6 +31,17 @@ METHODS = _by_name(
     "sur:Sur",
     "tsa:Tsa",
     "finetune:Finetune",
+    "copa:Copa",
+    "copa_tsa:CopaTsa",
+    "urt:Urt",
+    "cnaps:Cnaps",
+    "simple_cnaps:SimpleCnaps",
+    "tri_m:TriM",
+    "flute:Flute",
+    "proto_maml:ProtoMaml",
+    "alfa:Alfa",
+    "protonet_euclidean:ProtonetEuclidean",
+    "finetune_linear:FinetuneLinear",
 )
 # Ways to train a backbone, which any of the above can then use.
 OBJECTIVES = _by_name("classification:Classification", "protonet:Protonet")

@@ -98,3 +98,12 @@ class Scorer:
     def from_state(state: dict[str, Any], device: Any) -> "Scorer":
         values = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in state.items()}
         return Scorer.kinds[str(values.pop("kind"))](**values)
+
+
+@dataclass
+class Linear(Scorer, kind="linear"):
+    weight: Tensor  # (classes, d)
+    bias: Tensor
+
+    def __call__(self, query: Tensor) -> Tensor:
+        return query @ self.weight.T + self.bias

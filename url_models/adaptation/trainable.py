@@ -25,6 +25,8 @@ class Lesson(NamedTuple):
     classes: int
     domain: int  # its place among the training domains
     widths: tuple[int, ...] = ()  # as in `Task`
+    step: int = 0
+    chance: float = 1.0  # that a task is from this domain
 
     def task(self) -> Task:
         return Task(self.support, self.labels, self.classes, self.widths)

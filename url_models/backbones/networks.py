@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from url_models.backbones import meta_dataset
 from url_models.backbones.backbone import eval_mode
 from url_models.errors import UserError, first_line, warn
 
@@ -31,7 +32,12 @@ def conv4() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-ARCHITECTURES = {"resnet18": resnet18, "conv4": conv4}
+ARCHITECTURES = {
+    "resnet18": resnet18,
+    "conv4": conv4,
+    "meta-dataset-resnet18": meta_dataset.resnet18,
+    "wide-resnet": meta_dataset.wide_resnet,
+}
 
 
 def build_network(architecture: str, image_size: int | None = None) -> nn.Module:

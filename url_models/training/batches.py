@@ -152,4 +152,7 @@ class Lessons(Steps):
             rows = preprocess.recoloured(self._prepared(rows, draw_parameters(rng, len(numbers))))
         cut, on_device = len(episode.support if episode else numbers), to_device(labels, self.device)
         classes = len(episode.classes if episode else source.domain.class_numbers("train"))
-        return Lesson(rows[:cut], on_device[:cut], rows[cut:], on_device[cut:], classes, place, self.widths)
+        chance = float(self.chances[place]) if self.settings.tasks else 1 / self.count
+        return Lesson(
+            rows[:cut], on_device[:cut], rows[cut:], on_device[cut:], classes, place, self.widths, step, chance
+        )

@@ -94,7 +94,7 @@ class Learner(nn.Module):
 
     def publish_state(self) -> None:
         """Put the method's options and state in the backbone, where `evaluate` looks for them."""
-        if self.method.has_state or self.method.options:
+        if self.state is not None or self.method.options:
             self.backbone.states[self.method.name] = self.method.stored_state()
 
     def checkpoint(self) -> dict[str, Any]:

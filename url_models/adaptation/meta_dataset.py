@@ -1,0 +1,50 @@
+"""What Meta-Dataset's learners share (Triantafillou et al. 2020): their norms and their training."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from url_models.adaptation.method import Method
+from url_models.adaptation.norms import batch_norms
+from url_models.backbones.backbone import Backbone
+from url_models.presets import IMAGENET
+
+SMALL_EPISODES = {"tasks": 1, "max_ways": 20, "max_support": 60, "max_queries": 3, "val_episodes": 20}
+
+
+class MetaDatasetLearner(Method):
+    trains_backbone = needs_images = True
+
+    def require_suitable(self, backbones: Sequence[Backbone]) -> None:
+        super().require_suitable(backbones)
+        if self.needs_images:
+            batch_norms(backbones[0], self.name)
+
+    def decays(self, weight: Tensor) -> bool:
+        """Kernels and linear weights."""
+        return weight.ndim > 1
+
+
+def paper_training(domains: Sequence[str], lr: float, decay: float, decay_every: int, w: float) -> dict[str, Any]:
+    """Their decay adds w·Σθ² to the loss, which is torch's 2w. They validate on ImageNet alone, if it is there."""
+    return {
+        "backbone": "meta-dataset-resnet18",
+        "image_size": 126,
+        "resize": "paper",
+        "augment": False,
+        "optimiser": "tensorflow-adam",
+        "schedule": "constant",
+        "lr": lr,
+        "decay": decay,
+        "decay_every": decay_every,
+        "weight_decay": 2 * w,
+        "steps": 75_000,
+        "tasks": 1,
+        "max_ways": 50,
+        "max_support": 500,
+        "max_queries": 10,
+        "validate_every": 500,
+        "val_episodes": 600,
+        "domains": {name: {"validate": name == IMAGENET or IMAGENET not in domains} for name in domains},
+    }
