@@ -17,7 +17,7 @@ CARD = torch.device("cuda", 0)
 PACKAGES = ("fastkernels", "url_models")
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 READS |= {"nonzero", "unique", "bincount", "equal"}  # their result's size or value has to reach the host
-MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__", "to"}
+MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__", "to", "__deepcopy__"}
 
 
 def on_card(value):

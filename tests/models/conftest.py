@@ -1,10 +1,11 @@
 import shutil
+from functools import cache
 
 import pytest
 import torch
 
 import url_models as um
-from tests.models.helpers import SMALL, write_domain
+from tests.models.helpers import SMALL, train_method, write_domain
 from url_models.cli import main
 
 
@@ -21,6 +22,18 @@ def teachers(folders, tmp_path_factory):
     for folder in folders:
         um.train(folder, root / folder.name, **{**SMALL, "steps": 30})
     return [root / folder.name / "best.pt" for folder in folders]
+
+
+@pytest.fixture(scope="session")
+def learned(folders, teachers, tmp_path_factory):
+    """Gives a short run of a method."""
+
+    @cache
+    def run(method):
+        train_method(method, folders, teachers, out := tmp_path_factory.mktemp("learned"))
+        return out
+
+    return run
 
 
 @pytest.fixture

@@ -5,7 +5,29 @@ import torch
 from PIL import Image
 from torch import nn
 
+import url_models as um
+from url_models.adaptation.methods import as_method
+
 SMALL = {"backbone": "conv4", "image_size": 12, "batch_size": 12, "steps": 6, "val_episodes": 3, "device": "cpu"}
+LEARNED = [
+    "urt",
+    "cnaps",
+    "simple-cnaps",
+    "tri-m",
+    "flute",
+    "proto-maml",
+    "alfa",
+    "protonet-euclidean",
+    "finetune-linear",
+]
+
+
+def train_method(method, folders, teachers, out, **options):
+    """A few steps, on the teachers if it leaves the backbone frozen."""
+    chosen = as_method(method, **({"steps": 2} if method in ("finetune-linear", "flute", "proto-maml") else {}))
+    start = {} if chosen.trains_backbone else {"backbone": teachers if chosen.needs_teachers else teachers[0]}
+    shape = {"steps": 3, "validate_every": 3, "val_episodes": 1, "max_ways": 5, "max_support": 8, "max_queries": 2}
+    return um.train(folders, out, method=chosen, **SMALL | shape | start | options)
 
 
 def class_images(rng, count, size=12):

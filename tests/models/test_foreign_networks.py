@@ -172,7 +172,7 @@ def test_hugging_face(family, folders, tmp_path, monkeypatch):
     check_every_use(backbone := um.load_backbone(tmp_path / "model"), expected, tmp_path, monkeypatch)
     options = SMALL | {"backbone": backbone, "image_size": 32, "steps": 1, "val_episodes": 1, "lr": 0.001}
     if family == "siglip2":  # which takes patches
-        with pytest.raises(um.UserError, match="can't take images of 32 pixels"):
+        with pytest.raises(um.UserError, match="does not take square RGB images"):
             um.train(folders[0], tmp_path / "run", **options)
     else:
         assert um.train(folders[0], tmp_path / "run", **options).width() == expected.shape[1]

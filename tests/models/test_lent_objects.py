@@ -72,7 +72,9 @@ def test_a_student_that_changes_its_input_leaves_the_teachers_theirs(folders, te
     assert all(map(torch.equal, trained_tensors(tmp_path / "sub"), trained_tensors(tmp_path / "sub_")))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("tsa", "finetune")])
+@pytest.mark.parametrize(
+    "method", [name for name, kind in METHODS.items() if not kind().needs_images and name != "urt"]
+)
 def test_a_head_neither_changes_nor_keeps_the_callers_tensors(task, method):
     x, labels, query, _ = task
     split, copies = (

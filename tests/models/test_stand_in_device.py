@@ -12,11 +12,11 @@ import url_models as um
 from fastkernels import engine
 from tests.cuda.stand_in import CARD, StandIn, on_card
 from tests.helpers import related
-from tests.models.helpers import SMALL
+from tests.models.helpers import LEARNED, SMALL, train_method
 from url_models.adaptation.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2"}
+QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2", "copa-tsa": "copa-tsa:steps=2"}
 
 
 @pytest.fixture
@@ -40,6 +40,12 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
     with mode:
         yield mode
+
+
+@pytest.fixture
+def backbone(teachers, learned, name):
+    """One that the method can use, trained on the CPU."""
+    return learned(name) if name in LEARNED else learned("urt") if name == "sur" else teachers[0]
 
 
 def test_it_refuses_what_a_card_would(card):
@@ -75,6 +81,11 @@ def test_train(folders, tmp_path, card, options):
     assert um.train(folders, tmp_path, **SMALL | {"device": "cuda"} | options).device == CARD
 
 
+@pytest.mark.parametrize("name", LEARNED)
+def test_train_a_method(folders, teachers, tmp_path, card, name):
+    assert train_method(name, folders, teachers, tmp_path, device="cuda", steps=1).device == CARD
+
+
 def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, card):
     reads = []
     for steps in (2, 5):
@@ -87,8 +98,8 @@ def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, ca
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_evaluate(folders, teachers, card, name):
-    arguments = teachers if name == "sur" else teachers[0], folders[1], QUICK.get(name, name)
+def test_evaluate(folders, backbone, card, name):
+    arguments = backbone, folders[1], QUICK.get(name, name)
     found, expected = (um.evaluate(*arguments, episodes=2, device=device)["domains"] for device in ("cuda", "cpu"))
     assert found == expected
 
@@ -105,12 +116,10 @@ def test_a_callers_heads(folders, teachers, card):
     assert found["ridge"] == um.evaluate(teachers[0], folders[1], [ridge], episodes=2)["domains"]["beta"]["ridge"]
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "sur"])
-def test_fit_and_predict(folders, teachers, tmp_path, command, card, name):
+@pytest.mark.parametrize("name", METHODS)
+def test_fit_and_predict(folders, backbone, tmp_path, command, card, name):
     support, model = folders[1] / "val", tmp_path / "classifier.pt"
-    command(
-        "fit", support, "--backbone", teachers[0], "--method", QUICK.get(name, name), "--out", model, "--device", CARD
-    )
+    command("fit", support, "--backbone", backbone, "--method", QUICK.get(name, name), "--out", model, "--device", CARD)
     for device in ("cuda", "cpu"):
         command("predict", model, support, "--out", tmp_path / device, "--device", device)
     assert (tmp_path / "cuda").read_text() == (tmp_path / "cpu").read_text()

@@ -108,7 +108,8 @@ class FilmMethod(Method):
         "max_support": 60,
         "max_queries": 4,
         "augment": False,
-        "val_episodes": 20,
+        "validate_every": 500,
+        "val_episodes": 10,
     }
 
     def require_suitable(self, backbones: Sequence[Backbone]) -> None:

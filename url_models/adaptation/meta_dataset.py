@@ -10,7 +10,17 @@ from url_models.adaptation.norms import batch_norms
 from url_models.backbones.backbone import Backbone
 from url_models.presets import IMAGENET
 
-SMALL_EPISODES = {"tasks": 1, "max_ways": 20, "max_support": 60, "max_queries": 3, "val_episodes": 20}
+SMALL_DATA = {
+    "optimiser": "adam",
+    "lr": 3e-3,
+    "steps": 1000,
+    "tasks": 1,
+    "max_ways": 20,
+    "max_support": 60,
+    "max_queries": 3,
+    "validate_every": 500,
+    "val_episodes": 10,
+}
 
 
 class MetaDatasetLearner(Method):

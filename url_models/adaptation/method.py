@@ -59,7 +59,7 @@ class Method(Trainable):
     ['b', 'c']
     """
 
-    name: str  # the class's own, unless it sets another
+    name: str = "Method"  # the class's own, unless it sets another
     needs_images: bool = False  # `tune` is called, and not `fit`
     needs_teachers: bool = False  # two backbones or more, side by side
     sees_queries_together: bool = False  # so the tuned backbone gets an episode's queries as one batch

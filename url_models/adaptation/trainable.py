@@ -51,7 +51,7 @@ class Trainable:
     """The half of `Method` that `train` uses."""
 
     # Its defaults for the settings of `train`: optimiser, schedule, episodes, tasks in a step, validation and so on.
-    # None means that it has nothing to train.
+    # They are laid out as in a config file, with any of its own under `options`. None: it has nothing to train.
     training: ClassVar[Mapping[str, Any] | None] = None
     trains_backbone: bool = False  # otherwise the backbone is frozen, and must be given trained
     draws: Literal["episodes", "batches"] = "episodes"

@@ -38,7 +38,7 @@ class Rule(nn.Module):
 class Alfa(InnerSteps):
     name = "alfa"
     fixed_by_training = ("steps", "lr")
-    training: ClassVar = {**meta_dataset.SMALL_EPISODES, "optimiser": "adam", "steps": 1000}
+    training: ClassVar = meta_dataset.SMALL_DATA
     steps: int = 2
     second_order: bool = False
 

@@ -1,7 +1,7 @@
 """`cnaps`: generated FiLM and a generated linear head (Requeima et al. 2019), with TaskNorm (Bronskill et al. 2020)."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,7 @@ def _head_network(width: int, outputs: int) -> nn.Module:
 class Cnaps(film.FilmMethod):
     name = "cnaps"
     fixed_by_training = ("generator", "norm")
+    training: ClassVar = {**film.FilmMethod.training, "lr": 5e-3}
     generator: film.Generator = "plain"
     norm: Literal["batch", "task"] = "batch"
 

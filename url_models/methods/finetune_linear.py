@@ -40,8 +40,8 @@ class FinetuneLinear(meta_dataset.MetaDatasetLearner):
     name = "finetune-linear"
     draws = "batches"
     has_state = False  # its head over all the training classes serves only in training
-    training: ClassVar = {"optimiser": "adam", "lr": 3e-3, "val_episodes": 5}
-    steps: int = 50
+    training: ClassVar = {**meta_dataset.SMALL_DATA, "tasks": 0, "batch_size": 32, "val_episodes": 3}
+    steps: int = 25
     lr: float = 0.03
     backbone_lr: float = 3e-4
     query_moments: Literal["support", "own"] = "support"  # with their own, a query's label depends on the others

@@ -54,7 +54,7 @@ def _distance_from_identity(scales: Sequence[Tensor], shifts: Sequence[Tensor]) 
 class Flute(meta_dataset.MetaDatasetLearner):
     name = "flute"
     draws = "batches"
-    training: ClassVar = {"lr": 0.1, "weight_decay": 1.4e-3, "batch_size": 32, "val_episodes": 20}
+    training: ClassVar = {"steps": 1000, "weight_decay": 1.4e-3, "batch_size": 32, "val_episodes": 10}
     steps: int = 6
     lr: float = 0.005
     norm_decay: float = 1e-4

@@ -72,7 +72,7 @@ class InnerSteps(meta_dataset.MetaDatasetLearner):
 
 class ProtoMaml(InnerSteps):
     name = "proto-maml"
-    training: ClassVar = {**meta_dataset.SMALL_EPISODES, "optimiser": "adam", "steps": 1000}
+    training: ClassVar = meta_dataset.SMALL_DATA
     training_steps: int = 1  # inner steps in training
 
     def update(self, weights: Weights, gradients: Weights, step: int) -> Weights:

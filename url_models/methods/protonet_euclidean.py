@@ -26,7 +26,8 @@ class Prototypes(Scorer, kind="prototypes"):
 
 class ProtonetEuclidean(meta_dataset.MetaDatasetLearner):
     name = "protonet-euclidean"
-    training: ClassVar = {**meta_dataset.SMALL_EPISODES, "optimiser": "adam", "lr": 3e-3}
+    # An episode has one domain, so running moments, which mix them all, are not what the network learned with.
+    training: ClassVar = {**meta_dataset.SMALL_DATA, "options": {"moments": "support"}}
     moments: Literal["running", "support"] = "running"  # what batch norm uses
 
     @property
@@ -47,4 +48,4 @@ class ProtonetEuclidean(meta_dataset.MetaDatasetLearner):
 
     def paper_training(self, domains: Sequence[str]) -> dict[str, Any]:
         rates = (1.21e-3, 0.915, 500, 8.86e-5) if list(domains) == [IMAGENET] else (1.82e-3, 0.548, 100, 7.45e-3)
-        return meta_dataset.paper_training(domains, *rates) | {"options": {"moments": "support"}}
+        return meta_dataset.paper_training(domains, *rates)

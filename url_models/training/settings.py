@@ -80,14 +80,15 @@ class Settings:
 
 
 def chosen_method(names: list[str], preset: str | None, config: ConfigLike, given: Mapping[str, Any]) -> Method:
-    """With the options that the preset gives it."""
+    """With the options that its training defaults and the preset give it."""
     for layer in (given, read_config(config, names)[0], {"method": Settings.method}):
         if found := [layer[key] for key in _METHOD_KEYS if layer.get(key) is not None]:
             break
     if len(found) > 1:
         raise UserError("objective is another name for method. Give one of them.")
     method = as_trainable(found[0])
-    return method if preset is None else method.resolved(_of_preset(preset, method, names, False).get("options", {}))
+    layers = [method.training or {}, {} if preset is None else _of_preset(preset, method, names, False)]
+    return method.resolved(*(each.get("options", {}) for each in layers))
 
 
 def resolve(
@@ -108,13 +109,14 @@ def resolve(
     run: dict[str, Any] = {}
     domains: dict[str, dict[str, Any]] = {name: {} for name in names}
     paper = {} if preset is None else _of_preset(preset, method, names, distilling)
-    paper = {key: value for key, value in paper.items() if key not in (*left_out[:-1], "options")}
+    paper = {key: value for key, value in paper.items() if key in of_run | of_domain or key == "domains"}
+    own = {key: value for key, value in (method.training or {}).items() if key != "options"}
     paper["domains"] = {
         name: {key: value for key, value in table.items() if key in of_domain}
         for name, table in paper.get("domains", {}).items()
     }
     for layer in (
-        method.training,
+        own,
         defaults,
         paper,
         config,
