@@ -188,17 +188,27 @@ class Method(Trainable):
 
     # Options.
 
+    @classmethod
+    @cache
+    def _option_types(cls) -> dict[str, Any]:
+        reserved = get_type_hints(Method).keys() - {"teachers"}
+        return {
+            name: hint
+            for name, hint in get_type_hints(cls).items()
+            if name not in reserved and not name.startswith("_") and ClassVar not in (hint, get_origin(hint))
+        }
+
     @property
     def options(self) -> dict[str, Any]:
         """All of them but `teachers`, with their defaults."""
-        return {name: getattr(self, name) for name in _option_types(type(self)) if name != "teachers"}
+        return {name: getattr(self, name) for name in self._option_types() if name != "teachers"}
 
     @property
     def given(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _option_types(type(self)) if name in vars(self)}
+        return {name: vars(self)[name] for name in self._option_types() if name in vars(self)}
 
     def checked_options(self, options: Any) -> dict[str, Any]:
-        types, signed = _option_types(type(self)), not self.is_built_in
+        types, signed = self._option_types(), not self.is_built_in
         return checked(options, types, self.name, {"steps": MOST_METHOD_STEPS}, signed=signed)
 
     def with_options(self, **options: Any) -> Self:
@@ -264,13 +274,3 @@ class Method(Trainable):
                 f"The stored state of {self.name} does not fit these backbones and options: {first_line(error)}. "
                 "Give its run as the only backbone, or train it again."
             ) from error
-
-
-@cache
-def _option_types(kind: type) -> dict[str, Any]:
-    return {
-        name: hint
-        for name, hint in get_type_hints(kind).items()
-        if name == "teachers"
-        or not (name in get_type_hints(Method) or name.startswith("_") or ClassVar in (hint, get_origin(hint)))
-    }

@@ -129,7 +129,8 @@ def _named_methods(methods: MethodsLike) -> Methods:
     if isinstance(methods, Mapping):
         pairs, methods = [(str(name), as_method(each)) for name, each in methods.items()], []
     is_one = isinstance(methods, str) or hasattr(methods, "fit") or not isinstance(methods, Iterable)
-    for each in [methods] if is_one else methods:
+    given: Any = [methods] if is_one else methods
+    for each in given:
         if isinstance(each, str):
             pairs += [(text, as_method(text)) for text in map(str.strip, each.split(",")) if text]
         else:

@@ -54,7 +54,10 @@ class FinetuneLinear(meta_dataset.MetaDatasetLearner):
         with torch.no_grad():
             features = widened(backbone(images[:2].clone()))
         head = NormalisedHead(first_directions(classes, features.shape[1]).to(features))
-        groups = [{"params": list(head.parameters())}, {"params": list(backbone.parameters()), "lr": self.backbone_lr}]
+        groups: list[Any] = [
+            {"params": list(head.parameters())},
+            {"params": list(backbone.parameters()), "lr": self.backbone_lr},
+        ]
         optimiser = TensorFlowAdam(groups, self.lr)
         with torch.enable_grad():
             learning = with_norms(backbone.requires_grad_(), moments="own")

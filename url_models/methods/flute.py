@@ -93,7 +93,7 @@ class Flute(meta_dataset.MetaDatasetLearner):
         return method
 
     def episode_loss(self, backbone: Backbone, episode: Lesson) -> Tensor:
-        state, own = self.state, {}
+        state, own = self.state, dict[Tensor, Tensor]()
         for norm, scales, shifts in zip(batch_norms(backbone).values(), state.scales, state.shifts, strict=True):
             own |= {norm.weight: scales[episode.domain], norm.bias: shifts[episode.domain]}
             with torch.no_grad():  # the backbone alone has the mean of them, for the heads on features

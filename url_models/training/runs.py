@@ -159,16 +159,16 @@ def _backbones(
 def _new_backbone(
     start: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device, shares_rows: bool = True
 ) -> Backbone:
-    origin, trained_on = origin_for_training(start, settings), {}
+    origin, earlier = origin_for_training(start, settings), start.trained_on if isinstance(start, Backbone) else {}
     if isinstance(start, Backbone):  # its weights are the starting point
-        start, trained_on = start.network, start.trained_on
+        start = start.network
     if start is None:
         if settings.backbone.startswith("timm/"):  # the same name is pretrained in `evaluate`
             note(f"{settings.backbone} is built with random weights. Give --pretrained for its published ones.")
         start = build_network(settings.backbone, settings.image_size)
     if shares_rows and world_size() > 1 and device.type == "cuda":
         start = with_synchronised_batch_norm(start)
-    trained_on = trained_on | {domain.name: domain.training_classes() for domain in domains}
+    trained_on = earlier | {domain.name: domain.training_classes() for domain in domains}
     return Backbone(start.to(device), preprocessing_of(origin), trained_on=trained_on, origin=origin)
 
 

@@ -1,8 +1,9 @@
 """A backbone that takes every domain in one pass, and any teachers that it learns from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from url_models.adaptation.method import Method
 from url_models.adaptation.trainable import Scheduled, Share
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import CLASSIFIERS
+from url_models.data.episodes import Episode
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import rank, world_size
 from url_models.errors import UserError
@@ -106,7 +108,8 @@ class Student(Learner):
             matched = rows.bfloat16().split(batch.rank_sizes[rank()]) if self.settings.amp else features
             return self._distillation_terms(self.url, matched, logits, batch, step)
         sizes = map(list, zip(*batch.rank_sizes, strict=True))
-        shares = map(Share, features, batch.labels, sizes, classifiers, batch.episodes or [None] * len(features))
+        episodes: Iterable[Episode | None] = batch.episodes or repeat(None)
+        shares = map(Share, features, batch.labels, sizes, classifiers, episodes)
         return torch.stack([self.method.share_loss(each) for each in shares])[:, None]
 
     def _distillation_terms(
