@@ -1,5 +1,7 @@
 """What we are timed against: well-written PyTorch, and the papers' formulas taken literally."""
 
+import math
+
 import torch
 from torch.nn import functional
 
@@ -154,6 +156,24 @@ def averaging_matrix(labels, like):
 
 def pa(x, labels, loss=pa_loss):
     return descend(loss, x, 1.0, labels, averaging_matrix(labels, x))
+
+
+def copa_loss(a, b, x, means, labels, log_sizes):
+    """With one column for each class, and not for each row."""
+    logits = math.exp(2) * functional.normalize(x @ a.T) @ functional.normalize(means @ b.T).T
+    totals = (logits + log_sizes).logsumexp(1) + logits.logsumexp(0)[labels]
+    return (totals / 2 - logits.gather(1, labels[:, None])[:, 0]).mean()
+
+
+def copa(x, labels, loss=copa_loss):
+    weights = [torch.eye(x.shape[-1], dtype=x.dtype, device=x.device, requires_grad=True) for _ in range(2)]
+    optimiser = torch.optim.Adam(weights, 1e-3, weight_decay=0.1, fused=True)
+    means, log_sizes = averaging_matrix(labels, x) @ x, labels.bincount().to(x.dtype).log()
+    for _ in range(50):
+        optimiser.zero_grad()
+        loss(*weights, x, means, labels, log_sizes).backward()
+        optimiser.step()
+    return torch.stack(weights).detach()
 
 
 def cka_matrix(xs, ys, kernel):

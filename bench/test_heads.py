@@ -56,21 +56,16 @@ def test_mokd_episode(device, compare, compiled, n, classes):
     )
 
 
-def test_pa_episode(device, compare, compiled):
+@pytest.mark.parametrize(("name", "flops"), [("PA", 40 * 4 * 375 * D * D), ("CoPA", 50 * 4 * (375 + 25) * D * D)])
+def test_centroid_episode(device, compare, compiled, name, flops):
     x, labels = task(375, 25, device)
-    contenders = {"ours": partial(fitted("pa"), x, labels), "eager": lambda: baselines.pa(x, labels)}
+    ours, plain = fitted(name.lower()), getattr(baselines, name.lower())
+    contenders = {"ours": partial(ours, x, labels), "eager": lambda: plain(x, labels)}
     if compiled:
-        loss = compiled(baselines.pa_loss)
-        contenders["compiled"] = lambda: baselines.pa(x, labels, loss)
-    exact = exactly(fitted("pa"), x, labels)
-    compare(
-        "PA episode, n = 375",
-        contenders,
-        exact=exact,
-        start=torch.eye(D, device=device),
-        flops=40 * 4 * 375 * D * D,
-        budget=4,
-    )
+        loss = compiled(getattr(baselines, f"{name.lower()}_loss"))
+        contenders["compiled"] = lambda: plain(x, labels, loss)
+    exact, start = exactly(ours, x, labels), torch.eye(D, device=device)
+    compare(f"{name} episode, n = 375", contenders, exact=exact, start=start, flops=flops, budget=4)
 
 
 @pytest.mark.parametrize("precision", ["float32", "TF32"], indirect=True)

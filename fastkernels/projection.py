@@ -72,6 +72,7 @@ def fit_copa(
     row j's class. `x` is (..., n, d) and `labels` (..., n) integers, or `sizes` cuts them into several problems. The
     result's `weight` is (..., 2, d, d), or (..., steps + 1, 2, d, d) with `history`, and is not differentiable.
 
+    >>> import torch, fastkernels as fk
     >>> a, b = fk.fit_copa(torch.randn(20, 8), torch.arange(20) % 4).weight
     """
     return _fit(

@@ -1,5 +1,6 @@
 """The manual's Python examples run, its commands parse, and its links lead somewhere."""
 
+import doctest
 import re
 import runpy
 import shlex
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import fastkernels as fk
 import url_models as um
 from tests.models.helpers import SMALL, write_classes, write_domain
 from url_models.backbones import loading
@@ -65,6 +67,15 @@ def test_commands(script):
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_settings(text):
     assert resolve(["alpha", "beta"], True, {}, None, tomllib.loads(text), {}).domains["alpha"].batch_size == 128
+
+
+@pytest.mark.parametrize("package", [fk, um], ids=lambda each: each.__name__)
+def test_docstrings(package):
+    runner, public = doctest.DocTestRunner(), [getattr(package, name) for name in package.__all__]
+    for documented in filter(callable, public):
+        for example in doctest.DocTestFinder().find(documented):
+            runner.run(example)
+    assert runner.tries and not runner.failures
 
 
 def test_links():

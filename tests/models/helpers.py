@@ -66,7 +66,8 @@ def logged(run, tag="loss"):
 def trained_tensors(run):
     content = torch.load(run / "last.pt", weights_only=True)
     classifiers = [each for state in content["classifiers"].values() for each in state.values()]
-    return [*content["network"].values(), *classifiers, *content["training"]["adaptors"].values()]
+    states = [each for state in content["states"].values() for each in state["weights"].values()]
+    return [*content["network"].values(), *classifiers, *states, *content["training"]["adaptors"].values()]
 
 
 def contents(root):

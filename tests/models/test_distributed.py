@@ -24,6 +24,9 @@ ROWS = [[*range(3), *range(11, 18)], list(range(3, 11))]  # the second rank has 
 def run_everything(out, folders, teachers):
     um.distill(folders, teachers, out / "url", **OPTIONS | {"backbone": smooth_network()}, config=CONFIG)
     um.train(folders, out / "protonet", **OPTIONS | {"backbone": smooth_network()}, objective="protonet")
+    for method in ("alfa", "finetune-linear:steps=1"):  # three tasks leave the ranks uneven
+        options = {"backbone": smooth_network(), "tasks": 3, "optimiser": "sgd", "lr": 0.01, "val_episodes": 1}
+        um.train(folders, out / method, method=method, **OPTIONS | options | {"steps": 3})
     um.evaluate(teachers[0], folders, "ncc,mokd", episodes=70, batch_size=16, device="cpu", out=out / "results.json")
 
 
@@ -55,7 +58,7 @@ def test_cka_loss_over_a_group(outputs):
         assert_close(actual, expected, 1e-10)
 
 
-@pytest.mark.parametrize("run", ["url", "protonet"])
+@pytest.mark.parametrize("run", ["url", "protonet", "alfa", "finetune-linear:steps=1"])
 def test_training_equals_one_process(outputs, run):
     one, two = (folder / run for folder in outputs)
     assert logged(two) == pytest.approx(logged(one), rel=1e-5)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import url_models as um
 from tests.helpers import assert_close
-from tests.models.helpers import LEARNED, SMALL, logged, train_method
+from tests.models.helpers import LEARNED, SMALL, logged, train_method, trained_tensors
 from url_models.adaptation.methods import METHODS, as_method, trainable
 from url_models.data.episodes import Caps, EpisodeSampler
 from url_models.training.optimisation import Optimisation, schedule
@@ -18,14 +18,6 @@ from url_models.training.settings import Settings, chosen_method, resolve
 from url_models.training.validation import is_better
 
 VARIANTS = ["cnaps:generator=autoregressive:norm=task", "alfa:second_order=true"]
-
-
-def weights(run):
-    content = torch.load(run / "last.pt", weights_only=True)
-    return [
-        *content["network"].values(),
-        *(each for state in content["states"].values() for each in state["weights"].values()),
-    ]
 
 
 def test_these_are_all_of_them():
@@ -52,11 +44,11 @@ def test_a_killed_run_resumes_to_the_same_weights(folders, teachers, learned, tm
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Optimisation, "step", killed)
         train_method(method, folders, teachers, tmp_path, checkpoint_every=1)
-    interrupted = weights(tmp_path)
+    interrupted = trained_tensors(tmp_path)
     train_method(method, folders, teachers, tmp_path)
     assert "Resuming after step 2" in capsys.readouterr().err
-    assert all(map(torch.equal, weights(tmp_path), weights(learned(method))))
-    assert not all(map(torch.equal, weights(tmp_path), interrupted))
+    assert all(map(torch.equal, trained_tensors(tmp_path), trained_tensors(learned(method))))
+    assert not all(map(torch.equal, trained_tensors(tmp_path), interrupted))
 
 
 @pytest.mark.parametrize(

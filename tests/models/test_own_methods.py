@@ -108,6 +108,17 @@ def test_a_classifier_is_fitted_again_at_loading(folders, teachers, tmp_path, me
         um.FewShotClassifier.load(tmp_path / "model.pt", method=RidgeClassifier())
 
 
+def test_a_functions_options_are_stored_and_configured(folders, teachers, tmp_path):
+    model = um.FewShotClassifier(teachers[0], LogisticRegression(), C=0.001).fit(folders[0] / "val")
+    model.save(tmp_path / "model.pt")
+    again = um.FewShotClassifier.load(tmp_path / "model.pt", method=LogisticRegression())
+    assert_close(again.predict_proba(folders[0] / "test"), model.predict_proba(folders[0] / "test"), 1e-6)
+    results = um.evaluate(
+        teachers[0], folders[1], centroids, episodes=1, curves=True, config={"centroids": {"shrink": 0.1}}
+    )
+    assert results["domains"]["beta"]["centroids"]["options"] == {"shrink": 0.1}
+
+
 def test_one_with_learned_state_on_the_command_line(folders, teachers, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each])

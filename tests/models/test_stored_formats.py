@@ -89,3 +89,25 @@ def test_format_2():
 
 def test_results_with_a_checksum(tmp_path):
     assert "mokd took no step" in um.report(STORED / "results-with-checksum.json", tmp_path / "report.html").read_text()
+
+
+def nearest_example(features, labels):
+    return lambda query: torch.stack([-torch.cdist(query, features[labels == each]).amin(1) for each in range(3)], 1)
+
+
+def test_checkpoints_with_states_and_classifiers_of_format_3():
+    later, expected = STORED.with_name("3"), json.loads((STORED.with_name("3") / "expected.json").read_text())
+    examples, labels = list(um.load_domain(STORED / "store").read([0, 1, 30, 31, 55, 54])), list("aabbcc")
+    backbones = {
+        "alfa": um.load_backbone(STORED.with_name("2") / "alfa.pt", network=small_network()),
+        "urt": STORED.with_name("2") / "urt.pt",
+    }
+    for method, backbone in backbones.items():
+        model = um.FewShotClassifier(backbone, method).fit(examples, labels)
+        assert_close(model.predict_proba(images()), expected[method], 1e-4)
+    model = um.FewShotClassifier.load(later / "classifier-alfa.pt", backbones["alfa"])
+    assert_close(model.predict_proba(images()), expected["alfa"], 1e-4)
+    model = um.FewShotClassifier.load(
+        later / "classifier-own.pt", [teacher(), backbones["alfa"]], method=nearest_example
+    )
+    assert_close(model.predict_proba(images()), expected["own"], 1e-4)

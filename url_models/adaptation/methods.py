@@ -3,7 +3,7 @@
 import ast
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from url_models.adaptation.foreign import readable
 from url_models.adaptation.method import Method
 from url_models.adaptation.task import Task
 from url_models.errors import UserError, first_line, require_choice
+from url_models.options import as_table
 
 
 def _by_name(*places: str) -> dict[str, type[Method]]:
@@ -130,8 +131,28 @@ class _Borrowed(Method):
             ) from error
 
     def __repr__(self) -> str:
-        described = self._source if hasattr(self._source, "get_params") else self.name
-        return f"{described} {self._arguments} {self.teachers}"
+        return f"{self._source if hasattr(self._source, 'get_params') else self.name} {self._arguments} {self.teachers}"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of its keywords that a file can hold."""
+        return {name: each for name, each in self._arguments.items() if type(each) in (bool, int, float, str)}
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {**self._arguments, "teachers": self.teachers}
+
+    def checked_options(self, options: Any) -> dict[str, Any]:
+        """Any but `teachers` are for the function or estimator to check."""
+        own = {name: each for name, each in as_table(options, self.name).items() if name == "teachers"}
+        return dict(options) | super().checked_options(own)
+
+    def with_options(self, **options: Any) -> "_Borrowed":
+        return _Borrowed(self._source, self.given | options)
+
+    def resolved(self, *fallbacks: Mapping[str, Any]) -> "_Borrowed":
+        found = {name: each for layer in fallbacks for name, each in layer.items()}
+        return _Borrowed(self._source, found | self.given)
 
     @property
     def source(self) -> Any:

@@ -16,6 +16,10 @@ class Lesson(NamedTuple):
     """One domain's episode: images for a method that needs them, and otherwise features.
 
     For a method that draws batches, `support` is the batch, its labels are the domain's own, and `query` is empty.
+
+    >>> import torch, url_models as um
+    >>> um.Lesson(torch.eye(2), torch.arange(2), torch.ones(1, 2), torch.tensor([0]), 2, domain=0).task().classes
+    2
     """
 
     support: Tensor

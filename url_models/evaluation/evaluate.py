@@ -149,7 +149,7 @@ def _resolved(methods: Methods, trial: Trial | None, configs: list[dict[str, Any
         known[name].checked_options(options)
     return {
         name: each.resolved(
-            {"history": curves},
+            {"history": curves} if "history" in each.options else {},
             each.paper_options(trial) if trial else {},
             *(config.get(each.name, {}) for config in configs),
         )

@@ -104,6 +104,7 @@ class Learner(nn.Module):
 
     def load(self, content: dict[str, Any], path: Path) -> None:
         loaded = from_checkpoint(content | {"companions": []}, path, self.backbone.network)
+        self.backbone.preprocess, self.backbone.origin = loaded.preprocess, loaded.origin  # as the weights were trained
         for name, classifier in self.backbone.classifiers.items():
             classifier.load_state_dict(loaded.classifiers[name].state_dict())
         if self.state is not None:

@@ -10,7 +10,7 @@ from url_models.data.episodes import MAX_QUERIES, MAX_SUPPORT, MAX_WAYS
 from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
 from url_models.options import ConfigLike, checked, read_config
-from url_models.presets import PRESETS, url_training
+from url_models.presets import PRESETS, require_known, url_training
 
 LossName = Literal["cka+kl", "cka", "kl", "l2", "cosine", "l2+kl", "cosine+kl"]
 _DISTILLATION_ONLY = ("loss", "adaptor_lr", "adaptor_weight_decay", "feature_weight", "kl_weight", "anneal")
@@ -139,7 +139,10 @@ def resolve(
 
 def _of_preset(preset: str, method: Method, names: list[str], distilling: bool) -> dict[str, Any]:
     require_choice("preset", preset, PRESETS)
-    return url_training(names, distilling=True) if distilling else method.paper_training(names)
+    found = url_training(names, distilling=True) if distilling else method.paper_training(names)
+    for name in names:
+        require_known(preset, name)
+    return found
 
 
 def _optimiser_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
