@@ -12,12 +12,14 @@ from fastkernels.functional import (
 )
 from fastkernels.independence import IndependenceTest, independence_test
 from fastkernels.loss import CKALoss
+from fastkernels.meter import CKA
 from fastkernels.models import ModelComparison, compare_models
 from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
 from fastkernels.similarity import cka_matrix
 
 __version__ = "0.1.0"
 __all__ = [
+    "CKA",
     "DEFAULT_SCALES",
     "BandwidthSearch",
     "CKALoss",

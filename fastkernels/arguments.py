@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastkernels.arrays import as_tensors
+
 KERNELS = ("rbf", "imq", "linear")
 HALVES = (torch.bfloat16, torch.float16)
 Number = float | Tensor
@@ -102,7 +104,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 def as_rows(name: str, value: Tensor) -> Tensor:
     """A floating tensor as (n, d) or (batch, n, d). Formats below 16 bits are widened."""
     if not isinstance(value, Tensor):
-        raise ValueError(f"{name}: expected a tensor, but got {type(value).__name__}")
+        raise ValueError(f"{name}: expected a tensor or an array, but got {type(value).__name__}")
     if not value.is_floating_point():
         raise ValueError(f"{name}: expected a floating tensor, but got {value.dtype}; only y may be class labels")
     if value.ndim > 3:
@@ -117,6 +119,8 @@ def as_rows(name: str, value: Tensor) -> Tensor:
 
 
 def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        x, y = as_tensors(x, y)
     x = as_rows("x", x)
     if isinstance(y, Tensor) and not y.is_floating_point() and not y.is_complex():
         if y.shape not in (x.shape[:-1], x.shape[-2:-1]):

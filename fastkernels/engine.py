@@ -99,6 +99,19 @@ def run(entry: str, tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
             _workspaces.cached = tensors["workspace"]
 
 
+def permuted_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
+    """Σ_{j<i} K_ij L_πi,πj for each order π. K and L are contiguous float32 on the CPU, with under 2¹⁵ rows."""
+    tensors = {
+        "k": k,
+        "l": l,
+        "orders": orders.short().contiguous(),
+        "sums": k.new_empty(len(orders), dtype=torch.float64),
+    }
+    sizes = {"n": len(k), "count": len(orders), "threads": torch.get_num_threads()}
+    load_module("cpu").permutations({name: each.data_ptr() for name, each in tensors.items()} | sizes)
+    return tensors["sums"]
+
+
 def gpu_fields(device: int, stream: int) -> dict[str, Any]:
     return {"device": device, "stream": stream, "library_work": LIBRARY_WORK, "tf32": allows_tf32()}
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from fastkernels import autograd, backend, feature_space, ops, reference
 from fastkernels.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number
+from fastkernels.arrays import Data
 
 DEFAULT_SCALES = (0.001, 0.01, 0.1, 0.2, 0.25, 0.5, 0.75, 0.8, 0.9, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
 
@@ -40,8 +41,8 @@ def _solve(problem: Problem) -> Tensor:
 
 
 def cka(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     *,
     kernel: str = "rbf",
     sigma: Sigma = None,
@@ -55,8 +56,8 @@ def cka(
 
 
 def hsic(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     *,
     kernel: str = "rbf",
     sigma: Sigma = None,
@@ -70,8 +71,8 @@ def hsic(
 
 
 def hsic_with_variance(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     *,
     kernel: str = "rbf",
     sigma: Sigma = None,
@@ -85,8 +86,8 @@ def hsic_with_variance(
 
 
 def search_bandwidth(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     *,
     kernel: str = "rbf",
     sigma: Sigma = None,

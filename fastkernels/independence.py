@@ -1,19 +1,22 @@
-"""A permutation test of independence on HSIC (Gretton et al. 2007)."""
+"""Tests of independence on HSIC (Gretton et al. 2008)."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels.arguments import Sigma, make_problem, positive_number, sigma_pair, whole_number
-from fastkernels.functional import search_bandwidth
+from fastkernels.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
+from fastkernels.arrays import Data, has_named_classes
+from fastkernels.functional import hsic, search_bandwidth
+from fastkernels.permutations import count_reaching
 from fastkernels.similarity import centred_kernel
 
-MAX_ROWS = 10_000  # both kernels are held whole, in float64
-_ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
+MAX_ROWS = 10_000  # for permutations, which hold both kernels whole, in float64
+_MOSTLY_DISTINCT, _NEARLY_ALL_DISTINCT = 0.5, 0.8  # values of y, over its rows
 
 
 class IndependenceTest(NamedTuple):
@@ -25,9 +28,10 @@ class IndependenceTest(NamedTuple):
 
 
 def independence_test(
-    x: Tensor,
-    y: Tensor,
+    x: Data,
+    y: Data,
     *,
+    method: str = "permutation",
     permutations: int = 999,
     kernel: str = "rbf",
     sigma: Sigma = None,
@@ -37,15 +41,27 @@ def independence_test(
 ) -> IndependenceTest:
     """Test whether the rows of x and y are independent. Rows must be exchangeable, so not a time series.
 
-    The p-value counts the observed order, so it is at least 1 / (permutations + 1). With a grid of `scales`, a random
-    half of the rows chooses one and the other half is tested, which keeps the level. Without a `seed`, torch's
-    global generator draws the permutations.
+    `x` is (n, d), and `y` is too, or (n,) class labels. Integers that are nearly all distinct count as measurements.
+    `method` is "permutation", which is exact, takes up to 10,000 rows and has a p-value of at least
+    1 / (permutations + 1), or "gamma", an approximation that takes any number of rows in O(n·d) memory. `kernel`,
+    `sigma` and `scale` are as in `hsic`. With a grid of `scales`, a random half of the rows chooses one and the other
+    half is tested, which keeps the level. Without a `seed`, torch's global generator makes the draws.
+
+    >>> import torch, fastkernels as fk
+    >>> x = torch.linspace(-1, 1, 50)
+    >>> fk.independence_test(x, x.square(), seed=0).pvalue
+    0.001
     """
+    require_choice("method", method, ("permutation", "gamma"))
     permutations, scale = whole_number("permutations", permutations, 1), positive_number("scale", scale)
+    are_names = has_named_classes(y)
     x, y = (each.detach() for each in make_problem("hsic", x, y, kernel, sigma, [scale], True)[:2])
     least, most = (4, MAX_ROWS) if scales is None else (8, 2 * MAX_ROWS)
-    if x.ndim != 2 or not least <= len(x) <= most:
-        raise ValueError(f"x: expected (n, d) with {least} to {most:,} rows, but got {tuple(x.shape)}")
+    if x.ndim != 2 or len(x) < least:
+        raise ValueError(f"x: expected (n, d) with at least {least} rows, but got {tuple(x.shape)}")
+    if method == "permutation" and len(x) > most:
+        raise ValueError(f'x: expected at most {most:,} rows to permute, but got {len(x):,}; use method="gamma"')
+    y = y if y.is_floating_point() else _labels_or_measurements(y, are_names)
     if not (x.isfinite().all() and y.isfinite().all()):
         return IndependenceTest(math.nan, math.nan, scale)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
@@ -54,6 +70,8 @@ def independence_test(
         searched, tested = order.tensor_split([len(x) // 2])
         scale = float(search_bandwidth(x[searched], y[searched], kernel=kernel, sigma=sigma, scales=scales).scale)
         x, y = x[tested], y[tested]
+    if method == "gamma":
+        return IndependenceTest(*_gamma_test(x, y, kernel, sigma, scale), scale)
     if not y.is_floating_point():
         y = functional.one_hot(y.unique(return_inverse=True)[1])
     sigmas = sigma_pair(sigma)
@@ -61,26 +79,53 @@ def independence_test(
     unit, observed = float(k.unit * l.unit), k.matrix.flatten() @ l.matrix.flatten()
     if unit == 0 or math.isnan(unit):
         return IndependenceTest(unit, 1 + unit, scale)
-    # Orders that tie with the observed one, as discrete data gives, count whichever way they round.
-    threshold = observed - 1e-12 * k.matrix.norm() * l.matrix.norm()
-    reached = _count_reaching(k.matrix, l.matrix, threshold, permutations, generator)
+    reached = count_reaching(k.matrix, l.matrix, permutations, generator)
     return IndependenceTest(float(observed) * unit, (1 + reached) / (1 + permutations), scale)
 
 
-def _count_reaching(
-    k: Tensor, l: Tensor, threshold: Tensor, permutations: int, generator: torch.Generator | None
-) -> int:
-    """How many random orders π have Σ K_ij L_πi,πj at or above the threshold. Centring commutes with π."""
-    n, entries = len(k), _ENTRIES_AT_ONCE["cpu" if k.device.type == "cpu" else "cuda"]
-    orders_at_once, rows_at_once = max(1, entries // (n * n)), max(1, entries // n)
-    reached = k.new_zeros(())
-    for done in range(0, permutations, orders_at_once):
-        count = min(orders_at_once, permutations - done)
-        orders = torch.rand(count, n, generator=generator, dtype=torch.float64, device="cpu").argsort(1).to(k.device)
-        statistics = k.new_zeros(count)
-        for start in range(0, n, rows_at_once):
-            rows = l.index_select(0, orders[:, start : start + rows_at_once].flatten()).view(count, -1, n)
-            permuted = rows.gather(2, orders[:, None, :].expand_as(rows))
-            statistics += permuted.flatten(1) @ k[start : start + rows_at_once].flatten()
-        reached += (statistics >= threshold).sum()
-    return int(reached)
+def _labels_or_measurements(y: Tensor, are_names: bool) -> Tensor:
+    """As classes, values that never repeat say nothing about x, and the p-value would be 1."""
+    share = len(y.unique()) / len(y)
+    if share >= _NEARLY_ALL_DISTINCT and not are_names:
+        return (y - y.min()).double()[:, None]
+    if share > _MOSTLY_DISTINCT:
+        remedy = "" if are_names else " If they are measurements, give y as floats."
+        message = f"y is taken for class labels, but {share:.0%} of them are distinct, which leaves little power."
+        warnings.warn(message + remedy, stacklevel=3)
+    return y
+
+
+def _gamma_test(x: Tensor, y: Tensor, kernel: str, sigma: Sigma, scale: float) -> tuple[float, float]:
+    """Under independence, biased HSIC is about gamma-distributed. It is the unbiased one plus that gamma's mean."""
+    n, x_sigma, y_sigma = len(x), *sigma_pair(sigma)
+    statistic = float(hsic(x, y, kernel=kernel, sigma=sigma, scale=scale))
+    (x_trace, x_self), (y_trace, y_self) = (
+        _spectrum(rows, kernel, each, scale) for rows, each in ((x, x_sigma), (y, y_sigma))
+    )
+    if math.isnan(statistic) or min(x_trace, x_self, y_trace, y_self) <= 0:
+        return statistic, 1 + 0 * statistic
+    mean, variance = x_trace * y_trace / n, 2 * x_self * y_self / (n * (n - 3))
+    shape, point = (
+        torch.tensor([mean * mean, max(0, statistic + mean) * mean], dtype=torch.float64, device="cpu") / variance
+    )
+    return statistic, float(torch.special.gammaincc(shape, point))
+
+
+def _spectrum(rows: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[float, float]:
+    """Unbiased estimates of the sum of the centred kernel's eigenvalues, and of the sum of their squares."""
+    n = len(rows)
+    if not rows.is_floating_point():
+        return _spectrum_of_labels(rows, kernel, sigma, scale)
+    # Labels that are all distinct, under a vanishing bandwidth, have the identity as their kernel.
+    identity = torch.arange(n, device=rows.device)
+    trace = hsic(rows, identity, kernel=kernel, sigma=(sigma, 1e-9), scale=scale, unbiased=False)
+    return float(trace) * (n - 1), float(hsic(rows, rows, kernel=kernel, sigma=sigma, scale=scale))
+
+
+def _spectrum_of_labels(labels: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[float, float]:
+    """Their kernel is 1 within a class, and 1 − gap between two, so both sums follow from the classes' sizes."""
+    n, sizes = len(labels), labels.unique(return_counts=True)[1].double()
+    gap = _spectrum(torch.eye(4, dtype=torch.float64, device=labels.device), kernel, sigma, scale)[0]
+    pairs, squared_row_sums = float((sizes * (sizes - 1)).sum()), float((sizes * (sizes - 1).square()).sum())
+    squares = (pairs + pairs**2 / ((n - 1) * (n - 2)) - 2 * squared_row_sums / (n - 2)) / (n * (n - 3))
+    return gap * (1 - pairs / (n * (n - 1))), gap**2 * squares

@@ -2,21 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
-from fastkernels.activations import Arguments, LayerReader, first_tensor, model_arguments
-from fastkernels.arguments import KERNELS, Number, require_choice
-from fastkernels.similarity import centred_kernel, cka_from_table, hsic_table
+from fastkernels.activations import LayerReader
+from fastkernels.arguments import Number
+from fastkernels.batches import read_batch
+from fastkernels.meter import CKA, LEAST_ROWS, cka_of_sums
+from fastkernels.sequences import Pool
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_TICKS = 40
+_MOST_TICKS, _MOST_NUMBERED = 40, 13  # layers along one side of the plot
+OfBatch = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,35 @@ class ModelComparison:
     layers_a: list[str]
     layers_b: list[str]
     samples: int
+    names: tuple[str, str] = ("a", "b")  # the models' classes
+    sums: Sequence[Tensor] = field(default=(), repr=False)  # as in `CKA`
 
-    def plot(self, path: str | os.PathLike[str] | None = None, *, names: Sequence[str] = ("a", "b")) -> "Figure":
-        """A heat map, saved to `path` if one is given."""
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends for each entry, by the jackknife over batches, which should be shuffled."""
+        from scipy import stats
+
+        if not 0 < level < 1:
+            raise ValueError(f"level: expected a number between 0 and 1, but got {level!r}")
+        if (count := len(self.sums)) < 2:
+            raise ValueError("an interval needs at least 2 batches, but there was 1; use a smaller batch size")
+        total = torch.stack(list(self.sums)).sum(0)
+        without_each = torch.stack([cka_of_sums(total - each) for each in self.sums])
+        error = ((count - 1) * without_each.var(0, correction=0)).sqrt()
+        half = (float(stats.t.ppf((1 + level) / 2, count - 1)) * error).to(self.matrix)
+        return self.matrix - half, (self.matrix + half).clamp_max(1).maximum(self.matrix)
+
+    def to_frame(self) -> Any:
+        """A pandas frame, with a row for each of a's layers and a column for each of b's."""
+        import pandas
+
+        rows, columns = pandas.Index(self.layers_a, name=self.names[0]), pandas.Index(self.layers_b, name=self.names[1])
+        return pandas.DataFrame(self.matrix.numpy(force=True), rows, columns)
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, names: Sequence[str] | None = None) -> "Figure":
+        """A heat map, saved to `path` if one is given. `names` are the two models'."""
         from matplotlib.figure import Figure
 
+        names = names or self.names
         figure = Figure(figsize=(7.5, 6.5), layout="constrained")
         axes = figure.subplots()
         image = axes.imshow(self.matrix.numpy(force=True), "magma", vmin=0, vmax=1, origin="lower", aspect="auto")
@@ -42,6 +69,11 @@ class ModelComparison:
             ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
             axis.set_ticks(ticks, [layers[tick] for tick in ticks], rotation=turn, fontsize=7, parse_math=False)
             axis.set_label_text(f"Layers of {name}", parse_math=False)
+        if max(self.matrix.shape) <= _MOST_NUMBERED:
+            for row, values in enumerate(self.matrix.tolist()):
+                for column, value in enumerate(values):
+                    colour = "black" if value > 0.6 else "white"
+                    axes.text(column, row, f"{value:.2f}", color=colour, ha="center", va="center", fontsize=7)
         figure.colorbar(image, label="CKA")
         if path is not None:
             figure.savefig(path, dpi=150)
@@ -58,42 +90,70 @@ def compare_models(
     kernel: str = "rbf",
     sigma: Number | None = None,
     scale: Number = 1.0,
-    inputs: Callable[[Any], Any] | None = None,
+    inputs: OfBatch | Sequence[OfBatch | None] | None = None,
+    blocks: bool = False,
+    pool: Pool | None = None,
+    mask: OfBatch | Sequence[OfBatch | None] | None = None,
+    batch_first: bool | None = None,
+    progress: bool = True,
 ) -> ModelComparison:
-    """Unbiased HSIC summed over the loader's batches, then normalised. Memory does not grow with the data.
+    """CKA between every layer of `a` and every layer of `b`, as `CKA` estimates it over the loader's batches.
 
-    Layers are named as in `named_modules()`, and default to every leaf. Both models see each batch in eval mode.
-    Batches of fewer than four rows have no unbiased estimate, and are passed over. `inputs` turns a batch into a
-    tensor, a tuple of arguments or a dict of keyword arguments, where the default guess does not fit.
+    Both models see each batch in eval mode. Batches of fewer than four samples are passed over.
+
+    - `layers_a`, `layers_b`: names from `named_modules()`, or patterns such as "encoder.layer.*". The default is
+      every leaf or, with `blocks`, the repeated blocks.
+    - `kernel`, `sigma`, `scale`, `pool`: as in `CKA`. So with a mask, a sample is the mean of its real tokens.
+    - `inputs`: turns a batch into a tensor, a tuple of arguments or a dict of keywords, where the guess does not fit.
+    - `mask`: gives a batch's (samples, tokens) mask, true at real tokens, or None. The default is its `attention_mask`
+      or, with torch's opposite meaning, its `src_key_padding_mask`. This and `inputs` may be a pair, for a and b.
+    - `batch_first`: False if the models' own input is (tokens, samples, ...).
+    - `progress`: show a bar, where standard error is a terminal or a notebook.
+
+    >>> import torch, fastkernels as fk
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+    >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).matrix.shape
+    torch.Size([2, 2])
     """
-    require_choice("kernel", kernel, KERNELS)
-    reduce = partial(centred_kernel, kernel=kernel, sigma=sigma, scale=scale, unbiased=True)
-    readers = LayerReader(a, layers_a, reduce), LayerReader(b, layers_b, reduce)
+    from tqdm.auto import tqdm
+
+    meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool)
+
+    def reduce(output: Tensor, real: Tensor | None) -> Any:  # a feature map has no tokens to pool
+        return meter.kernels(output if real is not None or output.ndim <= 3 else output.flatten(1), real)
+
+    readers = [
+        LayerReader(model, wanted, blocks, reduce, pool == "tokens") for model, wanted in ((a, layers_a), (b, layers_b))
+    ]
+    sides = list(zip((a, b), _pair("inputs", inputs), _pair("mask", mask), strict=True))
     names: list[list[str]] = []
-    totals: list[Tensor] = []
     samples = 0
-    for batch in loader:
-        arguments = [_as_arguments(inputs(batch)) if inputs else model_arguments(model, batch) for model in (a, b)]
-        leading = first_tensor(arguments[0])
-        if leading is None:
-            raise ValueError(f"loader: expected batches that hold a tensor, but got {type(batch).__name__}")
-        if len(leading) < 4:
+    for given in tqdm(loader, "comparing", delay=1, leave=False, disable=None if progress else True):
+        batches = [read_batch(model, given, own_inputs, own_mask, batch_first) for model, own_inputs, own_mask in sides]
+        if batches[0].samples != batches[1].samples:
+            raise ValueError(
+                f"inputs: expected the same samples for both, but got {[each.samples for each in batches]}"
+            )
+        if batches[0].samples < LEAST_ROWS:
             continue
-        kernels = [reader.read(each, len(leading)) for reader, each in zip(readers, arguments, strict=True)]
+        meter.require_same_rows([each.mask for each in batches])
+        kernels = [reader.read(batch) for reader, batch in zip(readers, batches, strict=True)]
         names = names or [list(each) for each in kernels]
         if changed := {name for old, new in zip(names, kernels, strict=True) for name in set(old) ^ set(new)}:
             raise ValueError(f"these layers give one row per sample in some batches only: {sorted(changed)}")
-        table = hsic_table(*([found[name] for name in order] for order, found in zip(names, kernels, strict=True)))
-        totals = [total + part for total, part in zip(totals, table, strict=True)] if totals else list(table)
-        samples += len(leading)
+        meter.add(*([found[name] for name in order] for order, found in zip(names, kernels, strict=True)))
+        samples += batches[0].samples
     if not samples:
         raise ValueError("loader: expected a batch of at least 4 rows, but got none")
     if left_out := sorted(readers[0].left_out | readers[1].left_out):
         warnings.warn(f"Leaving out layers whose output is not one row per sample: {left_out}.", stacklevel=2)
-    return ModelComparison(cka_from_table(*totals).float().cpu(), names[0], names[1], samples)
+    sums = [each.cpu() for each in meter.sums]
+    matrix = cka_of_sums(torch.stack(sums).sum(0)).float()
+    return ModelComparison(matrix, names[0], names[1], samples, (type(a).__name__, type(b).__name__), sums)
 
 
-def _as_arguments(value: Any) -> Arguments:
-    if isinstance(value, Mapping):
-        return (), dict(value)
-    return (tuple(value) if isinstance(value, tuple | list) else (value,)), {}
+def _pair(name: str, value: Any) -> list[Any]:
+    pair = list(value) if isinstance(value, tuple | list) else [value, value]
+    if len(pair) != 2 or not all(each is None or callable(each) for each in pair):
+        raise ValueError(f"{name}: expected a function of the batch, or a pair of them, but got {type(value).__name__}")
+    return pair

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastkernels import backend, ops, reference, torch_state
 from fastkernels.arguments import Number, make_problem
+from fastkernels.arrays import Data, as_features, is_array
 from fastkernels.functional import cka
 
 _MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
@@ -55,8 +56,8 @@ def cka_from_table(cross: Tensor, x_self: Tensor, y_self: Tensor) -> Tensor:
 
 
 def cka_matrix(
-    xs: Sequence[Tensor],
-    ys: Sequence[Tensor] | None = None,
+    xs: Sequence[Data],
+    ys: Sequence[Data] | None = None,
     *,
     kernel: str = "rbf",
     sigma: Number | None = None,
@@ -107,7 +108,8 @@ def _centred_kernels(layers: list[Tensor], *options: Any) -> list[CentredKernel]
 
 
 def _flattened(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    listed = [] if isinstance(tensors, Tensor) and tensors.ndim < 3 else list(tensors)
+    given = [] if getattr(tensors, "ndim", 3) < 3 else list(tensors)
+    listed = [as_features(name, each) if is_array(each) else each for each in given]
     if not listed or not all(isinstance(each, Tensor) and each.ndim for each in listed):
         raise ValueError(f"{name}: expected a list of at least one (n, ...) tensor, but got {type(tensors).__name__}")
     return [each.flatten(1) if each.ndim > 2 else each for each in listed]

@@ -19,9 +19,11 @@ if __name__ == "__main__":
     for name, relation in RELATIONS.items():
         samples = [(x, relation(x, noise)) for x, noise in torch.randn(TRIALS, 2, ROWS)]
         rows.append([name])
-        for scales in (None, fk.DEFAULT_SCALES):
-            rejected = sum(
-                fk.independence_test(*each, permutations=199, scales=scales).pvalue <= 0.05 for each in samples
-            )
+        for options in ({}, {"scales": fk.DEFAULT_SCALES}, {"method": "gamma"}):
+            rejected = sum(fk.independence_test(*each, permutations=199, **options).pvalue <= 0.05 for each in samples)
             rows[-1].append(f"{rejected / TRIALS:.1%}")
-    print(Table(f"Rejections in {TRIALS} trials of {ROWS} rows", ["Relation", "Median", "Grid"], rows, []).markdown())
+    print(
+        Table(
+            f"Rejections in {TRIALS} trials of {ROWS} rows", ["Relation", "Median", "Grid", "Gamma"], rows, []
+        ).markdown()
+    )

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "common/bindings.h"
+#include "cpu/permutations.h"
 
 FK_DECLARE_ENTRIES(baseline)
 #ifdef FK_X86_PATHS
@@ -50,4 +51,13 @@ PYBIND11_MODULE(_fastkernels_cpu, module) {
   module.attr("THREADED") = false;
 #endif
   fk::define_operations(module, [](const fk::Fields& fields) { return paths.at(fields.get<int>("path")).entries; });
+  module.def("permutations", [](const pybind11::dict& dict) {
+    const fk::Fields fields(dict);
+    const fk::Permutations call{
+        fields.get<const float*>("k"), fields.get<const float*>("l"), fields.get<const std::int16_t*>("orders"),
+        fields.get<double*>("sums"),   fields.get<std::int64_t>("n"), fields.get<std::int64_t>("count")};
+    const int threads = fields.get<int>("threads");
+    const pybind11::gil_scoped_release released;
+    fk::sum_permutations(call, threads);
+  });
 }

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -116,3 +117,55 @@ def test_independence_level_and_power(scales):
 
     assert 0.025 < rejections(800, torch.randn_like) < 0.075  # 3.2 standard errors either way
     assert rejections(100, lambda x: x.square() + 0.3 * torch.randn_like(x)) > 0.85
+
+
+def test_integers_that_hardly_repeat_are_measurements():
+    x = torch.arange(200.0)
+    found = fk.independence_test(x, torch.arange(200) * 3 + 2**60, permutations=99, seed=0)
+    assert found == fk.independence_test(x, 3 * x.double(), permutations=99, seed=0) and found.pvalue == 0.01
+    with pytest.warns(UserWarning, match="give y as floats"):
+        fk.independence_test(x, torch.arange(200) * 2 // 3, permutations=9)
+    with pytest.warns(UserWarning, match="100% of them are distinct"):
+        fk.independence_test(x, x.numpy().astype(str), permutations=9)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
+@pytest.mark.parametrize("width", [0, 2])
+def test_the_gamma_test_equals_a_plain_statement_of_it(target, kernel, width):
+    (x, y), n = related(60, 3, width, torch.float64), 60
+    x = x + 2 * torch.randn_like(x)
+    rows = y if width else torch.nn.functional.one_hot(y.unique(return_inverse=True)[1]).double()
+
+    def trace(each):
+        squares = torch.cdist(each, each).square() / 1.5**2
+        k = {"rbf": (-squares / 2).exp(), "imq": (1 + squares).rsqrt(), "linear": each @ each.T}[kernel]
+        return (k.trace() - k.sum() / n) / (n - 1)
+
+    options = {"kernel": kernel, "sigma": 1.5}
+    mean = float(trace(x) * trace(rows) / n)
+    variance = float(2 * fk.hsic(x, x, **options) * fk.hsic(rows, rows, **options) / (n * (n - 3)))
+    found = fk.independence_test(x, y, method="gamma", **options)
+    assert_close(found.statistic, fk.hsic(x, rows, **options), 1e-9)
+    assert_close(found.pvalue, stats.gamma.sf(found.statistic + mean, mean**2 / variance, scale=variance / mean), 1e-6)
+
+
+def test_the_gamma_tests_level_power_and_edges():
+    def rejections(trials, make_y):
+        tests = [fk.independence_test(x, make_y(x), method="gamma") for x in torch.randn(trials, 100, 1)]
+        return sum(test.pvalue <= 0.05 for test in tests) / trials
+
+    assert 0.025 < rejections(800, torch.randn_like) < 0.075
+    assert rejections(100, lambda x: x.square() + 0.3 * torch.randn_like(x)) > 0.95
+    x = torch.randn(20)
+    assert fk.independence_test(x, torch.ones(20), method="gamma").pvalue == 1
+    assert torch.tensor(fk.independence_test(x / 0, x, method="gamma").pvalue).isnan()
+
+
+@pytest.mark.parametrize("n", [4, 9, 33, 131])
+@pytest.mark.parametrize("discrete", [False, True])
+def test_native_permutations_count_as_the_plain_ones_do(n, discrete):
+    x, y = torch.randn(2, n, 2)
+    x, y = (x.sign(), (torch.arange(n) % 2)) if discrete else (x, y)
+    with fk.use_backend("reference"):
+        expected = fk.independence_test(x, y, permutations=300, seed=n)
+    assert fk.independence_test(x, y, permutations=300, seed=n).pvalue == expected.pvalue

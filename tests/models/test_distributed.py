@@ -42,6 +42,14 @@ def cka_gradient(group):
     return loss.detach(), layer.weight.grad
 
 
+def metered(group):
+    torch.manual_seed(0)
+    meter, batches = fk.CKA(group=group), torch.randn(3, 8, 2)
+    for x in batches if group is None else batches[dist.get_rank() :: 2]:
+        meter.update(x, x.square())
+    return meter.compute()
+
+
 @pytest.fixture(scope="module")
 def outputs(folders, teachers, tmp_path_factory):
     one, two = (tmp_path_factory.mktemp(name) for name in ("one", "two"))
@@ -53,8 +61,8 @@ def outputs(folders, teachers, tmp_path_factory):
     return one, two
 
 
-def test_cka_loss_over_a_group(outputs):
-    for actual, expected in zip(torch.load(outputs[1] / "cka.pt"), cka_gradient(None), strict=True):
+def test_the_loss_and_the_meter_over_a_group(outputs):
+    for actual, expected in zip(torch.load(outputs[1] / "cka.pt"), (*cka_gradient(None), metered(None)), strict=True):
         assert_close(actual, expected, 1e-10)
 
 
@@ -76,7 +84,7 @@ def test_evaluation_equals_one_process(outputs):
 if __name__ == "__main__":
     out, *paths = map(Path, sys.argv[1:])
     dist.init_process_group("gloo")
-    result = cka_gradient(dist.group.WORLD)
+    result = *cka_gradient(dist.group.WORLD), metered(dist.group.WORLD)
     if dist.get_rank() == 1:
         torch.save(result, out / "cka.pt")
     run_everything(out, paths[:2], paths[2:])

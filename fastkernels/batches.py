@@ -1,0 +1,126 @@
+"""What a loader's batch holds for a model: its arguments, its number of samples and its padding."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastkernels.sequences import checked_mask
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_TORCH_MASKS = ("src_key_padding_mask", "key_padding_mask")  # true, or −∞, at padding
+
+
+class Batch(NamedTuple):
+    arguments: Arguments
+    samples: int
+    mask: Tensor | None  # (samples, tokens), true at real tokens
+    sample_dimension: int  # of the inputs
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The tensor itself, or the first one in a tuple, list or dict that has rows."""
+    if isinstance(value, Tensor):
+        return value if value.ndim else None
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return next((tensor for tensor in map(first_tensor, inner) if tensor is not None), None)
+
+
+def is_list_of_images(value: Any) -> bool:
+    """As a detector takes them: each (channels, height, width), in its own size."""
+    is_list = isinstance(value, tuple | list) and len(value) > 0
+    return is_list and all(isinstance(each, Tensor) and each.ndim == 3 and len(each) in (1, 3) for each in value)
+
+
+def declared_batch_first(module: nn.Module) -> bool | None:
+    """For torch's own sequence modules."""
+    kinds = nn.Transformer | nn.TransformerEncoder | nn.TransformerDecoder | nn.TransformerEncoderLayer
+    if isinstance(module, kinds | nn.TransformerDecoderLayer | nn.MultiheadAttention | nn.RNNBase):
+        return next((bool(each.batch_first) for each in module.modules() if hasattr(each, "batch_first")), None)
+    return None
+
+
+def read_batch(
+    model: nn.Module,
+    batch: Any,
+    inputs: Callable[[Any], Any] | None,
+    mask: Callable[[Any], Tensor | None] | None,
+    batch_first: bool | None,
+) -> Batch:
+    arguments = _as_arguments(inputs(batch)) if inputs else _guessed_arguments(model, batch)
+    if (leading := first_tensor(arguments)) is None:
+        raise ValueError(f"loader: expected batches that hold a tensor, but got {type(batch).__name__}")
+    found = _found_mask(model, arguments, batch, leading) if mask is None else mask(batch)
+    real = None if found is None else checked_mask(found)
+    first = next(iter((*arguments[0], *arguments[1].values())))
+    if is_list_of_images(first):
+        return Batch(arguments, len(first), real, 0)
+    is_batch_first = declared_batch_first(model) if batch_first is None else batch_first
+    dimension = int(is_batch_first is False and leading.ndim > 1)
+    if real is not None and len(real) != leading.shape[dimension]:
+        raise ValueError(
+            f"mask: expected a row for each of {leading.shape[dimension]} samples, but got {tuple(real.shape)}; "
+            "if the input is (tokens, samples, ...), pass batch_first=False"
+        )
+    return Batch(arguments, leading.shape[dimension], real, dimension)
+
+
+def _as_arguments(value: Any) -> Arguments:
+    if isinstance(value, Mapping):
+        return (), dict(value)
+    return (tuple(value) if isinstance(value, tuple | list) and not is_list_of_images(value) else (value,)), {}
+
+
+def _guessed_arguments(model: nn.Module, batch: Any) -> Arguments:
+    """A tuple's first item, or the items of a dict that `forward` names."""
+    parameters = inspect.signature(model.forward).parameters
+    if "batch" in parameters and isinstance(batch, Mapping):
+        return (batch,), {}
+    if is_list_of_images(batch):
+        return (list(batch),), {}
+    if isinstance(batch, tuple | list):
+        return _guessed_arguments(model, batch[0])
+    if not isinstance(batch, Mapping):
+        return (batch,), {}
+    if named := {key: value for key, value in batch.items() if key in parameters and key != "labels"}:
+        return (), named
+    features = [value for value in batch.values() if isinstance(value, Tensor) and value.ndim > 1]
+    if len(features) != 1:
+        raise ValueError(f"can't tell the model's input among the keys {list(batch)}; pass inputs=lambda batch: ...")
+    return (features[0],), {}
+
+
+def _found_mask(model: nn.Module, arguments: Arguments, batch: Any, leading: Tensor) -> Any:
+    """By its usual name: among the model's arguments, in a dict that is one of them, or in the batch if it fits."""
+    beside = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    named = {"attention_mask": beside} if getattr(beside, "shape", None) == leading.shape[:2] else {}
+    for each in (*arguments[0], arguments[1]):
+        named |= each if isinstance(each, Mapping) else {}
+    with suppress(TypeError):  # the model's own error will say more
+        named |= inspect.signature(model.forward).bind_partial(*arguments[0]).arguments
+    if named.get("attention_mask") is not None:
+        return named["attention_mask"]
+    return next((named[name] == 0 for name in _TORCH_MASKS if named.get(name) is not None), None)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(change, item) for item in value)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def without_last_sample(batch: Batch) -> Arguments:
+    def shortened(tensor: Tensor) -> Tensor:
+        sizes = [
+            each for each in (batch.sample_dimension, 0) if each < tensor.ndim and tensor.shape[each] == batch.samples
+        ]
+        return tensor.narrow(sizes[0], 0, batch.samples - 1) if sizes else tensor
+
+    def argument(value: Any) -> Any:
+        return value[:-1] if is_list_of_images(value) else map_tensors(shortened, value)
+
+    return tuple(map(argument, batch.arguments[0])), {key: argument(each) for key, each in batch.arguments[1].items()}
