@@ -176,6 +176,24 @@ def copa(x, labels, loss=copa_loss):
     return torch.stack(weights).detach()
 
 
+def mmd(rows, m, scales):
+    """Unbiased, of the first m rows against the rest, as one quadratic form. Its diagonal is a constant."""
+    n, distances = len(rows) - m, squared_distances(rows)
+    exponents = distances * (-0.5 / median(distances))
+    kernel = sum((exponents / scale).exp() for scale in scales)
+    sides = torch.block_diag(rows.new_ones(m, 1), rows.new_ones(n, 1))
+    sums = sides.T @ kernel @ sides
+    within = (sums[0, 0] - m * len(scales)) / (m * (m - 1)) + (sums[1, 1] - n * len(scales)) / (n * (n - 1))
+    return within - 2 * sums[0, 1] / (m * n)
+
+
+def permutation_test(x, y, permutations):
+    k, l = centred(rbf(x)), rbf(y)
+    orders = (torch.randperm(len(x), device=x.device) for _ in range(permutations))
+    sums = torch.stack([k.flatten() @ l.index_select(0, each).index_select(1, each).flatten() for each in orders])
+    return (1 + (sums >= k.flatten() @ l.flatten()).sum()) / (1 + permutations)
+
+
 def cka_matrix(xs, ys, kernel):
     build = rbf if kernel == "rbf" else lambda x: x @ x.T
     left, right = (functional.normalize(torch.stack([centred(build(x)).flatten() for x in each])) for each in (xs, ys))

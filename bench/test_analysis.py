@@ -51,3 +51,13 @@ def test_independence(device, compare):
         "hyppo": lambda: hyppo.Hsic().test(*arrays, reps=1000, auto=False),
     }
     compare("Independence test, n = 200, 999 orders", contenders, baselines=["hyppo"], memory=False)
+
+
+def test_independence_at_scale(device, compare):
+    x, y = torch.randn(2, 2000, 5, device=device)
+    contenders = {
+        "ours": lambda: fk.independence_test(x, y),
+        "eager": lambda: baselines.permutation_test(x, y, 999),
+        "gamma": lambda: fk.independence_test(x, y, method="gamma"),
+    }
+    compare("Independence test, n = 2,000, 999 orders", contenders, memory=False)

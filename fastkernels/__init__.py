@@ -11,11 +11,12 @@ from fastkernels.functional import (
     search_bandwidth,
 )
 from fastkernels.independence import IndependenceTest, independence_test
-from fastkernels.loss import CKALoss
+from fastkernels.loss import CKALoss, HSICLoss
 from fastkernels.meter import CKA
 from fastkernels.models import ModelComparison, compare_models
 from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
 from fastkernels.similarity import cka_matrix
+from fastkernels.two_samples import MMDLoss, TwoSampleTest, mmd, two_sample_test
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,9 +24,12 @@ __all__ = [
     "DEFAULT_SCALES",
     "BandwidthSearch",
     "CKALoss",
+    "HSICLoss",
     "IndependenceTest",
+    "MMDLoss",
     "ModelComparison",
     "ProjectionFit",
+    "TwoSampleTest",
     "cka",
     "cka_matrix",
     "compare_models",
@@ -34,7 +38,9 @@ __all__ = [
     "hsic",
     "hsic_with_variance",
     "independence_test",
+    "mmd",
     "mokd_loss",
     "search_bandwidth",
+    "two_sample_test",
     "use_backend",
 ]

@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     y: Tensor  # (..., n, dy), float64 only if x is; or int64 labels (..., n)
     factors: Tensor | None  # (*results, terms, 2)
     request: Request
+    used: Tensor | None = None  # (...,) int64: how many of each problem's rows count. The others hold zeros
 
 
 def result_dtype(x: Tensor) -> torch.dtype:

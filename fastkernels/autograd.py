@@ -15,12 +15,12 @@ from fastkernels.arguments import Problem, Request
 
 
 def dependence(problem: Problem) -> Tensor:
-    x, y, factors, request = problem
+    x, y, factors, request, used = problem
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
-    inputs = x, y, factors, _Settings(wanted, request)
+    inputs = x, y, factors, used, _Settings(wanted, request)
     result: Tensor = (
-        _Eager.apply(*inputs) if torch_state.is_plain_eager(x, y, factors) else _Dependence.apply(*inputs)[0]
+        _Eager.apply(*inputs) if torch_state.is_plain_eager(x, y, factors, used) else _Dependence.apply(*inputs)[0]
     )
     return result
 
@@ -34,7 +34,7 @@ class _Settings:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple[Tensor, ...]) -> None:
     ctx.settings = settings
-    ctx.save_for_backward(*inputs[:3], *outputs[1:])
+    ctx.save_for_backward(*inputs[:4], *outputs[1:])
     ctx.mark_non_differentiable(*outputs[1:])
     if not torch.compiler.is_compiling():
         ctx.set_materialize_grads(False)
@@ -49,7 +49,7 @@ def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
 
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
     # Each is named, since torch.compile in torch 2.9 makes a starred target a tuple.
-    x, y, factors, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
+    x, y, factors, used, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
     gradients = [x_gradient, y_gradient, by_log_factors]
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
@@ -62,7 +62,7 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
         inputs = [None if each is None else each.detach() for each in (x, y, factors)]
-        gradients = list(ops.dependence_for(x, y)(*inputs, weight, needed, *request)[1:4])
+        gradients = list(ops.dependence_for(x, y)(*inputs, weight, needed, *request, used)[1:4])
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
     if torch.is_grad_enabled():
@@ -74,33 +74,35 @@ class _Dependence(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Any:
-        return ops.dependence_for(x, y)(x, y, factors, None, settings.wanted, *settings.request)
+    def forward(x: Tensor, y: Tensor, factors: Tensor | None, used: Tensor | None, settings: _Settings) -> Any:
+        return ops.dependence_for(x, y)(x, y, factors, None, settings.wanted, *settings.request, used)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _save(ctx, inputs, inputs[3], output)
+        _save(ctx, inputs, inputs[4], output)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
-        return (*_gradients(ctx, cotangent), None)
+        return (*_gradients(ctx, cotangent), None, None)
 
 
 class _Eager(torch.autograd.Function):
     """The same without torch.func's machinery and the dispatcher, which cost more than a small problem does."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, settings: _Settings) -> Tensor:
-        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, settings.request)
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, used: Tensor | None, settings: _Settings
+    ) -> Tensor:
+        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, settings.request, used)
         ctx.settings = settings
-        ctx.save_for_backward(x, y, factors, *saved)
+        ctx.save_for_backward(x, y, factors, used, *saved)
         return result
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         # Where this is their last use, the saved gradients are scaled in place, which spares a fresh buffer's faults.
         in_place = torch_state.may_overwrite_saved(cotangent)
-        return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None)
+        return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None, None)
 
 
 class _Final(torch.autograd.Function):
@@ -122,13 +124,13 @@ class _Final(torch.autograd.Function):
 
 
 def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    request = Request(*inputs[5:])
+    request, used = ops.split_fields(inputs[5:])
     unweighted = inputs[3] is None and request.statistic != "variance"
-    _save(ctx, inputs, _Settings([unweighted and each for each in inputs[4]], request), output)
+    _save(ctx, (*inputs[:3], used), _Settings([unweighted and each for each in inputs[4]], request), output)
 
 
 def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
-    return (*_gradients(ctx, cotangent), None, None, *[None] * len(Request._fields))
+    return (*_gradients(ctx, cotangent), *[None] * (len(ctx.needs_input_grad) - 3))
 
 
 # The Function serves torch.func. This serves whatever calls the operation itself, such as an exported graph.

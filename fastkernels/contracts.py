@@ -42,7 +42,7 @@ def check_problem(
     counts = checked_counts(request.sizes, x.shape[-2], 4 if request.unbiased else 2) or [x.shape[-2]]
     if max(counts) > MAX_ROWS:
         raise ValueError(f"x: expected at most {MAX_ROWS:,} rows in a problem, but got {max(counts):,}")
-    most_terms = {"variance": MAX_TERMS, "mokd": 2}.get(request.statistic, 1)
+    most_terms = {"variance": MAX_TERMS, "hsic": MAX_TERMS, "mokd": 2}.get(request.statistic, 1)
     if not 1 <= len(request.scales) <= most_terms:
         raise ValueError(f"scales: expected 1 to {most_terms} for {request.statistic}, but got {len(request.scales)}")
     if len(request.bases) != 2:

@@ -11,9 +11,17 @@ from fastkernels.arguments import Sizes, checked_sizes, paired_inputs
 
 
 def gather_rows(
-    x: Tensor, y: Tensor, sizes: Sizes, group: Any, rank_sizes: Sequence[Sequence[int]] | None
-) -> tuple[Tensor, Tensor, list[int] | None]:
-    """Each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none."""
+    x: Tensor,
+    y: Tensor,
+    sizes: Sizes,
+    group: Any,
+    rank_sizes: Sequence[Sequence[int]] | None,
+    keep: Tensor | None = None,
+) -> tuple[Tensor, Tensor, list[int] | None, Tensor | None]:
+    """Each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none.
+
+    `keep` has a flag for each row, on every rank or on none.
+    """
     x, y = paired_inputs(x, y)
     own = checked_sizes(sizes, x, 0) or [x.shape[-2]]
     if rank_sizes is None:
@@ -26,7 +34,8 @@ def gather_rows(
     if any(len(each) != len(own) for each in table):
         raise ValueError(f"sizes: expected the same number of problems on every rank, but got {table}")
     totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
-    return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals
+    keep = None if keep is None else _gather(keep.byte(), 0, table, group).bool()
+    return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals, keep
 
 
 def _gather(rows: Tensor, dim: int, table: list[list[int]], group: Any) -> Tensor:

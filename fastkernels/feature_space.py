@@ -20,10 +20,10 @@ _MOST_CHUNK_ROWS = 1 << 16  # that one float32 product sums over
 
 
 def applies(problem: Problem) -> bool:
-    x, y, factors, request = problem
+    x, y, factors, request, used = problem
     if request.kernel != "linear" or request.statistic not in ("cka", "hsic"):
         return False
-    if factors is not None or not y.is_floating_point():
+    if factors is not None or used is not None or not y.is_floating_point():
         return False
     # Below this, torch's several passes cost more than the fused tiles do.
     smallest = x.shape[-2] if request.sizes is None else min(request.sizes)
@@ -54,7 +54,7 @@ class _Moments(NamedTuple):
 
 
 def dependence(problem: Problem) -> Tensor:
-    x, y, _, request = problem
+    x, y, _, request, _ = problem
     if request.sizes is not None:
         return torch.stack([dependence(each) for each in reference.split(problem)])
     pairs = [(0, 1), (0, 0), (1, 1)] if request.statistic == "cka" else [(0, 1)]

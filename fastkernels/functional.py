@@ -22,6 +22,7 @@ from fastkernels.arguments import Number, Problem, Sigma, Sizes, make_problem, p
 from fastkernels.arrays import Data
 
 DEFAULT_SCALES = (0.001, 0.01, 0.1, 0.2, 0.25, 0.5, 0.75, 0.8, 0.9, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
+VANISHING_SIGMA = 1e-15  # under it, the kernel of labels is 1 within a class and 0 between two
 
 
 class BandwidthSearch(NamedTuple):
@@ -34,7 +35,7 @@ class BandwidthSearch(NamedTuple):
     variance: Tensor
 
 
-def _solve(problem: Problem) -> Tensor:
+def solve(problem: Problem) -> Tensor:
     if not backend.is_native(problem.x.device):
         return reference.dependence(problem)
     return feature_space.dependence(problem) if feature_space.applies(problem) else autograd.dependence(problem)
@@ -52,7 +53,7 @@ def cka(
     median_grad: bool = False,
 ) -> Tensor:
     """Centred kernel alignment (Kornblith et al. 2019). The unbiased estimate may be negative."""
-    return _solve(make_problem("cka", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
+    return solve(make_problem("cka", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
 
 
 def hsic(
@@ -67,7 +68,7 @@ def hsic(
     median_grad: bool = False,
 ) -> Tensor:
     """The Hilbert-Schmidt independence criterion."""
-    return _solve(make_problem("hsic", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
+    return solve(make_problem("hsic", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
 
 
 def hsic_with_variance(
@@ -81,7 +82,7 @@ def hsic_with_variance(
     median_grad: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Unbiased HSIC and the estimate of its variance (Song et al. 2012)."""
-    result = _solve(make_problem("variance", x, y, kernel, sigma, [scale], True, sizes, median_grad))
+    result = solve(make_problem("variance", x, y, kernel, sigma, [scale], True, sizes, median_grad))
     return result[..., 0, 0], result[..., 0, 1]
 
 
@@ -105,7 +106,7 @@ def search_bandwidth(
         raise ValueError(f"scales: expected a list of at least one number, but got {scales!r}")
     grid = scales.tolist() if isinstance(scales, Tensor) else [positive_number("scales", each) for each in scales]
     parts = [
-        _solve(make_problem("variance", x, y, kernel, sigma, grid[at : at + ops.MAX_TERMS], True, sizes, median_grad))
+        solve(make_problem("variance", x, y, kernel, sigma, grid[at : at + ops.MAX_TERMS], True, sizes, median_grad))
         for at in range(0, len(grid), ops.MAX_TERMS)
     ]
     value, variance, tried = (torch.cat(parts, -2) if len(parts) > 1 else parts[0]).unbind(-1)
@@ -130,7 +131,7 @@ def mokd_loss(
 ) -> Tensor:
     """n · (−HSIC(Z, Y; scale_zy) + gamma · HSIC(Z, Z; scale_zz)), unbiased, of rows z that are already normalised."""
     scales = distinct_scales(scale_zy, scale_zz)
-    return _solve(make_problem("mokd", z, labels, kernel, sigma, scales, True, sizes, median_grad, gamma))
+    return solve(make_problem("mokd", z, labels, kernel, sigma, scales, True, sizes, median_grad, gamma))
 
 
 def distinct_scales(first: Number, second: Number) -> list[Number]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fastkernels.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
 from fastkernels.arrays import Data, has_named_classes
-from fastkernels.functional import hsic, search_bandwidth
+from fastkernels.functional import VANISHING_SIGMA, hsic, search_bandwidth
 from fastkernels.permutations import count_reaching
 from fastkernels.similarity import centred_kernel
 
@@ -118,7 +118,7 @@ def _spectrum(rows: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[floa
         return _spectrum_of_labels(rows, kernel, sigma, scale)
     # Labels that are all distinct, under a vanishing bandwidth, have the identity as their kernel.
     identity = torch.arange(n, device=rows.device)
-    trace = hsic(rows, identity, kernel=kernel, sigma=(sigma, 1e-9), scale=scale, unbiased=False)
+    trace = hsic(rows, identity, kernel=kernel, sigma=(sigma, VANISHING_SIGMA), scale=scale, unbiased=False)
     return float(trace) * (n - 1), float(hsic(rows, rows, kernel=kernel, sigma=sigma, scale=scale))
 
 

@@ -1,29 +1,49 @@
-"""1 − CKA as a module."""
+"""CKA and HSIC as modules, for rows, padded sequences and lists of layers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fastkernels.arguments import KERNELS, Number, Sigma, Sizes, require_choice, sigma_pair
+from fastkernels import sequences
+from fastkernels.arguments import (
+    KERNELS,
+    Number,
+    Sigma,
+    Sizes,
+    checked_sizes,
+    make_problem,
+    paired_inputs,
+    require_choice,
+    sigma_pair,
+    whole_number,
+)
 from fastkernels.distributed import gather_rows
-from fastkernels.functional import cka
+from fastkernels.functional import solve
+from fastkernels.sequences import Layers, Masks, Pool
 
 REDUCTIONS = ("mean", "sum", "none")
 
 
-class CKALoss(nn.Module):
-    """1 − CKA, reduced over a batch of problems. The other options are those of `cka`.
+def keep_setting(module: nn.Module, name: str, value: Any) -> None:
+    """A parameter is registered, and any other tensor follows the module's device."""
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        module.register_buffer(name, value)
+    else:
+        setattr(module, name, value)
 
-    3-D input is refused unless `batched`, since (samples, tokens, width) would be misread in silence. With a process
-    `group`, each problem has the rows of every rank, and under DistributedDataParallel the gradients equal one
-    process's on the whole batch. An `nn.Parameter` as `sigma` or `scale` is registered, and any other tensor follows
-    the module's device.
-    """
 
+class _DependenceLoss(nn.Module):
+    statistic: str
     sigma: Any
     sigma_y: Any
     scale: Any
+    # For modules that were pickled before these existed.
+    pool: Pool | None = None
+    pairs: Sequence[tuple[int, int]] | None = None
+    skip_first = 0
 
     def __init__(
         self,
@@ -31,54 +51,151 @@ class CKALoss(nn.Module):
         kernel: str = "rbf",
         sigma: Sigma = None,
         scale: Number = 1.0,
-        unbiased: bool = False,
+        unbiased: bool | None = None,
         median_grad: bool = False,
         reduction: str = "mean",
         batched: bool = False,
         group: Any = None,
+        pool: Pool | None = None,
+        skip_first: int = 0,
+        pairs: Sequence[tuple[int, int]] | None = None,
     ) -> None:
         super().__init__()
         require_choice("kernel", kernel, KERNELS)
         require_choice("reduction", reduction, REDUCTIONS)
-        self.kernel, self.unbiased, self.median_grad = kernel, unbiased, median_grad
-        self.reduction, self.batched, self.group = reduction, batched, group
+        sequences.require_pool(pool)
+        if (pool is None and skip_first) or (pool is not None and batched):
+            raise ValueError(
+                "pool: skip_first needs one, and batched, whose first dimension is of problems, takes none"
+            )
+        self.unbiased = (self.statistic == "hsic" or pool is not None) if unbiased is None else unbiased
+        self.kernel, self.median_grad, self.reduction, self.batched = kernel, median_grad, reduction, batched
+        self.group, self.pairs, self.skip_first = group, pairs, whole_number("skip_first", skip_first, 0)
+        vars(self)["pool"] = pool
+        if isinstance(pool, nn.Module):  # so that its weights are the loss's
+            self.pooling = pool
         sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma]
         self.paired = len(sigmas) != 1
-        values: dict[str, Any] = {"scale": scale}
-        if self.paired:
-            values["sigma"], values["sigma_y"] = sigma_pair(sigma)
-        else:
-            values["sigma"] = sigmas[0]
-        for name, value in values.items():
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                self.register_buffer(name, value)
-            else:
-                setattr(self, name, value)
+        keep_setting(self, "scale", scale)
+        for name, value in zip(("sigma", "sigma_y"), sigma_pair(sigma) if self.paired else sigmas, strict=False):
+            keep_setting(self, name, value)
 
     def forward(
-        self, x: Tensor, y: Tensor, sizes: Sizes = None, *, rank_sizes: Sequence[Sequence[int]] | None = None
+        self,
+        x: Layers,
+        y: Layers,
+        sizes: Sizes = None,
+        *,
+        mask: Masks = None,
+        rank_sizes: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """`rank_sizes`, every rank's `sizes` in rank order, spares a group the exchange of them and its wait."""
+        """`rank_sizes`, every rank's `sizes` in rank order, spares a group the exchange of them and its wait.
+
+        With a pool, a rank's one size is its samples or, for "tokens", its samples times its tokens.
+        """
+        has_lists = isinstance(x, (tuple, list)) or isinstance(y, (tuple, list))
+        if self.pool is None and mask is not None:
+            raise ValueError('mask: it needs a pool; give the loss pool="tokens", "mean", "first" or "last"')
+        if self.pool is None and not has_lists:
+            return self._of_rows(x, y, sizes, rank_sizes)
+        if sizes is not None or self.batched:
+            raise ValueError("sizes and batched split plain rows, so they go with neither a pool nor lists of layers")
+        found = sequences.paired_rows(x, y, mask, self.pool, self.skip_first, self.pairs)
+        losses = self._of_kept_rows(found.x, found.y, found.keep, rank_sizes)
+        losses = losses if found.is_sound is None else losses * torch.where(found.is_sound, 1.0, math.nan)
+        return self._reduced(losses) if has_lists else losses[0]
+
+    def _of_rows(self, x: Any, y: Any, sizes: Sizes, rank_sizes: Any) -> Tensor:
         if not self.batched and isinstance(x, Tensor) and x.ndim == 3:
-            raise ValueError(
-                f"x: expected (n, d), but got {tuple(x.shape)}; use x.flatten(1) for one row per sample, "
-                "or CKALoss(batched=True) for (batch, n, d)"
-            )
+            raise sequences.needs_pool("x", x)
         if self.group is not None:
-            x, y, sizes = gather_rows(x, y, sizes, self.group, rank_sizes)
-        losses = 1 - cka(
-            x,
-            y,
-            kernel=self.kernel,
-            sigma=(self.sigma, self.sigma_y) if self.paired else self.sigma,
-            scale=self.scale,
-            unbiased=self.unbiased,
-            sizes=sizes,
-            median_grad=self.median_grad,
+            x, y, sizes, _ = gather_rows(x, y, sizes, self.group, rank_sizes)
+        if sizes is None:
+            return self._reduced(self._losses(x, y))
+        x, y = paired_inputs(x, y)
+        counts = checked_sizes(sizes, x, 0) or []
+        if min(counts) >= self._least_rows():
+            return self._reduced(self._losses(x, y, counts))
+        # A problem that is too small gets rows of zeros, which keeps the others in their places, and then drops out.
+        large = [count >= self._least_rows() for count in counts]
+        x, y = (
+            torch.cat([sequences.padded(part, 0, self._least_rows()) for part in each.split(counts)]) for each in (x, y)
         )
+        losses = self._losses(x, y, [max(count, self._least_rows()) for count in counts])
+        losses = torch.stack([loss if kept else 0 * loss for loss, kept in zip(losses, large, strict=True)])
+        return losses.sum() / max(1, sum(large)) if self.reduction == "mean" else self._reduced(losses)
+
+    def _of_kept_rows(self, x: Tensor, y: Tensor, keep: Tensor | None, rank_sizes: Any) -> Tensor:
+        """(pairs,). The kept rows move to the front, and their number stays on the device, so shapes never vary."""
+        if self.group is not None:
+            x, y, _, keep = gather_rows(x, y, None, self.group, rank_sizes, keep)
+        least = self._least_rows()
+        if keep is None and x.shape[1] >= least:
+            return self._losses(x, y)
+        keep = x.new_ones(x.shape[1], dtype=torch.bool) if keep is None else keep
+        x, y, keep = sequences.padded(x, 1, least), sequences.padded(y, 1, least), sequences.padded(keep, 0, least)
+        order, used = (~keep).byte().argsort(stable=True), keep.sum()
+        losses = self._losses(x.index_select(1, order), y.index_select(1, order), used=used.expand(len(x)))
+        return losses * (used >= least)
+
+    def _least_rows(self) -> int:
+        return 4 if self.unbiased else 2
+
+    def _losses(self, x: Tensor, y: Tensor, sizes: Sizes = None, used: Tensor | None = None) -> Tensor:
+        sigma = (self.sigma, self.sigma_y) if self.paired else self.sigma
+        problem = make_problem(
+            self.statistic, x, y, self.kernel, sigma, [self.scale], self.unbiased, sizes, self.median_grad
+        )
+        values = solve(problem._replace(used=used))
+        return 1 - values if self.statistic == "cka" else values
+
+    def _reduced(self, losses: Tensor) -> Tensor:
         if self.reduction == "none" or losses.ndim == 0:
             return losses
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
     def extra_repr(self) -> str:
-        return f"kernel={self.kernel!r}, unbiased={self.unbiased}, reduction={self.reduction!r}"
+        pool = "" if self.pool is None else f", pool={self.pool!r}"
+        return f"kernel={self.kernel!r}, unbiased={self.unbiased}, reduction={self.reduction!r}{pool}"
+
+
+class CKALoss(_DependenceLoss):
+    """1 − CKA of `x` and `y`: (n, d) rows, (samples, tokens, width) with a `pool`, or two lists of such layers.
+
+    - `kernel`, `sigma`, `scale`, `median_grad`: as in `cka`. An `nn.Parameter` as `sigma` or `scale` is registered.
+    - `unbiased`: on by default with a pool, and otherwise off. With few rows, as one for each sentence gives, biased
+      CKA can rate noise above a real match, so turn it on for small batches.
+    - `pool`: "tokens" makes each real token a row. "mean", "first", "last", or a function of the tokens and the mask,
+      make one for each sample. The call's `mask` is (samples, tokens), true at real tokens, or a pair for x and y.
+    - `skip_first`: leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a
+      large norm that it swamps the rest.
+    - `pairs`: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
+    - `reduction`: "mean", "sum" or "none", over pairs of layers, `sizes`, or the first dimension if `batched`. With
+      a pool, lists or `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
+    - `group`: each problem has the rows of every rank, and under DistributedDataParallel the gradients equal one
+      process's on the whole batch.
+
+    >>> import torch, fastkernels as fk
+    >>> student, teacher = torch.randn(8, 5, 16, requires_grad=True), torch.randn(8, 5, 32)
+    >>> mask = torch.arange(5) < torch.tensor([5, 2, 3, 5, 4, 1, 2, 3])[:, None]
+    >>> fk.CKALoss(pool="tokens")(student, teacher, mask=mask).backward()
+    >>> bool(student.grad[~mask].any())
+    False
+    """
+
+    statistic = "cka"
+
+
+class HSICLoss(_DependenceLoss):
+    """HSIC of `x` and `y`, which falls as they become independent. It is unbiased by default, and may be negative.
+
+    The options and inputs are those of `CKALoss`. `y` may also be an attribute of each sample: (samples,) labels or
+    numbers, or (samples, k) numbers. With `pool="tokens"` it goes to each of that sample's tokens, or is
+    (samples, tokens) labels. One tensor is paired with every layer of a list.
+
+    >>> import torch, fastkernels as fk
+    >>> features, attribute = torch.randn(64, 16, requires_grad=True), torch.arange(64) % 2
+    >>> fk.HSICLoss()(features, attribute).backward()
+    """
+
+    statistic = "hsic"

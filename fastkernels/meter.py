@@ -8,13 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastkernels.arguments import KERNELS, Number, require_choice
-from fastkernels.sequences import Pool, checked_mask, pooled, require_pool
+from fastkernels.sequences import MASKS_DIFFER, Layers, Masks, Pool, checked_mask, mask_pair, pooled, require_pool
 from fastkernels.similarity import CentredKernel, centred_kernel, cka_from_table, hsic_table
 
 LEAST_ROWS = 4  # for an unbiased estimate
 _MOST_TOKENS = 1024  # in one kernel. A batch with more counts as several
 _GROUPS = 32  # of batches, whose sums are kept apart for an interval
-Layers = Tensor | Sequence[Tensor]
 
 
 class CKA:
@@ -53,13 +52,12 @@ class CKA:
         self.sums: list[Tensor] = []
         self.batches, self._is_matrix = 0, False
 
-    def update(self, x: Layers, y: Layers, mask: Tensor | Sequence[Tensor | None] | None = None) -> None:
+    def update(self, x: Layers, y: Layers, mask: Masks = None) -> None:
         """Add a batch: two (samples, ...) tensors, or two lists of layers. One of under four rows is passed over.
 
         `mask` is (samples, tokens), and true or 1 at real tokens. It may be a pair, one for each side.
         """
-        given: list[Any] = list(mask) if isinstance(mask, tuple | list) else [mask, mask]
-        masks = [None if each is None else checked_mask(each) for each in given]
+        masks = [None if each is None else checked_mask(each) for each in mask_pair(mask)]
         self.require_same_rows(masks)
         self._is_matrix = not (isinstance(x, Tensor) and isinstance(y, Tensor))
         sides = ([each] if isinstance(each, Tensor) else each for each in (x, y))
@@ -78,13 +76,9 @@ class CKA:
         return matrix if any(is_matrix for _, is_matrix in found) else matrix[0, 0]
 
     def require_same_rows(self, masks: Sequence[Tensor | None]) -> None:
-        if len(masks) != 2:
-            raise ValueError(f"mask: expected one, or a pair for x and y, but got {len(masks)}")
         first, second = masks
         if self.pool == "tokens" and first is not None and second is not None and not first.cpu().equal(second.cpu()):
-            raise ValueError(
-                'mask: pool="tokens" needs the same tokens on both sides, but the masks differ; use "mean"'
-            )
+            raise ValueError(MASKS_DIFFER)
 
     def kernels(self, layer: Tensor, mask: Tensor | None) -> list[CentredKernel]:
         """One layer's part of a batch: a kernel, several for many tokens, or none for too few rows."""

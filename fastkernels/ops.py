@@ -83,13 +83,14 @@ def _gradient_dtype(rows: Tensor) -> torch.dtype:
     return torch.bfloat16 if rows.dtype == torch.bfloat16 else result_dtype(rows)
 
 
-def _new_outputs(x: Tensor, y: Tensor, wanted: Sequence[bool], request: Request) -> Outputs:
+def _new_outputs(x: Tensor, y: Tensor, wanted: Sequence[bool], request: Request, used: Tensor | None) -> Outputs:
+    new_gradient = x.new_empty if used is None else x.new_zeros  # rows that are not in use are never written
     dtype, any_wanted = result_dtype(x), any(wanted)
     by_bandwidth = wanted[2] or (any_wanted and request.median_grad)
     return Outputs(
         x.new_empty(contracts.value_shape(x, request), dtype=dtype),
-        x.new_empty(x.shape, dtype=_gradient_dtype(x)) if wanted[0] else None,
-        x.new_empty(y.shape, dtype=_gradient_dtype(y)) if wanted[1] else None,
+        new_gradient(x.shape, dtype=_gradient_dtype(x)) if wanted[0] else None,
+        new_gradient(y.shape, dtype=_gradient_dtype(y)) if wanted[1] else None,
         x.new_empty((*results_shape(x, request), len(request.scales), 2), dtype=dtype) if by_bandwidth else None,
         x.new_empty(x.shape[:-1], dtype=torch.int64) if any_wanted and request.sizes is not None else None,
     )
@@ -104,16 +105,31 @@ def _without_none(outputs: Outputs, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def run_dependence(
-    x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], request: Request
+    x: Tensor,
+    y: Tensor,
+    factors: Tensor | None,
+    weights: Tensor | None,
+    wanted: Sequence[bool],
+    request: Request,
+    used: Tensor | None = None,
 ) -> Outputs:
     """`wanted` asks for the gradients in x, y and the factors, of the result weighed by `weights` or by ones."""
-    outputs = _new_outputs(x, y, wanted, request)
+    outputs = _new_outputs(x, y, wanted, request, used)
     through_median = request.median_grad and (wanted[0] or wanted[1]) and request.kernel != "linear"
     pairs = x.new_empty((*results_shape(x, request), 2), dtype=torch.int64) if through_median else None
-    inputs = {"x": x, "y" if y.is_floating_point() else "labels": y, "factors": factors, "weights": weights}
+    inputs = {
+        "x": x,
+        "y" if y.is_floating_point() else "labels": y,
+        "factors": factors,
+        "weights": weights,
+        "used": used,
+    }
     _run("dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs})
     if pairs is not None and outputs.bandwidth_gradient is not None and x.numel():
         by_log = outputs.bandwidth_gradient.sum(-2)
+        if used is not None:  # pairs are numbered among the rows in use
+            counts = used.clamp(4 if request.unbiased else 2, x.shape[-2])[..., None]
+            pairs = torch.where(pairs < 0, pairs, pairs // counts * x.shape[-2] + pairs % counts)
         for side, (rows, gradient) in enumerate([(x, outputs.x_gradient), (y, outputs.y_gradient)]):
             if gradient is not None:
                 _add_median_gradient(gradient, rows, pairs[..., side], by_log[..., side], outputs.owner)
@@ -133,6 +149,12 @@ def _add_median_gradient(gradient: Tensor, rows: Tensor, pairs: Tensor, by_log: 
     gradient.index_add_(0, torch.cat([first, second]), torch.cat([pull, -pull]))
 
 
+def split_fields(fields: Sequence[Any]) -> tuple[Request, Tensor | None]:
+    """The last arguments of `dependence`. The dispatcher leaves out a `used` of None."""
+    count = len(Request._fields)
+    return Request(*fields[:count]), fields[count] if len(fields) > count else None
+
+
 def _checked_dependence(
     dtypes: Sequence[torch.dtype],
     x: Tensor,
@@ -142,22 +164,25 @@ def _checked_dependence(
     wanted: Sequence[bool],
     *fields: Any,
 ) -> tuple[Tensor, ...]:
-    request = Request(*fields)
+    request, used = split_fields(fields)
     contracts.check_problem(x, factors, request, _STATISTICS[:-1], dtypes)
+    contracts.check_tensor("used", used, x, x.shape[:-2], torch.int64)
+    if used is not None and request.sizes is not None:
+        raise ValueError("used: a ragged batch counts its rows by its sizes, so expected None")
     contracts.check_partner(x, y, dtypes, wanted)
     contracts.check_tensor("weights", weights, x, contracts.value_shape(x, request), result_dtype(x))
-    return _without_none(run_dependence(x, y, factors, weights, wanted, request), x)
+    return _without_none(run_dependence(x, y, factors, weights, wanted, request, used), x)
 
 
 def _fake_dependence(
     x: Tensor, y: Tensor, factors: Tensor | None, weights: Tensor | None, wanted: Sequence[bool], *fields: Any
 ) -> tuple[Tensor, ...]:
-    return _without_none(_new_outputs(x, y, wanted, Request(*fields)), x)
+    return _without_none(_new_outputs(x, y, wanted, *split_fields(fields)), x)
 
 
 # Two names for one kernel. `dependence` promises outputs in the dtype of its inputs, which halves can't keep.
 _DEPENDENCE = (
-    f"(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {_REQUEST}) "
+    f"(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {_REQUEST}, Tensor? used=None) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 dependence = _register(f"dependence{_DEPENDENCE}", partial(_checked_dependence, FULL), _fake_dependence)

@@ -81,7 +81,7 @@ def fit_copa(
 
 
 def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: bool) -> ProjectionFit:
-    x, labels, factors, request = problem
+    x, labels, factors, request, _ = problem
     if labels.is_floating_point():
         raise ValueError(f"labels: expected integer class labels, but got {labels.dtype}")
     settings = (

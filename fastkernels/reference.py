@@ -104,7 +104,7 @@ def scales_of(x: Tensor, factors: Tensor | None, request: Request) -> Tensor:
 
 def split(problem: Problem) -> list[Problem]:
     """A ragged batch's problems."""
-    x, y, factors, request = problem
+    x, y, factors, request, _ = problem
     sizes = list(request.sizes or [])
     return [
         Problem(rows, others, None if factors is None else factors[number], request._replace(sizes=None))
@@ -112,8 +112,21 @@ def split(problem: Problem) -> list[Problem]:
     ]
 
 
+def rows_in_use(problem: Problem) -> list[Problem]:
+    """Of a batch in which `used` counts them. This reads the device."""
+    x, y, factors, request, used = problem
+    assert used is not None
+    counts = used.clamp_min(4 if request.unbiased else 2).tolist()
+    return [
+        Problem(x[number, :count], y[number, :count], None if factors is None else factors[number], request)
+        for number, count in enumerate(counts)
+    ]
+
+
 def dependence(problem: Problem) -> Tensor:
     """The same result as the native operation of this name."""
+    if problem.used is not None:
+        return torch.stack([dependence(each) for each in rows_in_use(problem)])
     if problem.request.sizes is not None:
         return torch.stack([dependence(each) for each in split(problem)])
     x, y, factors, request = widened(problem.x), widened(problem.y), problem.factors, problem.request
@@ -123,7 +136,7 @@ def dependence(problem: Problem) -> Tensor:
     k_centred, l_centred = centre(k, request.unbiased), centre(l, request.unbiased)
     cross, x_self, y_self = dot(k_centred, l_centred), dot(k_centred, k_centred), dot(l_centred, l_centred)
     if request.statistic == "hsic":
-        result = cross[..., 0]
+        result = cross.sum(-1)
     elif request.statistic == "cka":
         result = normalised(cross, x_self, y_self)[..., 0]
     elif request.statistic == "mokd":
@@ -160,7 +173,7 @@ def copa_loss(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def fit_projection(problem: Problem, steps: int, lr: float, decay: float, history: bool) -> tuple[Tensor, Tensor]:
-    x, labels, factors, request = problem
+    x, labels, factors, request, _ = problem
     if request.sizes is not None or x.ndim > 2:
         each_factor = [None] * len(x) if factors is None else factors
         problems = split(problem) if request.sizes else map(Problem, x, labels, each_factor, [request] * len(x))

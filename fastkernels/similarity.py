@@ -25,7 +25,7 @@ class CentredKernel(NamedTuple):
 
 
 def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, unbiased: bool) -> CentredKernel:
-    x, _, factors, request = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
+    x, _, factors, request, _ = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
     x, factors = x.detach(), None if factors is None else factors.detach()
     if backend.is_native(x.device):
         run = ops.run_centred_kernel if torch_state.is_plain_eager(x, factors) else ops.centred_kernel

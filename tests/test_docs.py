@@ -88,5 +88,19 @@ def test_links():
 
 
 def test_learning_a_kernel():
-    found = runpy.run_path(ROOT / "examples/learn_a_kernel.py")
+    found = runpy.run_path(str(ROOT / "examples/learn_a_kernel.py"))
     assert found["weights"].argmax() == 0 and found["after"] < 0.01 < found["before"]
+
+
+@pytest.mark.slow
+def test_removing_an_attribute():
+    found = runpy.run_path(str(ROOT / "examples/remove_an_attribute.py"))
+    assert min(found["plain"]) > 0.9 and found["penalised"][0] > 0.9 and found["penalised"][1] < 0.6
+
+
+@pytest.mark.slow
+def test_distilling_text_and_comparing_the_result(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *_, last = runpy.run_path(str(ROOT / "examples/distil_text.py"))["losses"]
+    found = runpy.run_path(str(ROOT / "examples/compare_text_models.py"))["found"]
+    assert last < first / 2 and found.matrix.shape == (3, 6) and (tmp_path / "cka.png").exists()

@@ -60,6 +60,7 @@ class Fields {
       call.gradient[side] = get<void*>(side ? "y_gradient" : "x_gradient");
     }
     call.labels = get<Index*>("labels");
+    call.used = get<Index*>("used");
     call.factors = get<void*>("factors");
     call.weights = get<void*>("weights");
     call.result = get<void*>("result");

@@ -47,6 +47,7 @@ struct Dependence {
   Format format[2];      // of the inputs: both float64, or neither
   Index width[2];
   const Index* labels;       // (N); null for the centred kernel, which has no y
+  const Index* used;         // (P): how many of each problem's rows count, or null for all. The others hold zeros
   const void* factors;       // (P, S, 2): further factors of the squared bandwidths, or null
   const void* weights;       // the cotangent of `result`, or null for ones
   void* result;              // (P), or (P, S, 3) for the variance: HSIC, variance and the scale
@@ -56,6 +57,12 @@ struct Dependence {
   Index* owner;              // (N): each row's problem
   Index* median_pairs;       // (P, 2): i·n + j of the first pair at the side's median distance, or -1
 };
+
+// `used` is read where the rows are, so nobody has checked it.
+FK_INLINE Index rows_in_use(Index used, Index room, bool unbiased) {
+  const Index least = unbiased ? 4 : 2;
+  return used < least ? least : used > room ? room : used;
+}
 
 enum class FitLoss { kDependence, kCentroid, kCopa };  // as _FIT_LOSSES in fastkernels/ops.py
 

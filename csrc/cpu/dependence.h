@@ -71,6 +71,7 @@ void run_dependence(const Dependence& call, const Batch& batch, const Runtime& r
   run_batch(
       batch, runtime, [&](double n) { return (n + 32) * (n + 32) * per_pair; },
       [&](Slice slice, Arena& arena, int threads) {
+        if (call.used) slice.n = rows_in_use(call.used[slice.problem], slice.n, call.options.unbiased);
         return Workspace<T>(arena, call, slice, threads, runtime.tile_budget);
       },
       [](Workspace<T>& space, Team team) { solve_dependence(team, space); });

@@ -8,15 +8,21 @@ namespace fk::FK_PATH {
 // A band is 64 rows of one problem. Each `first_` field counts what the problems before this one hold.
 struct Slice {
   Index problem, n, first_row, first_band, first_tile, first_entry;
+  Index room;  // the rows that it has, and that the host lays out. It is more than n where some are not in use
 
-  FK_INLINE Index bands() const { return blocks_of(n, kTile); }
+  FK_INLINE Index bands() const { return blocks_of(room, kTile); }
   // The upper triangle's tiles are numbered along each band in turn, so a run of bands is a run of tiles.
   FK_INLINE Index tile_number(Index band, Index column_band) const {
     return band * bands() - triangle(band) + column_band;
   }
   FK_INLINE Slice next(Index size) const {
-    return {problem + 1,        size, first_row + n, first_band + bands(), first_tile + triangle(bands()),
-            first_entry + n * n};
+    return {problem + 1,
+            size,
+            first_row + room,
+            first_band + bands(),
+            first_tile + triangle(bands()),
+            first_entry + room * room,
+            size};
   }
 };
 
@@ -73,7 +79,13 @@ struct Cleared {
   Index count;
 };
 
-static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cleared) {
+// As in Dependence.
+struct RowsInUse {
+  const Index* used;
+  bool unbiased;
+};
+
+static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cleared, RowsInUse rows) {
   const Index task = block() * kThreads + thread(), repeat = task / given.count;
   for (Index word = task; word < cleared.count; word += Index{gridDim.x} * kThreads) cleared.words[word] = 0;
   if (repeat >= given.repeats) return;
@@ -84,11 +96,12 @@ static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cle
   slice.first_band += repeat * given.period.first_band;
   slice.first_tile += repeat * given.period.first_tile;
   slice.first_entry += repeat * given.period.first_entry;
+  if (rows.used) slice.n = rows_in_use(rows.used[slice.problem], slice.room, rows.unbiased);
   slices[slice.problem] = slice;
 }
 
 inline Slice totals_of(const Batch& batch, Index problems) {
-  Slice slice{0, batch.size(0), 0, 0, 0, 0};
+  Slice slice{0, batch.size(0), 0, 0, 0, 0, batch.size(0)};
   while (slice.problem < problems) slice = slice.next(batch.size(slice.problem + 1));
   return slice;
 }
@@ -99,7 +112,8 @@ inline Table take_table(Arena& arena, const Batch& batch) {
   return table;
 }
 
-inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table, Cleared cleared = {}) {
+inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table, Cleared cleared = {},
+                        RowsInUse rows = {}) {
   const Index count = static_cast<Index>(batch.sizes.size());
   for (Index first = 0; first < count; first += Sizes::kMost) {
     Sizes given{totals_of(batch, first),
@@ -109,7 +123,7 @@ inline void write_table(const Runtime& runtime, const Batch& batch, const Table&
                 {}};
     for (int at = 0; at < given.count; ++at) given.sizes[at] = static_cast<int>(batch.sizes[first + at]);
     const Index threads = greater(given.count * batch.repeats, cleared.count / 8);
-    launch(runtime, start_batch, blocks_of(threads, kThreads), given, table.slices, cleared);
+    launch(runtime, start_batch, blocks_of(threads, kThreads), given, table.slices, cleared, rows);
     cleared = {};
   }
 }

@@ -15,7 +15,7 @@ namespace fk::FK_PATH {
 template <class T>
 void prepare_terms(const Runtime& runtime, const Workspace<T>& space, const Group& group) {
   const bool median = space.has_median(0) || space.has_median(1);
-  write_table(runtime, group.batch, space.table, space.cleared);
+  write_table(runtime, group.batch, space.table, space.cleared, {space.call.used, space.call.options.unbiased});
   prepare_sides(runtime, space);
   if (median && !space.keeps) {
     launch(runtime, bracket_medians<T>, blocks_of(space.samples, kWarps) * space.sides, space);

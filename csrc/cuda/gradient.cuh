@@ -59,7 +59,7 @@ FK_DEVICE Fragment<T> pull_tile(const Workspace<T>& space, const Panel& panel, c
   const InputLines<T, false> columns(x, band.way * kTile);
   const Index end = lesser(band.n, band.end_column * kTile);
   add_product(pulled, WeightLines<T, false>{tiles, own, bands}, columns, panel.first_row(), lesser(end, band.row()));
-  add_product(pulled, WeightLines<T, true>{tiles, own, bands}, columns, band.row(), end);
+  if (band.row() < end) add_product(pulled, WeightLines<T, true>{tiles, own, bands}, columns, band.row(), end);
   return pulled;
 }
 

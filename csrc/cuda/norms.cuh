@@ -103,6 +103,9 @@ FK_KERNEL find_norms(FK_ARGUMENT Workspace<T> space) {
   const double prescale = prescale_for(bits_as<double>(state.largest_deviation));
   const Input<T> x = space.input(band, side);
   const Index i = band.warp_row(), end = i < band.n ? lesser(x.width, (chunk + 1) * kMostDepth) : 0;
+  if (space.centred[side] && band.n <= i && i < band.room && chunk == 0) {  // the library multiplies these rows too
+    for (Index k = lane(); k < x.width; k += kWarp) space.centred[side][(band.first_row + i) * x.width + k] = 0;
+  }
   T centred_norm = 0, norm = 0;
   for (Index k = chunk * kMostDepth + lane(); k < end; k += kWarp) {
     const T value = x.at(i, k);

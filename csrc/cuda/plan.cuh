@@ -103,6 +103,7 @@ inline Dependence call_from(Dependence call, const Slice& origin) {
   call.result = advanced(call.result, real, results);
   call.centred = advanced(call.centred, real, origin.first_entry);
   if (call.labels) call.labels += origin.first_row;
+  if (call.used) call.used += origin.problem;
   if (call.owner) call.owner += origin.first_row;
   if (call.median_pairs) call.median_pairs += 2 * origin.problem;
   return call;

@@ -12,12 +12,14 @@ from tests.helpers import related, with_gradients
 
 def run_all(x, y):
     labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
+    mask = torch.arange(50) < torch.tensor([9, 30, 2])[:, None]
     return [
         *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
         *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
         *fk.fit_copa(x, labels, steps=2, sizes=sizes),
+        *with_gradients(lambda x, y: fk.CKALoss(pool="tokens")(x.view(3, 50, -1), y.view(3, 50, -1), mask=mask), x, y),
         fk.cka_matrix([x, y]),
         *with_gradients(fk.cka, x.bfloat16(), y.half()),
     ]

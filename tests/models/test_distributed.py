@@ -42,6 +42,17 @@ def cka_gradient(group):
     return loss.detach(), layer.weight.grad
 
 
+def masked_gradient(group):
+    torch.manual_seed(0)
+    x, layer = torch.randn(5, 4, 3).double(), nn.Linear(3, 2, dtype=torch.float64)
+    mask, own = torch.arange(4) < torch.tensor([4, 1, 2, 3, 2])[:, None], slice(None)
+    if group is not None:
+        own, layer = [slice(2), slice(2, 5)][dist.get_rank()], nn.parallel.DistributedDataParallel(layer)
+    loss = fk.CKALoss(pool="tokens", group=group)([layer(x[own])] * 2, [x[own], x[own].tanh()], mask=mask[own])
+    loss.backward()
+    return loss.detach(), next(layer.parameters()).grad
+
+
 def metered(group):
     torch.manual_seed(0)
     meter, batches = fk.CKA(group=group), torch.randn(3, 8, 2)
@@ -62,7 +73,9 @@ def outputs(folders, teachers, tmp_path_factory):
 
 
 def test_the_loss_and_the_meter_over_a_group(outputs):
-    for actual, expected in zip(torch.load(outputs[1] / "cka.pt"), (*cka_gradient(None), metered(None)), strict=True):
+    for actual, expected in zip(
+        torch.load(outputs[1] / "cka.pt"), (*cka_gradient(None), *masked_gradient(None), metered(None)), strict=True
+    ):
         assert_close(actual, expected, 1e-10)
 
 
@@ -84,7 +97,7 @@ def test_evaluation_equals_one_process(outputs):
 if __name__ == "__main__":
     out, *paths = map(Path, sys.argv[1:])
     dist.init_process_group("gloo")
-    result = *cka_gradient(dist.group.WORLD), metered(dist.group.WORLD)
+    result = *cka_gradient(dist.group.WORLD), *masked_gradient(dist.group.WORLD), metered(dist.group.WORLD)
     if dist.get_rank() == 1:
         torch.save(result, out / "cka.pt")
     run_everything(out, paths[:2], paths[2:])

@@ -132,6 +132,7 @@ def test_what_a_method_cannot_use_is_refused_before_any_work(folders, teachers, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", LEARNED)
 def test_mixed_precision(folders, teachers, tmp_path, method):
     train_method(method, folders, teachers, tmp_path, steps=1, amp=True)

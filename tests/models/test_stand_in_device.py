@@ -17,6 +17,7 @@ from url_models.adaptation.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2", "copa-tsa": "copa-tsa:steps=2"}
+EVERY_METHOD = [pytest.param(name, marks=[pytest.mark.slow] * (name in LEARNED)) for name in METHODS]
 
 
 @pytest.fixture
@@ -64,6 +65,10 @@ def test_the_losses_never_wait(card):
     scale = fk.search_bandwidth(x, labels).scale
     loss = fk.CKALoss(median_grad=True)(x, y, [500, 100]) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=1, gamma=3)
     (loss + fk.cka(x.bfloat16(), y, kernel="linear", unbiased=True)).backward()
+    tokens, mask = x.view(60, 10, 5), torch.arange(10, device=CARD) < labels[:60, None] + 5
+    for pool in ("tokens", "mean", "last"):
+        fk.CKALoss(pool=pool, skip_first=1)([tokens, tokens], [y.view(60, 10, 3)], mask=(mask, mask.long())).backward()
+    (fk.HSICLoss(pool="tokens")(tokens, labels[:60], mask=mask) + fk.MMDLoss()(x[:50], x[50:])).backward()
     results = [x.grad, fk.fit_projection(x, labels, steps=2).weight, fk.cka_matrix([x.detach(), y])]
     assert all(map(on_card, results))
     assert not card.reads
@@ -81,6 +86,7 @@ def test_train(folders, tmp_path, card, options):
     assert um.train(folders, tmp_path, **SMALL | {"device": "cuda"} | options).device == CARD
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNED)
 def test_train_a_method(folders, teachers, tmp_path, card, name):
     assert train_method(name, folders, teachers, tmp_path, device="cuda", steps=1).device == CARD
@@ -97,7 +103,7 @@ def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, ca
     assert reads[0] == reads[1]
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_evaluate(folders, backbone, card, name):
     arguments = backbone, folders[1], QUICK.get(name, name)
     found, expected = (um.evaluate(*arguments, episodes=2, device=device)["domains"] for device in ("cuda", "cpu"))
@@ -116,7 +122,7 @@ def test_a_callers_heads(folders, teachers, card):
     assert found["ridge"] == um.evaluate(teachers[0], folders[1], [ridge], episodes=2)["domains"]["beta"]["ridge"]
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_fit_and_predict(folders, backbone, tmp_path, command, card, name):
     support, model = folders[1] / "val", tmp_path / "classifier.pt"
     command("fit", support, "--backbone", backbone, "--method", QUICK.get(name, name), "--out", model, "--device", CARD)
