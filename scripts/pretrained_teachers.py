@@ -37,7 +37,7 @@ def main() -> None:
     write_unlabelled(domains, images := given.out / "images")
     settings = {"backbone": STUDENT, "pretrained": True, "steps": given.steps, "batch_size": 24, "augment": False}
     um.distill(images, TEACHERS, given.out / "student", **settings)
-    backbones = {"Before": STUDENT, "After": given.out / "student", "DINOv2": TEACHERS[0], "ResNet-50": TEACHERS[1]}
+    backbones = {"Before": STUDENT, "After": given.out / "student"}
     runs = {
         name: um.evaluate(each, domains, "ncc", episodes=given.episodes, out=given.out / f"{name}.json")
         for name, each in backbones.items()

@@ -35,6 +35,7 @@ def test_a_ragged_batch_takes_the_launches_of_one_problem(emulated):
     assert launches(None) == launches([72, *[8] * 7]) == 9
 
 
+@pytest.mark.slow
 def test_more_sizes_than_one_launch_carries(emulated):
     sizes = [2, 3] * 500
     x = torch.randn(sum(sizes), 1, dtype=torch.float64)

@@ -121,7 +121,7 @@ X, LABELS = torch.zeros(6, 3), torch.arange(6)
         (lambda: fk.cka(X, X.to("meta")), "cpu.*meta"),
         (lambda: fk.cka(X, X, sigma=torch.ones((), device="meta")), "cpu.*meta"),
         (lambda: fk.cka(X.long(), X), "floating.*int64"),
-        (lambda: fk.cka(X.numpy(), X), "tensor.*ndarray"),
+        (lambda: fk.cka(X.tolist(), X), "tensor.*list"),
         (lambda: fk.cka(X[:, :0], X), "one feature"),
         (lambda: fk.cka(X.view(6, 3, 1, 1), X), r"flatten\(1\)"),
         (lambda: fk.cka(X, X, sizes=[3, 2]), "sum of 6.*got 5"),

@@ -45,6 +45,7 @@ def test_a_mistake_gives_one_message_and_writes_nothing(folders, teachers, tmp_p
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_training_leaves_tensorflow_alone(folders, tmp_path):
     script = "import sys, url_models as um; um.train(*sys.argv[1:], backbone='conv4', image_size=8, steps=1)"
     subprocess.run(

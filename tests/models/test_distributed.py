@@ -15,6 +15,7 @@ import url_models as um
 from tests.helpers import assert_close, related
 from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
 
+pytestmark = pytest.mark.slow
 # Odd batches leave the ranks uneven, and one domain's adaptor falls out of use before the other's.
 OPTIONS = {**SMALL, "batch_size": 7, "steps": 5, "freeze_batch_norm": True, "log_every": 1}
 CONFIG = {"domains": {"alpha": {"anneal": 0.4}}}

@@ -32,7 +32,7 @@ def test_a_short_training_lowers_the_loss(folders, teachers, tmp_path, method):
     assert last < 0.97 * first
 
 
-@pytest.mark.parametrize("method", [*LEARNED, *VARIANTS])
+@pytest.mark.parametrize("method", [*LEARNED, *(pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS)])
 def test_a_killed_run_resumes_to_the_same_weights(folders, teachers, learned, tmp_path, monkeypatch, capsys, method):
     step = Optimisation.step
 
@@ -125,6 +125,10 @@ def test_what_a_method_cannot_use_is_refused_before_any_work(folders, teachers, 
         (lambda: evaluate([learned("urt"), teachers[0]], "urt"), "only backbone"),
         (lambda: evaluate(no_norms, "tri-m"), "BatchNorm2d"),
         (lambda: um.fit_head(torch.eye(4), [0, 0, 1, 1], "cnaps"), "needs images"),
+        (
+            lambda: um.fit_head(torch.eye(128), [0, 1] * 64, name := "protonet-euclidean", trained=learned(name)),
+            "needs images",
+        ),
         (lambda: um.retrieve(learned("urt"), folders), "one backbone"),
     ]:
         with pytest.raises(um.UserError, match=message):

@@ -110,6 +110,7 @@ def test_a_store_gives_its_folders_results(folders, teachers, tmp_path):
     assert "at most 4 per class" in um.format_results(um.evaluate(teachers[0], tmp_path / "capped", "ncc", episodes=2))
 
 
+@pytest.mark.slow
 def test_many_classes_with_few_files_and_flat_memory(tmp_path):
     classes = [um.ImageClass(str(number), "test", 2) for number in range(2000)]
     domain = um.Domain("many", classes, lambda numbers: (np.full((80, 80, 3), n % 251, np.uint8) for n in numbers))

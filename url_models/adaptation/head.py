@@ -114,8 +114,7 @@ def fit_head(
     """
     chosen = as_method(method, **options)
     require_no_hindsight(chosen)
-    if chosen.needs_images:
-        raise UserError(f"{chosen.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
+    _require_features_suffice(chosen)
     parts = [part.detach() for part in feature_matrices(features)]
     widths, device = tuple(part.shape[1] for part in parts), parts[0].device
     chosen.require_widths(widths)
@@ -126,7 +125,7 @@ def fit_head(
         backbones = as_backbones(trained, device=device)
         if (expected := tuple(each.width() for each in backbones)) != widths:
             raise UserError(f"{chosen.name} was trained on features of width {expected}, but these have {widths}.")
-        chosen = chosen.ready_for(backbones)
+        _require_features_suffice(chosen := chosen.ready_for(backbones))  # its training may have set options
     elif chosen.has_state and chosen.state is None:
         raise UserError(f"{chosen.name} needs its learned state. Give the run that has it, as trained=RUN.")
     dtype = combined([part[:1] for part in parts]).dtype
@@ -135,6 +134,11 @@ def fit_head(
     with torch.autocast(device.type, enabled=False):
         scorer = chosen.vetted(chosen.adapt([], [Support(parts, numbers, len(classes))])[0].scorer)
     return Head(scorer, classes, widths, dtype, device, chosen.teachers)
+
+
+def _require_features_suffice(method: Method) -> None:
+    if method.needs_images:
+        raise UserError(f"{method.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
 
 
 def require_no_hindsight(method: Method) -> None:
