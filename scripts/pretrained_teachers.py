@@ -30,12 +30,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--episodes", type=int, default=600)
     given = parser.parse_args()
     domains = [um.load_domain(given.data / name) for name in ("quickdraw", "fruits360")]
     write_unlabelled(domains, images := given.out / "images")
-    settings = {"backbone": STUDENT, "pretrained": True, "steps": given.steps, "batch_size": 24, "augment": False}
+    settings = {"backbone": STUDENT, "pretrained": True, "steps": given.steps, "batch_size": 16, "augment": False}
     um.distill(images, TEACHERS, given.out / "student", **settings)
     backbones = {"Before": STUDENT, "After": given.out / "student"}
     runs = {

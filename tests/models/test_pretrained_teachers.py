@@ -101,7 +101,7 @@ def test_a_folder_without_labels(pile, teachers, published, tmp_path):
 
 
 def test_a_student_starts_from_its_published_weights_and_input(pile, teachers, published, tmp_path, capsys):
-    options = {"backbone": TIMM, "steps": 1, "batch_size": 4, "freeze_batch_norm": True}
+    options = {"backbone": TIMM, "steps": 1, "batch_size": 4}
     um.distill(pile, teachers[0], tmp_path / "kept", pretrained=True, lr=0, **options)
     assert "random weights" not in capsys.readouterr().err
     assert_close(um.load_backbone(tmp_path / "kept").embed(PIXELS), um.load_backbone(TIMM).embed(PIXELS), 1e-4)

@@ -130,7 +130,7 @@ def resolve(
         for name in names:
             domains[name] |= {key: value for key, value in general.items() if key in of_domain}
             domains[name] |= checked(tables[name], of_domain, f"domains.{name}")
-    run = _optimiser_defaults(run) | run | {"method": method.name}
+    run = _implied_defaults(run) | run | {"method": method.name}
     settings = Settings(**run, domains={name: DomainSettings(**domains[name]) for name in names})
     _require_consistent(settings, method, distilling)
     validate_every = settings.validate_every or settings.restart or -(-settings.steps // 4)
@@ -145,10 +145,12 @@ def _of_preset(preset: str, method: Method, names: list[str], distilling: bool) 
     return found
 
 
-def _optimiser_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
-    optimiser = run.get("optimiser", "adamw" if run.get("pretrained") else Settings.optimiser)
-    found = _BY_OPTIMISER[optimiser]
-    return {**found, "optimiser": optimiser, "lr": found["lr"] / 10 if run.get("pretrained") else found["lr"]}
+def _implied_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
+    if not run.get("pretrained"):
+        return _BY_OPTIMISER[run.get("optimiser", Settings.optimiser)]
+    found = _BY_OPTIMISER[run.get("optimiser", "adamw")]
+    # New moments alone move a pretrained network's features further than a short run can bring them back.
+    return {**found, "optimiser": "adamw", "lr": found["lr"] / 10, "freeze_batch_norm": True}
 
 
 def _require_consistent(settings: Settings, method: Method, distilling: bool) -> None:
