@@ -11,7 +11,7 @@ import torch
 import fastkernels as fk
 from url_models.evaluation.tables import Table
 
-ROWS, TRIALS, PERMUTATIONS = 100, 1000, 199
+ROWS, TRIALS, PERMUTATIONS = 100, 500, 199
 RELATIONS = {
     "independent": lambda x, noise: noise,
     "y = 0.3x + noise": lambda x, noise: 0.3 * x + noise,
