@@ -27,6 +27,12 @@ from fastkernels.sequences import Layers, Masks, Pool
 REDUCTIONS = ("mean", "sum", "none")
 
 
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "none" or losses.ndim == 0:
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
 def keep_setting(module: nn.Module, name: str, value: Any) -> None:
     """A parameter is registered, and any other tensor follows the module's device."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
@@ -103,7 +109,7 @@ class _DependenceLoss(nn.Module):
         found = sequences.paired_rows(x, y, mask, self.pool, self.skip_first, self.pairs)
         losses = self._of_kept_rows(found.x, found.y, found.keep, rank_sizes)
         losses = losses if found.is_sound is None else losses * torch.where(found.is_sound, 1.0, math.nan)
-        return self._reduced(losses) if has_lists else losses[0]
+        return reduced(losses, self.reduction) if has_lists else losses[0]
 
     def _of_rows(self, x: Any, y: Any, sizes: Sizes, rank_sizes: Any) -> Tensor:
         if not self.batched and isinstance(x, Tensor) and x.ndim == 3:
@@ -111,11 +117,11 @@ class _DependenceLoss(nn.Module):
         if self.group is not None:
             x, y, sizes, _ = gather_rows(x, y, sizes, self.group, rank_sizes)
         if sizes is None:
-            return self._reduced(self._losses(x, y))
+            return reduced(self._losses(x, y), self.reduction)
         x, y = paired_inputs(x, y)
         counts = checked_sizes(sizes, x, 0) or []
         if min(counts) >= self._least_rows():
-            return self._reduced(self._losses(x, y, counts))
+            return reduced(self._losses(x, y, counts), self.reduction)
         # A problem that is too small gets rows of zeros, which keeps the others in their places, and then drops out.
         large = [count >= self._least_rows() for count in counts]
         x, y = (
@@ -123,7 +129,7 @@ class _DependenceLoss(nn.Module):
         )
         losses = self._losses(x, y, [max(count, self._least_rows()) for count in counts])
         losses = torch.stack([loss if kept else 0 * loss for loss, kept in zip(losses, large, strict=True)])
-        return losses.sum() / max(1, sum(large)) if self.reduction == "mean" else self._reduced(losses)
+        return losses.sum() / max(1, sum(large)) if self.reduction == "mean" else reduced(losses, self.reduction)
 
     def _of_kept_rows(self, x: Tensor, y: Tensor, keep: Tensor | None, rank_sizes: Any) -> Tensor:
         """(pairs,). The kept rows move to the front, and their number stays on the device, so shapes never vary."""
@@ -148,11 +154,6 @@ class _DependenceLoss(nn.Module):
         )
         values = solve(problem._replace(used=used))
         return 1 - values if self.statistic == "cka" else values
-
-    def _reduced(self, losses: Tensor) -> Tensor:
-        if self.reduction == "none" or losses.ndim == 0:
-            return losses
-        return losses.mean() if self.reduction == "mean" else losses.sum()
 
     def extra_repr(self) -> str:
         pool = "" if self.pool is None else f", pool={self.pool!r}"

@@ -14,7 +14,7 @@ from fastkernels.arguments import KERNELS, Number, as_rows, make_problem, requir
 from fastkernels.arrays import Data, as_features, is_array
 from fastkernels.functional import VANISHING_SIGMA, solve
 from fastkernels.independence import independence_test
-from fastkernels.loss import REDUCTIONS, keep_setting
+from fastkernels.loss import REDUCTIONS, keep_setting, reduced
 
 _MOST_IMBALANCE = 32  # of the two sizes, in float32. The larger sample's weights cancel by the square of it
 
@@ -108,7 +108,7 @@ class MMDLoss(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         losses = _summed_over_scales(x, y, self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad)
-        return losses if self.reduction == "none" else losses.mean() if self.reduction == "mean" else losses.sum()
+        return reduced(losses, self.reduction)
 
 
 def two_sample_test(

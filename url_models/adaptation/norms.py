@@ -65,7 +65,7 @@ class Norm(nn.Module):
 
 
 def moments_of(x: Tensor, dimensions: tuple[int, ...], unbiased: bool = False) -> tuple[Tensor, Tensor]:
-    """Mean and variance. On a CPU, two passes are several times faster than `var_mean`."""
+    """Mean and variance. The variance of one value is 0, even unbiased."""
     x = x.float() if x.element_size() < 4 else x
     mean = x.mean(dimensions, keepdim=True)
     count = x.numel() // mean.numel()

@@ -9,7 +9,6 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.inputs import as_preprocessing
 from url_models.backbones.loading import BackboneLike, as_backbones, load_backbone
 from url_models.backbones.networks import ARCHITECTURES
-from url_models.data.preprocessing import Preprocessing
 from url_models.errors import UserError
 from url_models.files import user_path
 from url_models.training.settings import Settings
@@ -62,4 +61,4 @@ def origin_for_training(start: nn.Module | None, settings: Settings) -> dict[str
                 f"{name} does not take square RGB images, as training makes them. It can only be a teacher."
             )
         origin |= {"architecture": name, "hub": not name.startswith("timm/")}
-    return origin | ({"colours": own.colours} if isinstance(own, Preprocessing) and own.colours else {})
+    return origin | ({"colours": own.colours} if own and own.colours else {})
