@@ -29,9 +29,11 @@ inline double gathered_product(const float* k, const float* l, const std::int16_
     Lanes sum{};
 #pragma GCC unroll 8
     for (int at = 0; at < kRun; at += kLanes) {
-      const std::int16_t* places = order + j + at;
+      std::uint32_t places[2];  // two to a load, since loads set the pace. The low half comes first
+      __builtin_memcpy(places, order + j + at, sizeof places);
       const float* own = k + j + at;
-      sum += Lanes{own[0], own[1], own[2], own[3]} * Lanes{l[places[0]], l[places[1]], l[places[2]], l[places[3]]};
+      sum += Lanes{own[0], own[1], own[2], own[3]} *
+             Lanes{l[places[0] & 0xffff], l[places[0] >> 16], l[places[1] & 0xffff], l[places[1] >> 16]};
     }
     total += (sum[0] + sum[1]) + (sum[2] + sum[3]);
   }
