@@ -3,8 +3,10 @@
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -16,6 +18,24 @@ ROOT = Path(__file__).parent.resolve()
 # Machine code also runs on later cards of the same major version, and PTX on any later card.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
 NAMED_ARCHITECTURES = {"Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
+
+
+def has_compiler() -> bool:
+    """Without one, the package installs on its PyTorch formulas. A compiler that then fails is still an error."""
+    choice = os.environ.get("FASTKERNELS_NATIVE", "")
+    if choice not in ("", "1"):
+        raise SystemExit(f"FASTKERNELS_NATIVE is 1 to demand the native kernels, or is unset, but is {choice!r}.")
+    names = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
+    # macOS has stand-ins that only offer to install a compiler, so each is asked for its version.
+    if any(
+        shutil.which(name) and subprocess.run([name, "--version"], capture_output=True).returncode == 0
+        for name in names
+    ):
+        return True
+    if "1" in (choice, os.environ.get("FASTKERNELS_CUDA")):
+        raise SystemExit(f"The native kernels are demanded, but there is no C++ compiler: tried {', '.join(names)}.")
+    print("warning: no C++ compiler, so fastkernels will run on its slower PyTorch reference.", file=sys.stderr)
+    return False
 
 
 def find_nvcc() -> str | None:
@@ -87,7 +107,7 @@ class CMakeBuild(build_ext):
 
 # The modules lie outside the package, so they are found even where a checkout shadows the installed package.
 NVCC = find_nvcc()
-modules = [Extension("_fastkernels_cpu", [])]
-if NVCC:
+modules = [Extension("_fastkernels_cpu", [])] if has_compiler() else []
+if modules and NVCC:
     modules.append(Extension("_fastkernels_cuda", [], optional=os.environ.get("FASTKERNELS_CUDA") != "1"))
 setup(ext_modules=modules, cmdclass={"build_ext": CMakeBuild})

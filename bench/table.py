@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastkernels import engine
+from fastkernels._native import engine
 from url_models.evaluation.tables import MISSING, Table
 
 HEADER = ["Work", "Ours, ms", "Baseline, ms", "Ratio", "Floor / ours", "Peak MB", "Error", "Others, ms"]

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 
 TURN_SECONDS = 0.2  # long enough that most calls find the caches as a loop of their own would
 

@@ -1,5 +1,11 @@
 """Fused kernels for CKA and HSIC, as PyTorch autograd operations."""
 
+from fastkernels import _old_paths
+from fastkernels.analysis.independence import IndependenceTest, independence_test
+from fastkernels.analysis.meter import CKA
+from fastkernels.analysis.models import ModelComparison, compare_models
+from fastkernels.analysis.same_distribution import TwoSampleTest, two_sample_test
+from fastkernels.analysis.similarity import cka_matrix
 from fastkernels.backend import use_backend
 from fastkernels.functional import (
     DEFAULT_SCALES,
@@ -10,13 +16,11 @@ from fastkernels.functional import (
     mokd_loss,
     search_bandwidth,
 )
-from fastkernels.independence import IndependenceTest, independence_test
 from fastkernels.loss import CKALoss, HSICLoss
-from fastkernels.meter import CKA
-from fastkernels.models import ModelComparison, compare_models
 from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
-from fastkernels.similarity import cka_matrix
-from fastkernels.two_samples import MMDLoss, TwoSampleTest, mmd, two_sample_test
+from fastkernels.two_samples import MMDLoss, mmd
+
+_old_paths.install()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 
 TOLERANCE = 1e-4
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fastkernels import engine, torch_state
+from fastkernels._native import engine, torch_state
 
 BACKENDS = ("auto", "native", "reference")
 

@@ -1,15 +1,4 @@
-"""CKA, HSIC, its variance, the bandwidth search and the MOKD loss.
-
-Arguments that they share:
-
-x            (n, dx) or (batch, n, dx). A 1-D tensor is one feature.
-y            Likewise with its own width, or integer class labels (n,) or (batch, n).
-kernel       "rbf", exp(−D / 2s); "imq", (1 + D/s)^(−1/2); or "linear". D is the squared distance.
-sigma        s = scale · sigma². A number, a tensor, or a pair for x and y. None takes the median of D for sigma².
-scale        A number, or a tensor with one value for each batch item.
-sizes        Splits the rows of 2-D inputs into a ragged batch, with one result each.
-median_grad  Differentiate through the median, which is otherwise a constant.
-"""
+"""CKA, HSIC, its variance, the bandwidth search and the MOKD loss."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,16 +6,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import autograd, backend, feature_space, ops, reference
-from fastkernels.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number
-from fastkernels.arrays import Data
+from fastkernels import backend, reference
+from fastkernels._inputs.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number
+from fastkernels._inputs.arrays import Data
+from fastkernels._native import autograd, feature_space, ops
 
 DEFAULT_SCALES = (0.001, 0.01, 0.1, 0.2, 0.25, 0.5, 0.75, 0.8, 0.9, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
 VANISHING_SIGMA = 1e-15  # under it, the kernel of labels is 1 within a class and 0 between two
 
 
 class BandwidthSearch(NamedTuple):
-    """The best `scale` and its `index`; then `power`, `hsic` and `variance`, with one per scale last."""
+    """What `search_bandwidth` found. Any batch dimension comes first.
+
+    Attributes:
+        scale: The best scale, which can be another call's `scale`.
+        index: Its place in the grid.
+        power: (..., scales), differentiable, as the next two are.
+        hsic: (..., scales), unbiased.
+        variance: (..., scales).
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> fk.search_bandwidth(torch.randn(20, 3), torch.arange(20) % 2).power.shape
+        torch.Size([15])
+    """
 
     scale: Tensor
     index: Tensor  # type: ignore[assignment]
@@ -52,8 +55,40 @@ def cka(
     sizes: Sizes = None,
     median_grad: bool = False,
 ) -> Tensor:
-    """Centred kernel alignment (Kornblith et al. 2019). The unbiased estimate may be negative."""
-    return solve(make_problem("cka", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
+    """Centred kernel alignment (Kornblith et al. 2019): how alike two representations of the same rows are.
+
+    It is 1 where they are the same up to a rotation, shift and scale, and near 0 where they are unrelated.
+
+    Args:
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        scale: Multiplies sigma²: a number, or a tensor with one value for each result.
+        unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
+            high on few rows.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
+        float64.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.randn(100, 8)
+        >>> round(fk.cka(x, 3 * x + 1).item(), 4)
+        1.0
+        >>> fk.cka(x, torch.randn(100, 5), sizes=[60, 40]).shape
+        torch.Size([2])
+    """
+    problem = make_problem(
+        "cka", x, y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased, sizes=sizes, median_grad=median_grad
+    )
+    return solve(problem)
 
 
 def hsic(
@@ -67,8 +102,44 @@ def hsic(
     sizes: Sizes = None,
     median_grad: bool = False,
 ) -> Tensor:
-    """The Hilbert-Schmidt independence criterion."""
-    return solve(make_problem("hsic", x, y, kernel, sigma, [scale], unbiased, sizes, median_grad))
+    """The Hilbert-Schmidt independence criterion (Gretton et al. 2005), which is 0 for independent x and y.
+
+    Args:
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        scale: Multiplies sigma²: a number, or a tensor with one value for each result.
+        unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
+            high on few rows.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
+        float64.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.linspace(-1, 1, 100)
+        >>> bool(fk.hsic(x, x.square()) > 0.01)  # dependent, though uncorrelated
+        True
+    """
+    problem = make_problem(
+        "hsic",
+        x,
+        y,
+        kernel=kernel,
+        sigma=sigma,
+        scales=[scale],
+        unbiased=unbiased,
+        sizes=sizes,
+        median_grad=median_grad,
+    )
+    return solve(problem)
 
 
 def hsic_with_variance(
@@ -81,8 +152,43 @@ def hsic_with_variance(
     sizes: Sizes = None,
     median_grad: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Unbiased HSIC and the estimate of its variance (Song et al. 2012)."""
-    result = solve(make_problem("variance", x, y, kernel, sigma, [scale], True, sizes, median_grad))
+    """Unbiased HSIC and the estimate of its variance (Song et al. 2012).
+
+    Args:
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        scale: Multiplies sigma²: a number, or a tensor with one value for each result.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        The value and the variance. Each is a scalar, or has one entry for each batch item or size, and is
+        differentiable.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.linspace(-1, 1, 100)
+        >>> value, variance = fk.hsic_with_variance(x, x.square())
+        >>> bool(value > 2 * variance.sqrt())
+        True
+    """
+    problem = make_problem(
+        "variance",
+        x,
+        y,
+        kernel=kernel,
+        sigma=sigma,
+        scales=[scale],
+        unbiased=True,
+        sizes=sizes,
+        median_grad=median_grad,
+    )
+    result = solve(problem)
     return result[..., 0, 0], result[..., 0, 1]
 
 
@@ -97,18 +203,50 @@ def search_bandwidth(
     sizes: Sizes = None,
     median_grad: bool = False,
 ) -> BandwidthSearch:
-    """The first scale of greatest power, HSIC / √(variance + eps).
+    """Find the scale at which HSIC has the greatest test power, HSIC / √(variance + eps).
 
-    Where no power is positive the scale is 1.0, and the index is that of 1.0 in `scales`, or -1.
+    Args:
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        scales: The multiples of sigma² to try.
+        eps: Keeps the power finite where the variance vanishes.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        A `BandwidthSearch`, with the first best scale. Where no power is positive, the scale is 1.0, and the index is
+        that of 1.0 in `scales`, or -1.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.linspace(-1, 1, 200)
+        >>> fk.search_bandwidth(x, (20 * x).sin(), scales=[0.01, 100]).index.item()
+        0
     """
     eps = positive_number("eps", eps, or_zero=True)
     if not hasattr(scales, "__len__") or getattr(scales, "ndim", 1) != 1 or len(scales) == 0:
         raise ValueError(f"scales: expected a list of at least one number, but got {scales!r}")
     grid = scales.tolist() if isinstance(scales, Tensor) else [positive_number("scales", each) for each in scales]
-    parts = [
-        solve(make_problem("variance", x, y, kernel, sigma, grid[at : at + ops.MAX_TERMS], True, sizes, median_grad))
-        for at in range(0, len(grid), ops.MAX_TERMS)
-    ]
+    parts = []
+    for start in range(0, len(grid), ops.MAX_TERMS):
+        some = grid[start : start + ops.MAX_TERMS]
+        problem = make_problem(
+            "variance",
+            x,
+            y,
+            kernel=kernel,
+            sigma=sigma,
+            scales=some,
+            unbiased=True,
+            sizes=sizes,
+            median_grad=median_grad,
+        )
+        parts.append(solve(problem))
     value, variance, tried = (torch.cat(parts, -2) if len(parts) > 1 else parts[0]).unbind(-1)
     power = value * (variance + max(eps, torch.finfo(value.dtype).tiny)).rsqrt()
     best, index = power.detach().max(-1)
@@ -129,9 +267,45 @@ def mokd_loss(
     sizes: Sizes = None,
     median_grad: bool = False,
 ) -> Tensor:
-    """n · (−HSIC(Z, Y; scale_zy) + gamma · HSIC(Z, Z; scale_zz)), unbiased, of rows z that are already normalised."""
+    """MOKD's objective (Tian et al. 2024): n · (−HSIC(Z, Y) + gamma · HSIC(Z, Z)), both unbiased.
+
+    Args:
+        z: (n, d) or (batch, n, d) rows that are already normalised.
+        labels: Integer classes, (n,) or (batch, n).
+        scale_zy: Multiplies sigma² in HSIC(Z, Y): a number, or a tensor such as `search_bandwidth` gives.
+        scale_zz: The same for HSIC(Z, Z).
+        gamma: The weight of HSIC(Z, Z).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
+        float64.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> z = torch.nn.functional.normalize(torch.randn(20, 8, requires_grad=True))
+        >>> fk.mokd_loss(z, torch.arange(20) % 4, scale_zy=1.0, scale_zz=1.0, gamma=3).backward()
+    """
     scales = distinct_scales(scale_zy, scale_zz)
-    return solve(make_problem("mokd", z, labels, kernel, sigma, scales, True, sizes, median_grad, gamma))
+    problem = make_problem(
+        "mokd",
+        z,
+        labels,
+        kernel=kernel,
+        sigma=sigma,
+        scales=scales,
+        unbiased=True,
+        sizes=sizes,
+        median_grad=median_grad,
+        gamma=gamma,
+    )
+    return solve(problem)
 
 
 def distinct_scales(first: Number, second: Number) -> list[Number]:

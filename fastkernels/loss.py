@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastkernels import sequences
-from fastkernels.arguments import (
+from fastkernels._inputs import sequences
+from fastkernels._inputs.arguments import (
     KERNELS,
     Number,
     Sigma,
@@ -20,9 +20,9 @@ from fastkernels.arguments import (
     sigma_pair,
     whole_number,
 )
-from fastkernels.distributed import gather_rows
+from fastkernels._inputs.distributed import gather_rows
+from fastkernels._inputs.sequences import Layers, Masks, Pool
 from fastkernels.functional import solve
-from fastkernels.sequences import Layers, Masks, Pool
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -95,9 +95,19 @@ class _DependenceLoss(nn.Module):
         mask: Masks = None,
         rank_sizes: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """`rank_sizes`, every rank's `sizes` in rank order, spares a group the exchange of them and its wait.
+        """Compute the loss.
 
-        With a pool, a rank's one size is its samples or, for "tokens", its samples times its tokens.
+        Args:
+            x: (n, d), (samples, tokens, width) with a pool, or a list of such layers.
+            y: The same, with widths of its own.
+            sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+                each.
+            mask: (samples, tokens), true or 1 at real tokens, or a pair for x and y.
+            rank_sizes: Every rank's `sizes` in rank order, which spares a group the exchange of them and its wait. With
+                a pool, a rank's one size is its samples or, for `"tokens"`, its samples times its tokens.
+
+        Returns:
+            A scalar or, with `reduction="none"`, one loss for each problem.
         """
         has_lists = isinstance(x, (tuple, list)) or isinstance(y, (tuple, list))
         if self.pool is None and mask is not None:
@@ -150,7 +160,15 @@ class _DependenceLoss(nn.Module):
     def _losses(self, x: Tensor, y: Tensor, sizes: Sizes = None, used: Tensor | None = None) -> Tensor:
         sigma = (self.sigma, self.sigma_y) if self.paired else self.sigma
         problem = make_problem(
-            self.statistic, x, y, self.kernel, sigma, [self.scale], self.unbiased, sizes, self.median_grad
+            self.statistic,
+            x,
+            y,
+            kernel=self.kernel,
+            sigma=sigma,
+            scales=[self.scale],
+            unbiased=self.unbiased,
+            sizes=sizes,
+            median_grad=self.median_grad,
         )
         values = solve(problem._replace(used=used))
         return 1 - values if self.statistic == "cka" else values
@@ -161,42 +179,72 @@ class _DependenceLoss(nn.Module):
 
 
 class CKALoss(_DependenceLoss):
-    """1 − CKA of `x` and `y`: (n, d) rows, (samples, tokens, width) with a `pool`, or two lists of such layers.
+    """1 − CKA of x and y: (n, d) rows, (samples, tokens, width) with a `pool`, or two lists of such layers.
 
-    - `kernel`, `sigma`, `scale`, `median_grad`: as in `cka`. An `nn.Parameter` as `sigma` or `scale` is registered.
-    - `unbiased`: on by default with a pool, and otherwise off. With few rows, as one for each sentence gives, biased
-      CKA can rate noise above a real match, so turn it on for small batches.
-    - `pool`: "tokens" makes each real token a row. "mean", "first", "last", or a function of the tokens and the mask,
-      make one for each sample. The call's `mask` is (samples, tokens), true at real tokens, or a pair for x and y.
-    - `skip_first`: leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a
-      large norm that it swamps the rest.
-    - `pairs`: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
-    - `reduction`: "mean", "sum" or "none", over pairs of layers, `sizes`, or the first dimension if `batched`. With
-      a pool, lists or `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
-    - `group`: each problem has the rows of every rank, and under DistributedDataParallel the gradients equal one
-      process's on the whole batch.
+    Call it as `loss(x, y)`, with any `mask=`: (samples, tokens), true at real tokens, or a pair for x and y.
 
-    >>> import torch, fastkernels as fk
-    >>> student, teacher = torch.randn(8, 5, 16, requires_grad=True), torch.randn(8, 5, 32)
-    >>> mask = torch.arange(5) < torch.tensor([5, 2, 3, 5, 4, 1, 2, 3])[:, None]
-    >>> fk.CKALoss(pool="tokens")(student, teacher, mask=mask).backward()
-    >>> bool(student.grad[~mask].any())
-    False
+    Args:
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
+        scale: Multiplies sigma².
+        unbiased: On by default with a pool, and otherwise off. With few rows, as one for each sentence gives, biased
+            CKA can rate noise above a real match, so turn it on for small batches.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. With a pool, lists or
+            `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
+        batched: 3-D input is (problems, n, d). Without this or a pool it is refused.
+        group: A process group. Each problem then has every rank's rows, and under DistributedDataParallel the gradients
+            equal one process's on the whole batch.
+        pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
+            `"last"`, or a function of the tokens and the mask, make one for each sample.
+        skip_first: Leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a large
+            norm that it swamps the rest.
+        pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> student, teacher = torch.randn(8, 5, 16, requires_grad=True), torch.randn(8, 5, 32)
+        >>> mask = torch.arange(5) < torch.tensor([5, 2, 3, 5, 4, 1, 2, 3])[:, None]
+        >>> fk.CKALoss(pool="tokens")(student, teacher, mask=mask).backward()
+        >>> bool(student.grad[~mask].any())
+        False
     """
 
     statistic = "cka"
 
 
 class HSICLoss(_DependenceLoss):
-    """HSIC of `x` and `y`, which falls as they become independent. It is unbiased by default, and may be negative.
+    """HSIC of x and y, which falls as they become independent.
 
-    The options and inputs are those of `CKALoss`. `y` may also be an attribute of each sample: (samples,) labels or
-    numbers, or (samples, k) numbers. With `pool="tokens"` it goes to each of that sample's tokens, or is
-    (samples, tokens) labels. One tensor is paired with every layer of a list.
+    Call it as `loss(x, y)`, on the inputs and any `mask=` that `CKALoss` takes. y may also be an attribute of each
+    sample: (samples,) labels or numbers, or (samples, k) numbers. With `pool="tokens"` it goes to each of that sample's
+    tokens, or is (samples, tokens) labels. One tensor is paired with every layer of a list.
 
-    >>> import torch, fastkernels as fk
-    >>> features, attribute = torch.randn(64, 16, requires_grad=True), torch.arange(64) % 2
-    >>> fk.HSICLoss()(features, attribute).backward()
+    Args:
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
+        scale: Multiplies sigma².
+        unbiased: On by default. The loss may then be negative.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. With a pool, lists or
+            `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
+        batched: 3-D input is (problems, n, d). Without this or a pool it is refused.
+        group: A process group. Each problem then has every rank's rows, and under DistributedDataParallel the gradients
+            equal one process's on the whole batch.
+        pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
+            `"last"`, or a function of the tokens and the mask, make one for each sample.
+        skip_first: Leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a large
+            norm that it swamps the rest.
+        pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> features, attribute = torch.randn(64, 16, requires_grad=True), torch.arange(64) % 2
+        >>> fk.HSICLoss()(features, attribute).backward()
     """
 
     statistic = "hsic"

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastkernels import backend, ops, reference
-from fastkernels.arguments import (
+from fastkernels import backend, reference
+from fastkernels._inputs.arguments import (
     Number,
     Problem,
     Sigma,
@@ -16,13 +16,24 @@ from fastkernels.arguments import (
     result_dtype,
     whole_number,
 )
+from fastkernels._native import ops
 from fastkernels.functional import distinct_scales
 
 LOSSES = ("mokd", "ssl-hsic", "centroid")
 
 
 class ProjectionFit(NamedTuple):
-    """`weight` is (..., d, d), or (..., steps + 1, d, d) with history. `losses` has the loss before each step."""
+    """What `fit_projection` and `fit_copa` learned.
+
+    Attributes:
+        weight: (..., d, d), or (..., steps + 1, d, d) with history.
+        losses: (..., steps): the loss before each step.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> fk.fit_projection(torch.randn(20, 8), torch.arange(20) % 4, steps=3, history=True).weight.shape
+        torch.Size([4, 8, 8])
+    """
 
     weight: Tensor
     losses: Tensor
@@ -44,15 +55,41 @@ def fit_projection(
     sizes: Sizes = None,
     history: bool = False,
 ) -> ProjectionFit:
-    """Adadelta on a d×d matrix W from the identity, with Z = normalise(x Wᵀ). The result is not differentiable.
+    """Fit a d×d matrix W by Adadelta from the identity, with Z = normalise(x Wᵀ), in one native call.
 
-    `loss` is `"mokd"`, as `mokd_loss` with `scale_zz` defaulting to `scale_zy`; `"ssl-hsic"`, the biased
-    n · (−HSIC(Z, Y) + gamma · √HSIC(Z, Z)); or `"centroid"`, the cross-entropy of ten times the cosine to each
-    class's centroid.
+    Args:
+        x: (n, d) or (batch, n, d) features.
+        labels: Integer classes, (n,) or (batch, n).
+        loss: `"mokd"` is `mokd_loss`. `"ssl-hsic"` is the biased n · (−HSIC(Z, Y) + gamma · √HSIC(Z, Z)). `"centroid"`
+            is the cross-entropy of ten times the cosine to each class's centroid.
+        steps: Of the optimiser.
+        lr: Its rate.
+        weight_decay: Its decay.
+        gamma: The weight of the term in HSIC(Z, Z).
+        scale_zy: Multiplies sigma² in HSIC(Z, Y): a number, or a tensor with one value for each problem.
+        scale_zz: The same for HSIC(Z, Z) in `"mokd"`. By default, `scale_zy`.
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        history: Keep the weights before every step too.
+
+    Returns:
+        A `ProjectionFit`, which is not differentiable.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> fit = fk.fit_projection(torch.randn(20, 8), torch.arange(20) % 4)
+        >>> bool(fit.losses[-1] < fit.losses[0])
+        True
     """
     require_choice("loss", loss, LOSSES)
     scales = distinct_scales(scale_zy, scale_zz) if loss == "mokd" and scale_zz is not None else [scale_zy]
-    problem = make_problem(loss, x, labels, kernel, sigma, scales, loss == "mokd", sizes, False, gamma)
+    problem = make_problem(
+        loss, x, labels, kernel=kernel, sigma=sigma, scales=scales, unbiased=loss == "mokd", sizes=sizes, gamma=gamma
+    )
     return _fit(problem, steps, lr, weight_decay, history)
 
 
@@ -68,15 +105,33 @@ def fit_copa(
 ) -> ProjectionFit:
     """CoPA (Tian et al. 2024): Adam on two d×d matrices from the identity, A for rows and B for class centroids.
 
-    The loss is the symmetric cross-entropy of the n×n logits e² · cos(A x_i, B p_j), where p_j is the centroid of
-    row j's class. `x` is (..., n, d) and `labels` (..., n) integers, or `sizes` cuts them into several problems. The
-    result's `weight` is (..., 2, d, d), or (..., steps + 1, 2, d, d) with `history`, and is not differentiable.
+    The loss is the symmetric cross-entropy of the n×n logits e² · cos(A x_i, B p_j), where p_j is the centroid of row
+    j's class.
 
-    >>> import torch, fastkernels as fk
-    >>> a, b = fk.fit_copa(torch.randn(20, 8), torch.arange(20) % 4).weight
+    Args:
+        x: (n, d) or (batch, n, d) features.
+        labels: Integer classes, (n,) or (batch, n).
+        steps: Of the optimiser.
+        lr: Its rate.
+        weight_decay: Its decay.
+        sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
+            each.
+        history: Keep the weights before every step too.
+
+    Returns:
+        A `ProjectionFit` whose `weight` is (..., 2, d, d), or (..., steps + 1, 2, d, d) with `history`. It is not
+        differentiable.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> a, b = fk.fit_copa(torch.randn(20, 8), torch.arange(20) % 4).weight
     """
     return _fit(
-        make_problem("copa", x, labels, "rbf", None, [1.0], False, sizes, False), steps, lr, weight_decay, history
+        make_problem("copa", x, labels, kernel="rbf", sigma=None, scales=[1.0], unbiased=False, sizes=sizes),
+        steps,
+        lr,
+        weight_decay,
+        history,
     )
 
 
@@ -84,13 +139,16 @@ def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: 
     x, labels, factors, request, _ = problem
     if labels.is_floating_point():
         raise ValueError(f"labels: expected integer class labels, but got {labels.dtype}")
-    settings = (
-        whole_number("steps", steps, 0),
-        positive_number("lr", lr, or_zero=True),
-        positive_number("weight_decay", weight_decay, or_zero=True),
-        bool(history),
+    steps, history = whole_number("steps", steps, 0), bool(history)
+    lr = positive_number("lr", lr, or_zero=True)
+    weight_decay = positive_number("weight_decay", weight_decay, or_zero=True)
+    x, factors = x.detach().to(result_dtype(x)), None if factors is None else factors.detach()
+    if not backend.is_native(x.device):
+        problem = Problem(x, labels, factors, request)
+        return ProjectionFit(
+            *reference.fit_projection(problem, steps=steps, lr=lr, decay=weight_decay, history=history)
+        )
+    weight, losses = ops.fit_projection(
+        x, labels, factors, steps=steps, lr=lr, weight_decay=weight_decay, history=history, **request.keywords()
     )
-    problem = Problem(x.detach().to(result_dtype(x)), labels, None if factors is None else factors.detach(), request)
-    if backend.is_native(x.device):
-        return ProjectionFit(*ops.fit_projection(*problem[:3], *settings, *request))
-    return ProjectionFit(*reference.fit_projection(problem, *settings))
+    return ProjectionFit(weight, losses)

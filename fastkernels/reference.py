@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels.arguments import Problem, Request, result_dtype
+from fastkernels._inputs.arguments import Problem, Request, result_dtype
 
 
 def widened(x: Tensor) -> Tensor:

@@ -4,29 +4,21 @@ It is a multiple of HSIC between the pooled rows and the sample that each came f
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastkernels import contracts
-from fastkernels.arguments import KERNELS, Number, as_rows, make_problem, require_choice, result_dtype
-from fastkernels.arrays import Data, as_features, is_array
+from fastkernels._inputs.arguments import KERNELS, Number, as_rows, make_problem, require_choice, result_dtype
+from fastkernels._inputs.arrays import Data, as_features, is_array
+from fastkernels._native import contracts
 from fastkernels.functional import VANISHING_SIGMA, solve
-from fastkernels.independence import independence_test
 from fastkernels.loss import REDUCTIONS, keep_setting, reduced
 
 _MOST_IMBALANCE = 32  # of the two sizes, in float32. The larger sample's weights cancel by the square of it
 
 
-class TwoSampleTest(NamedTuple):
-    """Unbiased MMD², and its p-value."""
-
-    statistic: float
-    pvalue: float
-
-
-def _pooled(x: Data, y: Data, least: int) -> tuple[Tensor, Tensor, int, int]:
+def pooled_samples(x: Data, y: Data, least: int) -> tuple[Tensor, Tensor, int, int]:
     """All the rows, their labels, and the two samples' sizes."""
     device = next((each.device for each in (x, y) if isinstance(each, Tensor)), None)
     x = as_rows("x", as_features("x", x).to(device) if is_array(x) else x)
@@ -46,11 +38,20 @@ def _pooled(x: Data, y: Data, least: int) -> tuple[Tensor, Tensor, int, int]:
 def _summed_over_scales(
     x: Data, y: Data, kernel: str, sigma: Number | None, scales: Sequence[Number], unbiased: bool, median_grad: bool
 ) -> Tensor:
-    rows, labels, m, n = _pooled(x, y, 2 if unbiased else 1)
+    rows, labels, m, n = pooled_samples(x, y, 2 if unbiased else 1)
     dtype, total = result_dtype(rows), m + n
     if max(m, n) > _MOST_IMBALANCE * min(m, n) and rows.device.type != "mps":
         rows = rows.double()
-    problem = make_problem("hsic", rows, labels, kernel, (sigma, VANISHING_SIGMA), scales, unbiased, None, median_grad)
+    problem = make_problem(
+        "hsic",
+        rows,
+        labels,
+        kernel=kernel,
+        sigma=(sigma, VANISHING_SIGMA),
+        scales=scales,
+        unbiased=unbiased,
+        median_grad=median_grad,
+    )
     factor = total * (total - 1) / (m * n)
     factor *= (total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor
     return (solve(problem) * (factor / 2)).to(dtype)
@@ -66,23 +67,45 @@ def mmd(
     unbiased: bool = True,
     median_grad: bool = False,
 ) -> Tensor:
-    """MMD² between the samples `x`, (m, d), and `y`, (n, d), or a batch of such pairs. Unbiased, it may be negative.
+    """The squared maximum mean discrepancy (Gretton et al. 2012): how far two samples' distributions differ.
 
-    `kernel`, `sigma`, `scale` and `median_grad` are as in `hsic`. The median is that of the pooled rows.
+    Args:
+        x: (m, d) rows, or (batch, m, d). NumPy arrays and pandas frames will do.
+        y: (n, d), or (batch, n, d).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
+        scale: Multiplies sigma²: a number, or a tensor with one value for each result.
+        unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
+        median_grad: Differentiate through the median, which is otherwise a constant.
 
-    >>> import torch, fastkernels as fk
-    >>> round(fk.mmd(torch.zeros(3, 2), torch.ones(5, 2), kernel="linear").item(), 4)
-    2.0
+    Returns:
+        A differentiable scalar, or one value for each batch item.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> round(fk.mmd(torch.zeros(3, 2), torch.ones(5, 2), kernel="linear").item(), 4)
+        2.0
     """
     return _summed_over_scales(x, y, kernel, sigma, [scale], unbiased, median_grad)
 
 
 class MMDLoss(nn.Module):
-    """`mmd`, summed over `scales` in one pass, and reduced over any batch by "mean", "sum" or "none".
+    """`mmd` of x, (m, d), and y, (n, d), summed over several bandwidths in one pass.
 
-    >>> import torch, fastkernels as fk
-    >>> source = torch.randn(32, 8, requires_grad=True)
-    >>> fk.MMDLoss()(source, torch.randn(48, 8) + 1).backward()
+    Args:
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
+        scales: Multiples of sigma², at most 64.
+        unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+        reduction: `"mean"`, `"sum"` or `"none"`, over a batch of pairs of samples.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> source = torch.randn(32, 8, requires_grad=True)
+        >>> fk.MMDLoss()(source, torch.randn(48, 8) + 1).backward()
     """
 
     sigma: Any
@@ -109,26 +132,3 @@ class MMDLoss(nn.Module):
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         losses = _summed_over_scales(x, y, self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad)
         return reduced(losses, self.reduction)
-
-
-def two_sample_test(
-    x: Data,
-    y: Data,
-    *,
-    method: str = "permutation",
-    permutations: int = 999,
-    kernel: str = "rbf",
-    sigma: Number | None = None,
-    scale: float = 1.0,
-    seed: int | None = None,
-) -> TwoSampleTest:
-    """Test whether `x`, (m, d), and `y`, (n, d), come from one distribution. The options are `independence_test`'s.
-
-    >>> import torch, fastkernels as fk
-    >>> fk.two_sample_test(torch.linspace(0, 1, 30), torch.linspace(1, 2, 20), seed=0).pvalue
-    0.001
-    """
-    rows, labels, m, n = _pooled(x, y, 2)
-    options: dict[str, Any] = {"method": method, "permutations": permutations, "kernel": kernel, "scale": scale}
-    pvalue = independence_test(rows, labels, sigma=(sigma, None), seed=seed, **options).pvalue
-    return TwoSampleTest(float(mmd(*rows.detach().split([m, n]), kernel=kernel, sigma=sigma, scale=scale)), pvalue)

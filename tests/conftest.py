@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.cuda import emulator
 
 settings.register_profile(

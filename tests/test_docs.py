@@ -1,6 +1,7 @@
 """The manual's Python examples run, its commands parse, and its links lead somewhere."""
 
 import doctest
+import inspect
 import re
 import runpy
 import shlex
@@ -42,10 +43,14 @@ def users_folder(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("example", blocks("python"))
-def test_python(example, users_folder, monkeypatch):
+@pytest.fixture
+def as_a_user(users_folder, monkeypatch):
     monkeypatch.chdir(users_folder)
     monkeypatch.setattr(loading, "load_pretrained", lambda name: um.load_backbone("runs/alpha"))  # no download
+
+
+@pytest.mark.parametrize("example", blocks("python"))
+def test_python(example, as_a_user):
     exec(example, {})
 
 
@@ -69,13 +74,23 @@ def test_settings(text):
     assert resolve(["alpha", "beta"], True, {}, None, tomllib.loads(text), {}).domains["alpha"].batch_size == 128
 
 
-@pytest.mark.parametrize("package", [fk, um], ids=lambda each: each.__name__)
-def test_docstrings(package):
-    runner, public = doctest.DocTestRunner(), [getattr(package, name) for name in package.__all__]
-    for documented in filter(callable, public):
-        for example in doctest.DocTestFinder().find(documented):
-            runner.run(example)
+PUBLIC = {name: getattr(each, name) for each in (fk, um) for name in each.__all__ if callable(getattr(each, name))}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_explains_each_argument_and_its_example_runs(name, as_a_user):
+    documented, runner = PUBLIC[name], doctest.DocTestRunner()
+    for parameter in () if name == "UserError" else inspect.signature(documented).parameters.values():
+        if parameter.kind is not parameter.VAR_KEYWORD and not parameter.name.startswith("_"):
+            assert re.search(rf"^ +{parameter.name}: ", documented.__doc__, re.MULTILINE), parameter.name
+    for example in doctest.DocTestFinder().find(documented):
+        runner.run(example)
     assert runner.tries and not runner.failures
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: \S+\.(\w+)$", "".join(PAGES.values()), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
 
 
 def test_links():

@@ -1,55 +1,25 @@
 """Cross-domain few-shot classification: URL distillation, MOKD and other heads, and Meta-Dataset's episodes."""
 
-from url_models.adaptation.head import Head, fit_head
-from url_models.adaptation.method import Method
-from url_models.adaptation.projection import Centroids
-from url_models.adaptation.task import Scorer, Task
-from url_models.adaptation.trainable import Lesson
-from url_models.backbones.backbone import Backbone
-from url_models.backbones.loading import load_backbone
-from url_models.backbones.networks import build_network
-from url_models.classifier.model import FewShotClassifier
-from url_models.classifier.predictions import write_predictions
-from url_models.data.domain import Domain, ImageClass
-from url_models.data.episodes import Episode, sample_episodes
-from url_models.data.loading import load_domain
-from url_models.data.prepare import prepare
-from url_models.errors import UserError
-from url_models.evaluation.diagnostics import Diagnostics, diagnose
-from url_models.evaluation.evaluate import evaluate
-from url_models.evaluation.report import report
-from url_models.evaluation.retrieval import retrieve
-from url_models.evaluation.tables import format_results
-from url_models.training.runs import distill, train
-from url_models.training.url_loss import URLLoss
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Backbone",
-    "Centroids",
-    "Diagnostics",
-    "Domain",
-    "Episode",
-    "FewShotClassifier",
-    "Head",
-    "ImageClass",
-    "Lesson",
-    "Method",
-    "Scorer",
-    "Task",
-    "URLLoss",
-    "UserError",
-    "build_network",
-    "diagnose",
-    "distill",
-    "evaluate",
-    "fit_head",
-    "format_results",
-    "load_backbone",
-    "load_domain",
-    "prepare",
-    "report",
-    "retrieve",
-    "sample_episodes",
-    "train",
-    "write_predictions",
-]
+if TYPE_CHECKING:
+    from url_models._api import *  # noqa: F403
+    from url_models.classifier.features import FeatureClassifier as FeatureClassifier
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Torch is imported on first use, so that the command can answer --help and mistakes at once."""
+        if name == "FeatureClassifier":  # and scikit-learn only for this
+            return importlib.import_module("url_models.classifier.features").FeatureClassifier
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("url_models._api")
+            globals().update(
+                {each: getattr(api, each) for each in api.__all__}, __all__=[*api.__all__, "FeatureClassifier"]
+            )
+        if name not in globals():
+            raise AttributeError(f"module 'url_models' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

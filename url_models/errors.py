@@ -20,7 +20,16 @@ def printable(text: object) -> str:
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the remedy, and is all that the command prints."""
+    """Bad input. The message names the cause and the remedy, and is all that the command prints.
+
+    Example:
+        >>> import url_models as um
+        >>> try:
+        ...     um.load_domain("nowhere")
+        ... except um.UserError as error:
+        ...     print(error)
+        The folder nowhere does not exist.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())

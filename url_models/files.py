@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import torch
 
-from url_models import schema
+import url_models.schema as schema
 from url_models.errors import UserError, is_out_of_memory
 
 PathLike = str | os.PathLike[str]

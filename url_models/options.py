@@ -1,11 +1,13 @@
 """Named options, from Python, a method's text or a TOML file, checked against type annotations."""
 
-import numbers
 import tomllib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from url_models.errors import UserError, require_choice
 from url_models.files import PathLike, user_path
@@ -44,15 +46,20 @@ def _converted(name: str, value: Any, kind: Any, least: int, most: int) -> Any:
         return value
     if kind not in _DESCRIPTIONS:
         raise UserError(f"The {name} is annotated {kind}. An option is an int, float, bool, str or Literal.")
-    if isinstance(value, str) and kind is not str:
-        with suppress(KeyError, ValueError):
-            value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
-    wanted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
-    if not isinstance(value, wanted) or isinstance(value, bool) != (kind is bool):
-        raise UserError(f"The {name} must be {_DESCRIPTIONS[kind]}, but is {value!r}.")
+    try:
+        converted = _validator(kind)(value.item() if isinstance(value, np.generic) else value)
+    except ValidationError as error:
+        raise UserError(f"The {name} must be {_DESCRIPTIONS[kind]}, but is {value!r}.") from error
     if kind in (int, float):
-        require_within(f"The {name}", value, least, most)
-    return kind(value)
+        require_within(f"The {name}", converted, least, most)
+    return kind(converted)
+
+
+@cache
+def _validator(kind: type) -> Callable[[Any], Any]:
+    """Text, as a method's options come, is parsed. Any other value must be of the type already."""
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    return lambda value: adapter.validate_python(value, strict=not isinstance(value, str))
 
 
 def config_files(config: ConfigLike) -> list[str]:

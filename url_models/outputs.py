@@ -107,6 +107,8 @@ def _file_kind(path: Path) -> str | None:
             return "predictions"
         if b"<title>Few-shot results</title>" in head:
             return "report"
+        if b"<title>Classifier review</title>" in head:
+            return "review"
         if head.startswith((b"PK", b"\x80")) or b"{" in head[:8]:
             content = read_json(path) if b"{" in head[:8] else read_tensors(path)
             keys = content.keys() if isinstance(content, dict) else ()

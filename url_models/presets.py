@@ -1,22 +1,51 @@
 """Meta-Dataset's domains by name, and URL's training settings for them. Each method has its own paper's settings."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from url_models.errors import require_choice
 
 PRESETS = ("paper",)
-# A teacher's batch, rate, steps and restart period; then a student's batch, λᶠ = λᵖ, and k.
+
+
+class AsTeacher(NamedTuple):
+    """How URL trains a domain's own network."""
+
+    batch_size: int
+    lr: float
+    steps: int
+    restart: int
+
+
+class InStudent(NamedTuple):
+    """The domain's part in a network that learns several."""
+
+    batch_size: int
+    weight: float  # λᶠ and λᵖ
+    anneal: int  # k
+
+
 TRAINING_DOMAINS = {
-    "ilsvrc_2012": ((64, 0.03, 480_000, 48_000), (448, 4, 5)),
-    "omniglot": ((16, 0.03, 50_000, 3_000), (64, 1, 2)),
-    "aircraft": ((8, 0.03, 50_000, 3_000), (64, 1, 1)),
-    "cu_birds": ((16, 0.03, 50_000, 3_000), (64, 1, 1)),
-    "dtd": ((32, 0.03, 50_000, 1_500), (64, 1, 1)),
-    "quickdraw": ((64, 0.01, 480_000, 48_000), (64, 1, 2)),
-    "fungi": ((32, 0.03, 480_000, 15_000), (64, 1, 2)),
-    "vgg_flower": ((8, 0.03, 50_000, 1_500), (64, 1, 1)),
+    "ilsvrc_2012": AsTeacher(batch_size=64, lr=0.03, steps=480_000, restart=48_000),
+    "omniglot": AsTeacher(batch_size=16, lr=0.03, steps=50_000, restart=3_000),
+    "aircraft": AsTeacher(batch_size=8, lr=0.03, steps=50_000, restart=3_000),
+    "cu_birds": AsTeacher(batch_size=16, lr=0.03, steps=50_000, restart=3_000),
+    "dtd": AsTeacher(batch_size=32, lr=0.03, steps=50_000, restart=1_500),
+    "quickdraw": AsTeacher(batch_size=64, lr=0.01, steps=480_000, restart=48_000),
+    "fungi": AsTeacher(batch_size=32, lr=0.03, steps=480_000, restart=15_000),
+    "vgg_flower": AsTeacher(batch_size=8, lr=0.03, steps=50_000, restart=1_500),
 }
+_IN_STUDENT = {
+    "ilsvrc_2012": InStudent(batch_size=448, weight=4, anneal=5),
+    "omniglot": InStudent(batch_size=64, weight=1, anneal=2),
+    "aircraft": InStudent(batch_size=64, weight=1, anneal=1),
+    "cu_birds": InStudent(batch_size=64, weight=1, anneal=1),
+    "dtd": InStudent(batch_size=64, weight=1, anneal=1),
+    "quickdraw": InStudent(batch_size=64, weight=1, anneal=2),
+    "fungi": InStudent(batch_size=64, weight=1, anneal=2),
+    "vgg_flower": InStudent(batch_size=64, weight=1, anneal=1),
+}
+_SEVERAL = AsTeacher(batch_size=0, lr=0.03, steps=240_000, restart=48_000)  # the batches are `_IN_STUDENT`'s
 _TEST_DOMAINS = (*TRAINING_DOMAINS, "traffic_sign", "mscoco", "mnist", "cifar10", "cifar100")
 IMAGENET = "ilsvrc_2012"
 
@@ -29,15 +58,22 @@ def require_known(preset: str, domain: str, known: Any = _TEST_DOMAINS) -> None:
 def url_training(domains: Sequence[str], distilling: bool = False) -> dict[str, Any]:
     for name in domains:
         require_known("paper", name, TRAINING_DOMAINS)
-    (batch, lr, steps, restart), _ = TRAINING_DOMAINS[domains[0]]
-    by_domain: dict[str, Any] = {domains[0]: {"batch_size": batch}}
+    run = TRAINING_DOMAINS[domains[0]]
+    by_domain: dict[str, Any] = {domains[0]: {"batch_size": run.batch_size}}
     if distilling or len(domains) > 1:
-        lr, steps, restart = 0.03, 240_000, 48_000
+        run = _SEVERAL
         for name in domains:
-            batch, weight, periods = TRAINING_DOMAINS[name][1]
-            by_domain[name] = {"batch_size": batch, "feature_weight": weight, "kl_weight": weight, "anneal": periods}
+            part = _IN_STUDENT[name]
+            weights = {"feature_weight": part.weight, "kl_weight": part.weight, "anneal": part.anneal}
+            by_domain[name] = {"batch_size": part.batch_size, **weights}
     network = {"backbone": "resnet18", "image_size": 84, "resize": "paper", "classifier": "linear"}
-    schedule = {"lr": lr, "steps": steps, "restart": restart, "validate_every": restart, "val_episodes": 300}
+    schedule = {
+        "lr": run.lr,
+        "steps": run.steps,
+        "restart": run.restart,
+        "validate_every": run.restart,
+        "val_episodes": 300,
+    }
     return {**network, **schedule, "weight_decay": 7e-4, "adaptor_lr": 0.1, "domains": by_domain}
 
 

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from fastkernels import engine
+from fastkernels._native import engine
 
 ROOT = Path(__file__).parents[2]
 HEADERS = Path(__file__).parent / "emulation"

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.helpers import related, with_gradients
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.cuda import emulator
 
 MULTIPROCESSORS, MEMORY = 132, 80 << 30  # of an H100

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.helpers import related
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

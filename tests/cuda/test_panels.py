@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.conftest import TARGETS
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
 from tests.kernels.test_half_precision import assert_accurate

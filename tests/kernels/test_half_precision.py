@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.helpers import assert_close, related, with_gradients
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels import engine
+from fastkernels._native import engine
 
 X, LABELS = torch.randn(16, 4), torch.arange(16) % 2
 REQUEST = {"kernel": "rbf", "unbiased": False, "scales": [1.0], "bases": [0.0, 0.0], "gamma": 0.0, "sizes": None}

@@ -1,5 +1,6 @@
 """The operations under autograd, torch.func, torch.compile, autocast and the backends."""
 
+import importlib
 import runpy
 import signal
 import subprocess
@@ -13,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastkernels as fk
-from fastkernels import backend, engine, torch_state
+from fastkernels import backend
+from fastkernels._native import engine, torch_state
 from tests.helpers import assert_close, related, with_gradients
 
 FUNCTIONS = {
@@ -165,7 +167,9 @@ def test_loss_module():
     value = loss(x, y, sizes=[12, 8])
     value.backward()
     assert value == (1 - fk.cka(x, y, sigma=2.0, sizes=[12, 8])).sum()
-    assert [parameter.grad != 0 for parameter in loss.parameters()] == [True]
+    (sigma,) = loss.parameters()
+    above, below = (-fk.cka(x.double(), y.double(), sigma=each, sizes=[12, 8]).sum() for each in (2.0001, 1.9999))
+    assert_close(sigma.grad, (above - below) / 0.0002, 1e-4)
     assert fk.CKALoss(batched=True, reduction="none")(x.view(2, 10, 3), y.view(2, 10, 2)).shape == (2,)
 
 
@@ -234,3 +238,11 @@ def test_self_check_and_light_import():
         "sys.exit(check.main())"
     )
     assert "self-check passed" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    "activations arguments autograd backend distributed engine feature_space functional independence loss models ops projection reference similarity".split(),
+)
+def test_released_import_paths(name):
+    assert importlib.import_module(f"fastkernels.{name}") is getattr(fk, name)

@@ -1,11 +1,23 @@
+import inspect
 import json
+import re
 import subprocess
 import sys
+import tomllib
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
+import fastkernels
 import url_models as um
+from url_models import choices
+from url_models.adaptation.methods import METHODS, OBJECTIVES, trainable
+from url_models.backbones.networks import ARCHITECTURES
 from url_models.data import synthetic
+from url_models.training import runs
+from url_models.training.defaults import DomainSettings, Settings
+from url_models.training.keywords import DistillOptions, TrainOptions
 
 
 def test_from_folders_to_a_report(folders, teachers, tmp_path, command):
@@ -47,10 +59,42 @@ def test_a_mistake_gives_one_message_and_writes_nothing(folders, teachers, tmp_p
 
 @pytest.mark.slow
 def test_training_leaves_tensorflow_alone(folders, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")  # installed or not
     script = "import sys, url_models as um; um.train(*sys.argv[1:], backbone='conv4', image_size=8, steps=1)"
-    subprocess.run(
-        [sys.executable, "-c", f"{script}; assert 'tensorflow' not in sys.modules", folders[0], tmp_path], check=True
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {script}"
+    subprocess.run([sys.executable, "-c", script, folders[0], tmp_path / "run"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--help", "--install-completion"),
+        ("--version", fastkernels.__version__),
+        ("train --help", "conv4"),
+        ("fit --nonsense", "No such option"),
+        ("fit support", "Missing option"),
+        ("evaluate --episodes many", "not a valid int"),
+    ],
+)
+def test_help_and_mistakes_do_not_wait_for_torch(arguments, expected):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "url_models", *arguments.split()], capture_output=True, text=True
     )
+    assert expected in done.stdout + done.stderr and "<bool>" not in done.stdout
+    assert not re.search(r"\| +(torch|numpy|PIL)$", done.stderr, re.MULTILINE)
+
+
+def test_the_helps_names_are_the_real_ones():
+    assert all(name == method.name for name, method in (METHODS | OBJECTIVES).items())
+    assert list(choices.TRAINABLE) == trainable() and list(choices.ARCHITECTURES) == list(ARCHITECTURES)
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert choices.VERSION == fastkernels.__version__ == project["version"]
+
+
+def test_every_setting_is_a_typed_keyword():
+    settings = {each.name for kind in (Settings, DomainSettings) for each in fields(kind)} - {"domains"}
+    others = set(inspect.signature(runs._run).parameters) - {"data", "sources", "out", "given"}
+    assert {*TrainOptions.__annotations__, *DistillOptions.__annotations__} == settings | others | {"objective"}
 
 
 def test_demo(tmp_path, command, monkeypatch):

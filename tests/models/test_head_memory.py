@@ -9,7 +9,7 @@ import url_models as um
 from scripts.head_memory import HEADS, Job, added_megabytes
 from tests.helpers import assert_close
 from url_models.adaptation import task as tasks
-from url_models.methods import auto as whitening
+from url_models.adaptation import whitening
 
 
 @pytest.mark.slow

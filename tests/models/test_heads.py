@@ -9,9 +9,9 @@ from torch.nn import functional
 import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close, assert_summary, golden_task
+from url_models.adaptation import whitening
 from url_models.adaptation.methods import as_method
 from url_models.adaptation.task import Task
-from url_models.methods import auto as whitening
 
 HEADS = [
     "auto",
@@ -116,24 +116,45 @@ def whitened_cosines(task, query, ridge):
 @given(st.lists(st.integers(2, 5), min_size=2, max_size=4), st.integers(2, 20))
 def test_auto_leaves_one_out_exactly(counts, d):
     labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-    task = Task(torch.randn(len(labels), d, dtype=torch.float64), labels, len(counts))
-    residuals, ridge = task.features - task.means()[labels], torch.tensor([0.7], dtype=torch.float64)
-    ours = whitening.left_out_cosines(task, centred_means(task), residuals, *whitening.principal_axes(residuals), ridge)
+    task = Task(functional.normalize(torch.randn(len(labels), d, dtype=torch.float64)), labels, len(counts))
+    task.features[0, 0] = -task.features[0, 0].abs()  # so that no root is taken
+    scatter, ridge = whitening.Scatter(task), torch.tensor([0.7], dtype=torch.float64)
+    ours = scatter.left_out_cosines(ridge / scatter.trace)
     for row, kept in enumerate(~torch.eye(len(labels), dtype=torch.bool)):
         others = Task(task.features[kept], labels[kept], task.classes)
         assert_close(ours[:, row], whitened_cosines(others, task.features[row : row + 1], ridge), 1e-8)
 
 
+def posterior_by_refitting(task, ridge, sharpnesses):
+    """The log-likelihood of each sharpness, with each row that has a classmate left out in turn."""
+    rows = (task.labels.bincount()[task.labels] > 1).nonzero()[:, 0]
+    doubt, total = 1 / (len(rows) + 2), 0
+    for row in rows:
+        kept = torch.arange(len(task.labels)) != row
+        cosines = whitened_cosines(task.rows(kept), task.features[row, None], ridge)
+        logarithms = (sharpnesses[:, None] * cosines).log_softmax(1)
+        total = total + (1 - doubt) * logarithms[:, task.labels[row]] + doubt * logarithms.mean(1)
+    return total
+
+
 @pytest.mark.parametrize("rooted", [False, True])
-def test_auto_against_its_definition(task, rooted, monkeypatch):
-    monkeypatch.setattr(whitening, "RIDGE_PRIOR", (0.5, 0.0))
+def test_auto_against_its_definition(task, rooted):
     x, labels, query, _ = task
-    head = um.fit_head(x.abs() if rooted else x, labels)
-    unit, unit_query = (functional.normalize(each.abs().sqrt() if rooted else each) for each in (x, query))
-    numbered = Task(unit, labels.unique(return_inverse=True)[1], 4)
-    trace = (unit - numbered.means()[numbered.labels]).square().sum() / (18 - 4)
-    cosines = head.logits(query.abs() if rooted else query) / head.scorer.sharpness
-    assert_close(cosines, whitened_cosines(numbered, unit_query, trace / 2), 1e-9)
+    chosen, deviations = set(), (torch.arange(-2, 3).double(), 0.3 * torch.arange(-12, 13).double())
+    ridges, sharpnesses = 0.35 * (0.7 * deviations[0]).exp(), 8 * (0.7 * deviations[1]).exp()
+    for nuisance in (0, 10):  # one direction of strong noise, which a smaller ridge removes better
+        noisy = x + nuisance * torch.randn(18, 1) * torch.eye(12)[0]
+        head = um.fit_head(noisy.abs() if rooted else noisy, labels)
+        unit, unit_query = (functional.normalize(each.abs().sqrt() if rooted else each) for each in (noisy, query))
+        numbered = Task(unit, labels.unique(return_inverse=True)[1], 4)
+        trace = (unit - numbered.means()[numbered.labels]).square().sum() / (18 - 4)
+        posterior = torch.stack([posterior_by_refitting(numbered, ridge * trace, sharpnesses) for ridge in ridges])
+        posterior -= (deviations[0][:, None] ** 2 + deviations[1] ** 2) / 2
+        chosen.add(best := int(posterior.logsumexp(1).argmax()))
+        sharpness = (posterior[best].softmax(0) @ sharpnesses.log()).exp()
+        expected = sharpness * whitened_cosines(numbered, unit_query, ridges[best] * trace)
+        assert_close(head.logits(query.abs() if rooted else query), expected, 1e-8)
+    assert rooted or len(chosen) == 2
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.25, 0.5])

@@ -9,7 +9,7 @@ from sklearn.linear_model import RidgeClassifier
 
 import fastkernels as fk
 import url_models as um
-from fastkernels import engine
+from fastkernels._native import engine
 from tests.cuda.stand_in import CARD, StandIn, on_card
 from tests.helpers import related
 from tests.models.helpers import LEARNED, SMALL, train_method

@@ -1,13 +1,16 @@
 import errno
 import json
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import fastkernels as fk
 import url_models as um
+from tests.cuda.stand_in import READS
 from tests.helpers import assert_close
 from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
 from url_models.training.optimisation import Optimisation
@@ -98,18 +101,37 @@ def test_nan_stops_the_run_and_keeps_the_checkpoint(folders, teachers, tmp_path)
     assert torch.load(tmp_path / "last.pt", weights_only=True)["step"] == 3
 
 
-def test_a_step_never_reads_the_device(folders, teachers, tmp_path, monkeypatch):
-    step = Optimisation.step
+class Reads(TorchFunctionMode):
+    """Notes each call that would make the host wait for a card."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        # Adam's count of its steps lives on the host.
+        if function.__name__ in READS and not sys._getframe(1).f_globals["__name__"].startswith("torch.optim"):
+            self.names.append(function.__name__)
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("planted", [None, "tolist", "cpu", "numpy", "item"])
+def test_a_step_never_reads_the_device(folders, teachers, tmp_path, monkeypatch, planted):
+    step, terms, reads = Optimisation.step, um.URLLoss.terms, Reads()
 
     def watched(*arguments):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            terms = step(*arguments)
-        reads = [each for each in profile.events() if each.name == "aten::item" and each.cpu_parent is None]
-        assert not reads
-        return terms
+        with reads:
+            return step(*arguments)
+
+    def reading(*arguments, **options):
+        getattr((found := terms(*arguments, **options)).detach().sum(), planted)()
+        return found
 
     monkeypatch.setattr(Optimisation, "step", watched)
-    um.distill(folders, teachers, tmp_path, **{**SMALL, "steps": 1})
+    if planted:
+        monkeypatch.setattr(um.URLLoss, "terms", reading)
+    um.distill(folders, teachers, tmp_path, **{**SMALL, "steps": 1, "validate": False})
+    assert reads.names == [planted] * bool(planted)
 
 
 def test_wrong_teachers_are_refused_before_any_work(folders, teachers, tmp_path):

@@ -38,7 +38,7 @@ class Refitted(Scorer, kind="refitted"):
             raise UserError(
                 f"A method's fit must give a function of the queries, or have a `predict`, but gave {model!r}."
             )
-        return Refitted(task.features.clone(), *task[1:], model=model)
+        return Refitted(task.features.clone(), task.labels, task.classes, task.widths, model)
 
     def task(self) -> Task:
         return Task(self.features, self.labels, self.classes, self.widths)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from url_models.adaptation.method import Method, Support
 from url_models.adaptation.methods import MethodLike, as_method
+from url_models.adaptation.pile import evenly_thinned
 from url_models.adaptation.projection import Centroids
 from url_models.adaptation.task import Scorer, widened
 from url_models.adaptation.teachers import combined
@@ -21,7 +22,22 @@ Features = Tensor | np.ndarray | Sequence[Tensor]  # (n, d), or one such matrix 
 
 @dataclass
 class Head:
-    """Column c of `logits` belongs to `classes[c]`. `scorer` holds what the method learned."""
+    """A fitted few-shot head, as `fit_head` gives it. Each method takes queries as `fit_head` takes features.
+
+    Attributes:
+        scorer: What the method learned.
+        classes: The labels, in the order of the columns of `logits` and `predict_proba`.
+        widths: Of each teacher's features.
+        dtype: Queries are brought to it.
+        device: And to this.
+        teachers: How several teachers' features are combined.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> head = um.fit_head(torch.eye(3), ["a", "b", "c"])
+        >>> head.predict_proba(torch.ones(5, 3)).shape
+        torch.Size([5, 3])
+    """
 
     scorer: Scorer = field(repr=False)
     classes: Tensor | np.ndarray
@@ -40,6 +56,7 @@ class Head:
             return self.scorer.logits(combined(parts, self.teachers)).where(usable[:, None], torch.nan)
 
     def predict_proba(self, query: Features) -> Tensor:
+        """(n, classes): the softmax of `logits`."""
         return self.logits(query).softmax(1)
 
     def predict(self, query: Features) -> Any:
@@ -100,19 +117,46 @@ def require_finite(features: Tensor, owner: str) -> None:
 
 
 def fit_head(
-    features: Features, labels: Any, method: MethodLike = "auto", *, trained: BackboneLike | None = None, **options: Any
+    features: Features,
+    labels: Any,
+    method: MethodLike = "auto",
+    *,
+    unlabelled: Features | None = None,
+    trained: BackboneLike | None = None,
+    **options: Any,
 ) -> Head:
-    """Fit a method on a support set.
+    """Fit a few-shot method on a support set's features.
 
-    `features` are (n, d), or one such matrix for each teacher, and `labels` any n integers or strings. `method` is a
-    name with any options, a `Method`, a function of (features, labels), or a scikit-learn estimator. `trained` is the
-    run or backbone that holds its learned state, if it has one. The other keywords are the method's options.
+    Args:
+        features: (n, d), or a list with one such matrix for each teacher.
+        labels: Any n integers or strings, of at least two classes.
+        method: A name with any options, as in `"mokd:gamma=1"`, a `Method`, a function of (features, labels), or a
+            scikit-learn estimator.
+        unlabelled: (m, d) features without labels, for `auto` and `whitened` to learn from too. Of more than 2,000
+            rows, that many evenly spaced ones are used.
+        trained: The run or backbone that holds the method's learned state, if it has one.
+        **options: The method's own.
 
-    >>> import torch, url_models as um
-    >>> um.fit_head(torch.eye(3), [7, 8, 9], "ncc").predict(torch.eye(3)[1:]).tolist()
-    [8, 9]
+    Returns:
+        A `Head`, on the features' device.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> um.fit_head(torch.eye(3), [7, 8, 9], "ncc").predict(torch.eye(3)[1:]).tolist()
+        [8, 9]
     """
-    chosen = as_method(method, **options)
+    chosen, support, classes = prepared(features, labels, as_method(method, **options), unlabelled, trained)
+    rows = chosen.rows_of([part[:1] for part in support.features])
+    with torch.autocast(rows.device.type, enabled=False):
+        scorer = chosen.vetted(chosen.adapt([], [support])[0].scorer)
+    widths = tuple(part.shape[1] for part in support.features)
+    return Head(scorer, classes, widths, rows.dtype, rows.device, chosen.teachers)
+
+
+def prepared(
+    features: Features, labels: Any, chosen: Method, unlabelled: Features | None, trained: BackboneLike | None
+) -> tuple[Method, Support, Any]:
+    """The method with any learned state, the checked support set, and the distinct label values."""
     require_no_hindsight(chosen)
     _require_features_suffice(chosen)
     parts = [part.detach() for part in feature_matrices(features)]
@@ -131,9 +175,23 @@ def fit_head(
     dtype = combined([part[:1] for part in parts]).dtype
     if trained is not None and chosen.state is not None:
         chosen.state.to(dtype)
-    with torch.autocast(device.type, enabled=False):
-        scorer = chosen.vetted(chosen.adapt([], [Support(parts, numbers, len(classes))])[0].scorer)
-    return Head(scorer, classes, widths, dtype, device, chosen.teachers)
+    pile = None if unlabelled is None else _pile(unlabelled, chosen, widths).to(device, dtype)
+    return chosen, Support(parts, numbers, len(classes), unlabelled=pile), classes
+
+
+def _pile(unlabelled: Features, method: Method, widths: tuple[int, ...]) -> Tensor:
+    require_use_for_unlabelled(method)
+    parts = [part.detach()[evenly_thinned(len(part))] for part in feature_matrices(unlabelled)]
+    if (found := tuple(part.shape[1] for part in parts)) != widths:
+        raise UserError(f"The features have width {widths}, but the unlabelled ones have {found}.")
+    for part in parts:
+        require_finite(part, "The unlabelled features")
+    return method.rows_of(parts)
+
+
+def require_use_for_unlabelled(method: Method) -> None:
+    if not method.uses_unlabelled:
+        raise UserError(f"{method.name} can't learn from unlabelled examples. Leave them out, or use auto or whitened.")
 
 
 def _require_features_suffice(method: Method) -> None:
@@ -144,3 +202,5 @@ def _require_features_suffice(method: Method) -> None:
 def require_no_hindsight(method: Method) -> None:
     if method.teachers == "best":
         raise UserError("teachers=best compares query accuracies, so only evaluate has it.")
+    if method.is_transductive:
+        raise UserError("transductive=true is for evaluate's queries. Here, give the pile as unlabelled.")

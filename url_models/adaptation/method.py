@@ -27,6 +27,8 @@ class Support(NamedTuple):
     labels: Tensor
     classes: int
     read: Callable[[], Iterable[Pixels]] = tuple  # gives the images
+    views: Sequence[Tensor] = ()  # of all the backbones' earlier layers
+    unlabelled: Tensor | None = None  # as `Method.rows_of` gives it
 
 
 class Predictor(NamedTuple):
@@ -45,24 +47,30 @@ class Trial(NamedTuple):
 class Method(Trainable):
     """A few-shot method. A subclass works in `fit_head`, `FewShotClassifier`, `evaluate` and `train`.
 
-    Its annotated class attributes are its options, which are checked, and can be given to the constructor or after
-    its name, as in `"mine:power=1"`. It writes `fit` or, with `needs_images`, `tune`. To be trained, it also sets
-    `training`, and may write `new_state` and `episode_loss`.
+    It writes `fit` or, with `needs_images`, `tune`. To be trained, it also sets `training`, and may write `new_state`
+    and `episode_loss`.
 
-    >>> import torch, url_models as um
-    >>> class Distances(um.Method):
-    ...     power: float = 2.0
-    ...
-    ...     def fit(self, task):
-    ...         return lambda query: -torch.cdist(query, task.means(), self.power)
-    >>> um.fit_head(torch.eye(3), ["a", "b", "c"], Distances(power=1)).predict(torch.eye(3)[1:]).tolist()
-    ['b', 'c']
+    Args:
+        **options: Values for its annotated class attributes, which are checked. They can also follow its name, as in
+            `"mine:power=1"`.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> class Distances(um.Method):
+        ...     power: float = 2.0
+        ...
+        ...     def fit(self, task):
+        ...         return lambda query: -torch.cdist(query, task.means(), self.power)
+        >>> um.fit_head(torch.eye(3), ["a", "b", "c"], Distances(power=1)).predict(torch.eye(3)[1:]).tolist()
+        ['b', 'c']
     """
 
     name: str = "Method"  # the class's own, unless it sets another
     needs_images: bool = False  # `tune` is called, and not `fit`
     needs_teachers: bool = False  # two backbones or more, side by side
     sees_queries_together: bool = False  # so the tuned backbone gets an episode's queries as one batch
+    uses_views: bool = False  # where there are images, `Task.features` ends with the backbone's earlier layers
+    uses_unlabelled: bool = False  # it learns from `Task.unlabelled`
     fixed_by_training: ClassVar[tuple[str, ...]] = ()  # the options that shape its state
     teachers: Literal["concat", "sum", "best"] = "concat"  # how several backbones' features are used
 
@@ -148,7 +156,19 @@ class Method(Trainable):
 
     def task_of(self, support: Support) -> Task:
         widths = tuple(each.shape[1] for each in support.features)
-        return Task(combined(support.features, self.teachers), support.labels, support.classes, widths)
+        views = tuple(each.shape[1] for each in support.views if self.uses_views)
+        rows = self.rows_of(support.features, support.views)
+        return Task(rows, support.labels, support.classes, widths, views, support.unlabelled)
+
+    def rows_of(self, features: Sequence[Tensor], views: Sequence[Tensor] = ()) -> Tensor:
+        """The one matrix that its `fit` and its scorer get."""
+        rows = combined(features, self.teachers)
+        return torch.cat([rows, *views], 1) if views and self.uses_views else rows
+
+    @property
+    def is_transductive(self) -> bool:
+        """Whether `evaluate` gives it each episode's queries as unlabelled rows."""
+        return self.uses_unlabelled and bool(self.options.get("transductive"))
 
     @torch.inference_mode(False)
     def _tuned_on(self, backbone: Backbone, support: Support) -> Predictor:

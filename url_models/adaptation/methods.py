@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import url_models.choices as choices
 from url_models.adaptation.foreign import readable
 from url_models.adaptation.method import Method
 from url_models.adaptation.task import Task
@@ -15,37 +16,11 @@ from url_models.errors import UserError, first_line, require_choice
 from url_models.options import as_table
 
 
-def _by_name(*places: str) -> dict[str, type[Method]]:
-    return {each.name: each for each in (pkgutil.resolve_name(f"url_models.methods.{place}") for place in places)}
+def _imported_all(places: dict[str, str]) -> dict[str, type[Method]]:
+    return {name: pkgutil.resolve_name(f"url_models.methods.{place}") for name, place in places.items()}
 
 
-METHODS = _by_name(
-    "ncc:Ncc",
-    "pa:Pa",
-    "mokd:Mokd",
-    "ssl_hsic:SslHsic",
-    "auto:Auto",
-    "mahalanobis:Mahalanobis",
-    "logistic:Logistic",
-    "svm:Svm",
-    "knn:Knn",
-    "sur:Sur",
-    "tsa:Tsa",
-    "finetune:Finetune",
-    "copa:Copa",
-    "copa_tsa:CopaTsa",
-    "urt:Urt",
-    "cnaps:Cnaps",
-    "simple_cnaps:SimpleCnaps",
-    "tri_m:TriM",
-    "flute:Flute",
-    "proto_maml:ProtoMaml",
-    "alfa:Alfa",
-    "protonet_euclidean:ProtonetEuclidean",
-    "finetune_linear:FinetuneLinear",
-)
-# Ways to train a backbone, which any of the above can then use.
-OBJECTIVES = _by_name("classification:Classification", "protonet:Protonet")
+METHODS, OBJECTIVES = _imported_all(choices.METHODS), _imported_all(choices.OBJECTIVES)
 
 # A name with any options, a Method or its class, a function of (features, labels), or a scikit-learn estimator.
 MethodLike = str | Method | Callable[..., Any] | Any

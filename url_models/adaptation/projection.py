@@ -20,18 +20,26 @@ _WEIGHT_ENTRIES_AT_ONCE = 1 << 26
 
 @dataclass
 class Centroids(Scorer, kind="centroids"):
-    """Ten times the cosine to each class's mean, after a matrix W if there is one.
+    """A `Scorer`: ten times the cosine to each class's mean, after a matrix W if there is one.
 
-    >>> import torch, url_models as um
-    >>> um.Centroids(torch.eye(2))(torch.tensor([[3.0, 0.0]])).tolist()
-    [[10.0, 0.0]]
+    Attributes:
+        means: (classes, d), before the projection.
+        weight: W, (d, d). None stands for the identity.
+        losses: Before each step of its fit.
+        scale: The bandwidth that the search chose.
+        history: (steps + 1, d, d), if the fit kept it.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> um.Centroids(torch.eye(2))(torch.tensor([[3.0, 0.0]])).tolist()
+        [[10.0, 0.0]]
     """
 
-    means: Tensor  # (classes, d), before the projection
-    weight: Tensor | None = None  # None stands for the identity
-    losses: Tensor | None = None  # before each step
-    scale: Tensor | None = None  # the bandwidth that the search chose
-    history: Tensor | None = None  # (steps + 1, d, d)
+    means: Tensor
+    weight: Tensor | None = None
+    losses: Tensor | None = None
+    scale: Tensor | None = None
+    history: Tensor | None = None
 
     def __call__(self, query: Tensor) -> Tensor:
         return self.logits_with(self.weight, query)

@@ -13,17 +13,32 @@ _QUERIES_AT_ONCE = 512
 
 
 class Task(NamedTuple):
-    """A support set, as a method's `fit` gets it. Labels run from 0 to classes − 1, and each is present.
+    """A support set, as a method's `fit` gets it.
 
-    >>> import torch, url_models as um
-    >>> um.Task(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([0, 0, 1]), 2).means().tolist()
-    [[2.0], [5.0]]
+    Attributes:
+        features: (n, d).
+        labels: (n,), from 0 to classes − 1. Each is present.
+        classes: How many there are.
+        widths: Of each teacher's features, where several lie side by side.
+        views: The widths of the last columns, which hold earlier layers for a method that sets `uses_views`.
+        unlabelled: (m, d) or None, for a method that sets `uses_unlabelled`.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> um.Task(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([0, 0, 1]), 2).means().tolist()
+        [[2.0], [5.0]]
     """
 
-    features: Tensor  # (n, d)
-    labels: Tensor  # (n,)
+    features: Tensor
+    labels: Tensor
     classes: int
-    widths: tuple[int, ...] = ()  # of each teacher's features, where several lie side by side
+    widths: tuple[int, ...] = ()
+    views: tuple[int, ...] = ()
+    unlabelled: Tensor | None = None
+
+    def rows(self, chosen: Tensor) -> "Task":
+        """With only these rows of the support set."""
+        return self._replace(features=self.features[chosen], labels=self.labels[chosen])
 
     def membership(self) -> Tensor:
         """(classes, n) of ones and zeros. Sums by a product with it have a fixed order on every device."""
@@ -52,15 +67,16 @@ class Scorer:
 
     A subclass is a dataclass with a `__call__`. Its fields are tensors or plain values, so a classifier can store it.
 
-    >>> import dataclasses, torch, url_models as um
-    >>> @dataclasses.dataclass
-    ... class Products(um.Scorer):
-    ...     means: torch.Tensor
-    ...
-    ...     def __call__(self, query):
-    ...         return query @ self.means.T
-    >>> Products(torch.eye(3)).logits(torch.ones(5, 3)).shape
-    torch.Size([5, 3])
+    Example:
+        >>> import dataclasses, torch, url_models as um
+        >>> @dataclasses.dataclass
+        ... class Products(um.Scorer):
+        ...     means: torch.Tensor
+        ...
+        ...     def __call__(self, query):
+        ...         return query @ self.means.T
+        >>> Products(torch.eye(3)).logits(torch.ones(5, 3)).shape
+        torch.Size([5, 3])
     """
 
     kinds: ClassVar[dict[str, type["Scorer"]]] = {}

@@ -13,13 +13,23 @@ from url_models.data.episodes import Episode
 
 
 class Lesson(NamedTuple):
-    """One domain's episode: images for a method that needs them, and otherwise features.
+    """One domain's training episode: images for a method that needs them, and otherwise features.
 
-    For a method that draws batches, `support` is the batch, its labels are the domain's own, and `query` is empty.
+    Attributes:
+        support: (n, 3, h, w) or (n, d). For a method that draws batches, the batch.
+        labels: (n,), from 0 to classes − 1. In a batch, they are the domain's own.
+        query: Like `support`, or empty beside a batch.
+        query_labels: One for each query.
+        classes: How many there are.
+        domain: Its place among the training domains.
+        widths: As in `Task`.
+        step: Of the run.
+        chance: That a task is from this domain.
 
-    >>> import torch, url_models as um
-    >>> um.Lesson(torch.eye(2), torch.arange(2), torch.ones(1, 2), torch.tensor([0]), 2, domain=0).task().classes
-    2
+    Example:
+        >>> import torch, url_models as um
+        >>> um.Lesson(torch.eye(2), torch.arange(2), torch.ones(1, 2), torch.tensor([0]), 2, domain=0).task().classes
+        2
     """
 
     support: Tensor
@@ -27,10 +37,10 @@ class Lesson(NamedTuple):
     query: Tensor
     query_labels: Tensor
     classes: int
-    domain: int  # its place among the training domains
-    widths: tuple[int, ...] = ()  # as in `Task`
+    domain: int
+    widths: tuple[int, ...] = ()
     step: int = 0
-    chance: float = 1.0  # that a task is from this domain
+    chance: float = 1.0
 
     def task(self) -> Task:
         return Task(self.support, self.labels, self.classes, self.widths)

@@ -22,13 +22,28 @@ from url_models.progress import progress
 
 
 class Backbone(nn.Module):
-    """Maps a preprocessed (n, 3, h, w) batch to (n, d) features.
+    """A network with its preprocessing and its history. It maps a preprocessed (n, 3, h, w) batch to (n, d).
 
-    `preprocess` makes that batch from images. `trained_on` has each training domain's class names, where they are
-    known, and `classifiers` its classifier. `origin` says how to build the network again, and is empty for a
-    caller's own. `files` are those that it was read from. `states` has what each method learned in `train`, by
-    the method's name. If that was on several teachers, this is the first, and `companions` are the others.
+    Args:
+        network: The module.
+        preprocess: Makes its batch from (h, w, 3) uint8 arrays.
+        trained_on: Each training domain's class names, where they are known.
+        classifiers: Each training domain's classifier.
+        origin: How to build the network again. Empty for your own.
+        files: Those that it was read from.
+        states: What each method learned in `train`, by the method's name.
+        companions: The other teachers, if that was on several.
+
+    Example:
+        >>> import url_models as um
+        >>> backbone = um.load_backbone("runs/alpha")
+        >>> backbone.width(), list(backbone.trained_on)
+        (128, ['alpha'])
     """
+
+    # Where it was read from within a classifier's file: True, and a Hugging Face model's own files.
+    was_packed: bool = False
+    packed_files: dict[str, Tensor] | None = None
 
     def __init__(
         self,
@@ -89,6 +104,7 @@ class Backbone(nn.Module):
             return self(batch.to(self.device)).to(torch.float32, copy=True)  # type: ignore[no-any-return]
 
     def width(self) -> int:
+        """d, the width of its features."""
         return self.embed([np.zeros((64, 64, 3), np.uint8)]).shape[1]
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from url_models.data.framing import Framing
 from url_models.data.preprocessing import Preprocess, Preprocessing
 
 # Black and the primaries fix an affine map, and the last colour checks it.
@@ -28,3 +29,20 @@ def as_preprocessing(preprocess: Preprocess) -> Preprocessing | None:
         if channels == 3 and height == width and error <= 0.01 * batch.abs().max():
             return Preprocessing(width, "antialias", tuple(map(tuple, colours.T.round(decimals=6).tolist())))
     return None
+
+
+def as_framing(preprocess: Preprocess, frame: str, size: int | None = None) -> Framing | None:
+    """The same colours, with another way into the square. A crop keeps as much as `preprocess` does."""
+    found = as_preprocessing(preprocess)
+    if found is None:
+        return None
+    kept = _thousandths_kept(preprocess, found) if frame == "crop" else 1000
+    return Framing(size or found.size, found.resize, found.colours, frame, kept)
+
+
+def _thousandths_kept(preprocess: Preprocess, whole: Preprocessing) -> int:
+    """Of a square's side, from how much of a ramp's slope is left."""
+    ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (256, 256, 3)).copy()
+    slopes = [each([ramp])[0].double().mean((0, 1)) for each in (preprocess, whole)]
+    cropped, entire = (each[len(each) // 2 :].mean() - each[: len(each) // 2].mean() for each in slopes)
+    return round(1000 * float((cropped / entire).nan_to_num(1).clamp(0.1, 1)))

@@ -23,11 +23,21 @@ _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt")
 
 
 def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Backbone:
-    """A backbone on the CPU, in eval mode.
+    """Load a network that turns images into features, with its own preprocessing.
 
-    `source` is our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision
-    model's name or folder. `network` receives the weights of a checkpoint trained from the caller's own network.
-    Of a run on several teachers, as `urt`'s is, it gives the first, with the others as its `companions`.
+    Args:
+        source: Our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision model's
+            name or folder.
+        network: Receives the weights of a checkpoint that was trained from your own network.
+
+    Returns:
+        A `Backbone` on the CPU, in eval mode. Of a run on several teachers, as `urt`'s is, that is the first, with the
+        others as its `companions`.
+
+    Example:
+        >>> import url_models as um
+        >>> um.load_backbone("runs/alpha").embed(["new/photo.png"]).shape
+        torch.Size([1, 128])
     """
     path = user_path(source)
     for candidate in (path, *(path / name for name in _CHECKPOINT_NAMES)):

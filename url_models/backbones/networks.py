@@ -41,10 +41,21 @@ ARCHITECTURES = {
 
 
 def build_network(architecture: str, image_size: int | None = None) -> nn.Module:
-    """An untrained network: ours by name, or any of timm's as `timm/NAME`.
+    """Build an untrained network.
 
-    `image_size` is the input's side, for a network that takes one size only, as a ViT does. By default that is the
-    size it was published with.
+    Args:
+        architecture: `"resnet18"` as in the papers, `"conv4"`, `"meta-dataset-resnet18"`, `"wide-resnet"`, or
+            `"timm/NAME"`.
+        image_size: The input's side, for a network that takes one size only, as a ViT does. By default, the size that
+            it was published with.
+
+    Returns:
+        A module from (n, 3, h, w) to (n, d).
+
+    Example:
+        >>> import torch, url_models as um
+        >>> um.build_network("conv4")(torch.zeros(2, 3, 28, 28)).shape
+        torch.Size([2, 128])
     """
     if architecture in ARCHITECTURES:
         return ARCHITECTURES[architecture]()

@@ -1,6 +1,7 @@
 """Pretrained models from timm and Hugging Face, each with the preprocessing that it was published with."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,10 +24,12 @@ def timm_transform(network: nn.Module) -> PillowTransform:
 
 
 @torch.random.fork_rng([])
-def load_pretrained(name: str, plain_pooling: bool = False) -> Backbone:
-    """`plain_pooling` gives the features that classifiers of format 1 were fitted on."""
+def load_pretrained(name: str, plain_pooling: bool = False, weights: dict[str, Any] | None = None) -> Backbone:
+    """`plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline."""
     try:
-        network, transform = _from_timm(name) if name.startswith("timm/") else from_transformers(name, plain_pooling)
+        network, transform = (
+            _from_timm(name, weights) if name.startswith("timm/") else from_transformers(name, plain_pooling)
+        )
         origin = {"pretrained": name, "plain_pooling": True} if plain_pooling else {"pretrained": name}
         backbone = Backbone(network, transform, origin=origin, files=Path(name).glob("*")).eval()
         backbone.width()
@@ -40,8 +43,10 @@ def load_pretrained(name: str, plain_pooling: bool = False) -> Backbone:
     return backbone
 
 
-def _from_timm(name: str) -> tuple[nn.Module, PillowTransform]:
+def _from_timm(name: str, weights: dict[str, Any] | None) -> tuple[nn.Module, PillowTransform]:
     import timm
 
-    network = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0)
+    network = timm.create_model(name.removeprefix("timm/"), pretrained=weights is None, num_classes=0)
+    if weights is not None:
+        network.load_state_dict(weights)
     return network, timm_transform(network)

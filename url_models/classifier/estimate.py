@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from url_models.adaptation.method import Method
 from url_models.adaptation.task import Task
@@ -19,21 +20,48 @@ class AccuracyEstimate(NamedTuple):
     tested: int
 
 
-def cross_validate(method: Method, task: Task) -> AccuracyEstimate | None:
-    """Each class is dealt round the folds. A class's only example stays in the support set, and is never tested."""
+class HeldOut(NamedTuple):
+    """What heads fitted without them made of some rows."""
+
+    rows: Tensor
+    predicted: Tensor
+    confidence: Tensor  # the probability of that class
+    label_probability: Tensor  # and that of the row's own label
+
+
+def _testable(task: Task) -> Tensor:
+    """Class by class. A class's only example stays in the support set, and is never tested."""
     order = task.labels.argsort(stable=True)
-    testable = order[task.labels.bincount()[task.labels[order]] > 1]
-    if len(testable) < LEAST_TESTED:
-        return None
-    folds = torch.full_like(task.labels, -1)
-    folds[testable] = torch.arange(len(testable), device=folds.device) % FOLDS
-    held = [folds == fold for fold in range(FOLDS)]
-    right = 0
-    for rows in held:  # one at a time, as a head may be large
-        scorer = method.fit_many([task._replace(features=task.features[~rows], labels=task.labels[~rows])])[0]
+    return order[task.labels.bincount()[task.labels[order]] > 1]
+
+
+def held_out(method: Method, task: Task) -> HeldOut:
+    """Each class is dealt round the folds."""
+    testable, folds = _testable(task), []
+    for fold in range(FOLDS):  # one at a time, as a head may be large
+        rows, kept = testable[fold::FOLDS], torch.ones_like(task.labels, dtype=torch.bool)
+        if not len(rows):
+            folds.append((rows, rows, *task.features.new_empty(2, 0)))
+            continue
+        scorer = method.fit_many([task.rows(kept.index_fill(0, rows, False))])[0]
         if not scorer.is_sound():
             raise method.diverged()
-        right += int((scorer.logits(task.features[rows]).argmax(1) == task.labels[rows]).sum())
-    n, z = len(testable), 1.96
-    centre, half = (right + z * z / 2) / (n + z * z), z / (n + z * z) * (right * (n - right) / n + z * z / 4) ** 0.5
-    return AccuracyEstimate(100 * right / n, 100 * max(0, centre - half), 100 * min(1, centre + half), n)
+        logits = scorer.logits(task.features[rows])
+        probabilities = logits.softmax(1)
+        own = probabilities.gather(1, task.labels[rows, None])[:, 0]
+        folds.append((rows, logits.argmax(1), probabilities.amax(1), own))
+    return HeldOut(*map(torch.cat, zip(*folds, strict=True)))
+
+
+def cross_validate(method: Method, task: Task) -> AccuracyEstimate | None:
+    if len(_testable(task)) < LEAST_TESTED:
+        return None
+    found = held_out(method, task)
+    return with_interval(int((found.predicted == task.labels[found.rows]).sum()), len(found.rows))
+
+
+def with_interval(right: int, tested: int) -> AccuracyEstimate:
+    from scipy import stats
+
+    low, high = stats.binomtest(right, tested).proportion_ci(0.95, "wilson")
+    return AccuracyEstimate(100 * right / tested, 100 * float(low), 100 * float(high), tested)

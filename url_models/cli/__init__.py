@@ -1,13 +1,13 @@
-"""The `url-models` command."""
+"""The `url-models` command. Its modules import torch only within a command, so that help and mistakes come at once."""
 
 import sys
 import warnings
 from contextlib import redirect_stderr
-from typing import Any
+from typing import Annotated, Any
 
 import typer
-from PIL import Image
 
+from url_models.choices import VERSION
 from url_models.cli import classify, data, demo, evaluation, training
 from url_models.errors import UserError, is_out_of_memory, printable
 from url_models.progress import Forgiving, note
@@ -15,7 +15,7 @@ from url_models.progress import Forgiving, note
 app = typer.Typer(
     help="Cross-domain few-shot classification with URL and MOKD.",
     no_args_is_help=True,
-    add_completion=False,
+    rich_markup_mode=None,  # plain help needs no further imports
     pretty_exceptions_enable=False,
 )
 for command in (
@@ -27,9 +27,28 @@ for command in (
     evaluation.retrieve,
     classify.fit,
     classify.predict,
+    classify.review,
+    classify.add,
+    classify.score,
+    classify.export,
     evaluation.report,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"url-models, of fastkernels {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Options that come before any command."""
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -55,7 +74,9 @@ def main(arguments: list[str] | None = None) -> None:
     # Other libraries write progress too, so the forgiving stream stands in for all.
     with warnings.catch_warnings(), redirect_stderr(Forgiving(sys.stderr)):
         warnings.showwarning = _show_warning
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own, lower, limit refuses these by name
+        warnings.filterwarnings(
+            "ignore", "Image size .* exceeds limit"
+        )  # Pillow's. Our lower one refuses these by name
         try:
             app(arguments, prog_name="url-models")
         except Exception as error:

@@ -1,4 +1,4 @@
-"""`fit` and `predict`."""
+"""`fit`, `predict`, `review`, `add`, `score` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,49 +6,140 @@ from typing import Annotated
 from typer import Argument, Option
 
 import url_models as um
-from url_models.classifier.model import DEFAULT_BACKBONE, read_support_folder
+from url_models.choices import DEFAULT_BACKBONE, THRESHOLD
 from url_models.cli.shared import BACKBONE_HELP, METHODS_HELP, BitDepth, Device, SkipUnreadable
-from url_models.errors import printable
+from url_models.errors import UserError, printable
 from url_models.limits import require_at_least
-from url_models.outputs import claim
 from url_models.progress import note
+
+Labelled = Annotated[Path, Argument(help="A folder with one folder of images for each class, or a CSV of path,label.")]
+Model = Annotated[Path, Argument(help="A file from fit.")]
+OwnMethod = Annotated[str | None, Option(help="Your own method again, as module:name, if fit had one.")]
+WithBackbone = Annotated[bool, Option("--with-backbone", help="Store a pretrained backbone too, to load offline.")]
+_RESIZE_HELP = "squash and pad keep the whole image, crop keeps its middle, and backbone is the backbone's own way."
 
 
 def fit(
-    support: Annotated[Path, Argument(help="A folder with one folder of examples for each class.")],
+    support: Labelled,
     out: Annotated[Path, Option(help="The classifier's file.")],
     backbone: Annotated[
         list[str] | None, Option(help=f"{BACKBONE_HELP} Repeatable.", show_default=DEFAULT_BACKBONE)
     ] = None,
     method: Annotated[str, Option(help=f"With any options, as in mokd:gamma=1. {METHODS_HELP}")] = "auto",
+    unlabelled: Annotated[Path | None, Option(help="A folder of images without labels, to learn from too.")] = None,
+    resize: Annotated[str | None, Option(help=_RESIZE_HELP, show_default="squash")] = None,
+    image_size: Annotated[int | None, Option(help="The input's side.", show_default="the backbone's")] = None,
+    with_backbone: WithBackbone = False,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     bit_depth: BitDepth = None,
 ) -> None:
     """Fit a classifier on a few labelled images."""
+    from url_models.classifier.sources import read_pile, read_support
+    from url_models.outputs import claim
+
     require_at_least(8, bit_depth=bit_depth)
-    images, labels = read_support_folder(support, skip_unreadable, bit_depth)
-    model = um.FewShotClassifier(backbone or DEFAULT_BACKBONE, method, device=device, bit_depth=bit_depth)
-    claim(out, "classifier", [*images, *model.files])
-    model.fit(images, labels).save(out)
-    print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images, and saved {out}"))
+    images, labels = read_support(support, skip_unreadable, bit_depth)
+    pile = None if unlabelled is None else read_pile(unlabelled, skip_unreadable, bit_depth)
+    model = um.FewShotClassifier(
+        backbone or DEFAULT_BACKBONE, method, device=device, bit_depth=bit_depth, resize=resize, image_size=image_size
+    )
+    claim(out, "classifier", [support, *images, *(pile or ()), *model.files])
+    model.fit(images, labels, unlabelled=pile).save(out, with_backbone=with_backbone)
+    more = f" and {len(pile)} unlabelled ones" if pile else ""
+    print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images{more}, and saved {out}"))
+    _print_estimate(model)
+
+
+def _print_estimate(model: "um.FewShotClassifier") -> None:
     if found := model.estimate_:
         interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
         print(f"Estimated accuracy: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} images)")
     elif model.method.needs_images:
         print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
     else:
-        print("No accuracy estimate: that takes at least 6 images in classes with 2 or more.")
+        print("No accuracy estimate: that takes at least 6 different images in classes with 2 or more.")
 
 
 def predict(
-    model: Annotated[Path, Argument(help="A file from fit.")],
+    model: Model,
     images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
     out: Annotated[Path, Option(help="A CSV of path, label and confidence.")] = Path("predictions.csv"),
-    method: Annotated[str | None, Option(help="Your own method again, as module:name, if fit had one.")] = None,
+    unknown: Annotated[str | None, Option(help="A label for images of none of the classes. Adds a column.")] = None,
+    threshold: Annotated[
+        float | None, Option(help="The familiarity below which an image is --unknown.", show_default=str(THRESHOLD))
+    ] = None,
+    method: OwnMethod = None,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
     """Classify images."""
+    if threshold is not None and unknown is None:
+        raise UserError("--threshold decides which images get the --unknown label, so give that too.")
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    note(f"Wrote {um.write_predictions(classifier, images, out, skip_unreadable=skip_unreadable)} predictions to {out}")
+    threshold = THRESHOLD if threshold is None else threshold
+    count = um.write_predictions(
+        classifier, images, out, skip_unreadable=skip_unreadable, unknown=unknown, threshold=threshold
+    )
+    note(f"Wrote {count} predictions to {out}")
+
+
+def review(
+    model: Model,
+    out: Annotated[Path, Option(help="The page.")] = Path("review.html"),
+    unlabelled: Annotated[Path | None, Option(help="A folder from which to pick images to label next.")] = None,
+    method: OwnMethod = None,
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Write a page of confusions, likely wrong labels, duplicates, and what to label next."""
+    from url_models.outputs import claim
+
+    classifier = um.FewShotClassifier.load(model, method=method, device=device)
+    claim(out, "review", classifier.files)
+    found = classifier.review(unlabelled, skip_unreadable=skip_unreadable)
+    print(printable(f"Wrote {found.save(out)}"))
+    print(f"Labels to check: {len(found.wrong_labels)}. Groups of duplicates: {len(found.duplicates)}.")
+
+
+def add(
+    model: Model,
+    more: Labelled,
+    out: Annotated[Path, Option(help="The new classifier's file.")],
+    with_backbone: WithBackbone = False,
+    method: OwnMethod = None,
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Give a classifier more examples or classes, without embedding the old ones again."""
+    from url_models.outputs import claim
+
+    classifier = um.FewShotClassifier.load(model, method=method, device=device)
+    claim(out, "classifier", [model, more, *classifier.files])
+    classifier.add(more, skip_unreadable=skip_unreadable).save(out, with_backbone=with_backbone)
+    print(printable(f"Saved {out}, with {len(classifier.classes_)} classes"))
+    _print_estimate(classifier)
+
+
+def score(
+    model: Model,
+    labelled: Labelled,
+    method: OwnMethod = None,
+    device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
+) -> None:
+    """Measure a classifier's accuracy on labelled images that it has not seen."""
+    from url_models.classifier.estimate import with_interval
+    from url_models.classifier.sources import read_labelled
+
+    classifier = um.FewShotClassifier.load(model, method=method, device=device)
+    images, labels = read_labelled(labelled, skip_unreadable, classifier.bit_depth)
+    found = with_interval(round(classifier.score(images, labels) * len(images)), len(images))
+    print(f"Accuracy: {found.accuracy:.1f}% (95% interval {found.low:.0f}–{found.high:.0f}%; {found.tested} images)")
+
+
+def export(
+    model: Model, out: Annotated[Path, Option(help="A name that ends in .onnx or .pt2.")], method: OwnMethod = None
+) -> None:
+    """Write one graph from uint8 pixels to probabilities and familiarity."""
+    note(f"Wrote {um.FewShotClassifier.load(model, method=method, device='cpu').export(out)}")

@@ -23,6 +23,17 @@ def prepare(
     bit_depth: BitDepth = None,
 ) -> None:
     """Decode images once into a store. Run it again to carry on after an interruption, or to repair it."""
-    for path in um.prepare(**locals()):
+    for path in um.prepare(
+        source=source,
+        out=out,
+        split=split,
+        max_per_class=max_per_class,
+        image_size=image_size,
+        resize=resize,
+        invert=invert,
+        download_to=download_to,
+        skip_unreadable=skip_unreadable,
+        bit_depth=bit_depth,
+    ):
         domain = um.load_domain(path)
         print(printable(f"{path}: {domain.name}, {len(domain.classes)} classes, {domain.starts[-1]} images"))

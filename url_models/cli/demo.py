@@ -8,9 +8,7 @@ from typer import Option
 
 import url_models as um
 from url_models.cli.shared import Device
-from url_models.data import synthetic
 from url_models.limits import require_at_least
-from url_models.outputs import claim
 from url_models.progress import note
 
 _ABOUT = """\
@@ -26,6 +24,9 @@ def demo(
     device: Device = None,
 ) -> None:
     """Teachers, distillation and evaluation on built-in data, offline."""
+    from url_models.data import synthetic
+    from url_models.outputs import claim
+
     require_at_least(1, steps=steps, episodes=episodes)
     print(_ABOUT, end="\n\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:

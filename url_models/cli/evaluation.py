@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 import url_models as um
 from url_models.cli import shared
-from url_models.evaluation.tables import Table
 from url_models.progress import is_first_process, note
 
 _METHODS_HELP = f"Comma-separated, each with any options, as in mokd:gamma=1. {shared.METHODS_HELP}"
@@ -35,7 +34,26 @@ def evaluate(
 ) -> None:
     """Few-shot accuracy of each method, on the same episodes. Run it again to carry on after an interruption."""
     methods, seed = methods or ["ncc,pa,mokd"], seed or [0]
-    results = um.evaluate(**locals())
+    results = um.evaluate(
+        backbone=backbone,
+        data=data,
+        methods=methods,
+        out=out,
+        episodes=episodes,
+        protocol=protocol,
+        split=split,
+        seed=seed,
+        ways=ways,
+        shots=shots,
+        queries=queries,
+        preset=preset,
+        config=config,
+        curves=curves,
+        batch_size=batch_size,
+        device=device,
+        skip_unreadable=skip_unreadable,
+        bit_depth=bit_depth,
+    )
     if is_first_process():
         print(um.format_results(results))
 
@@ -52,8 +70,20 @@ def retrieve(
     bit_depth: shared.BitDepth = None,
 ) -> None:
     """Recall@k over a whole split."""
+    from url_models.evaluation.tables import Table
+
     ks = sorted(set(ks or [1, 2, 4, 8]))
-    found = um.retrieve(**locals())["domains"]
+    found = um.retrieve(
+        backbone=backbone,
+        data=data,
+        ks=ks,
+        split=split,
+        out=out,
+        picture=picture,
+        device=device,
+        skip_unreadable=skip_unreadable,
+        bit_depth=bit_depth,
+    )["domains"]
     rows = [[name, *(f"{recall:.1f}" for recall in each["recall"].values())] for name, each in found.items()]
     print(Table("Recall in percent", ["Domain", *(f"Recall@{k}" for k in ks)], rows, []).markdown())
 

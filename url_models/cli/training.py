@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import url_models as um
-from url_models.adaptation.methods import trainable
-from url_models.backbones.networks import ARCHITECTURES
+from url_models.choices import ARCHITECTURES, TRAINABLE
 from url_models.cli.shared import (
     BACKBONE_HELP,
     BitDepth,
@@ -21,7 +20,7 @@ from url_models.cli.shared import (
     Ways,
 )
 from url_models.progress import note
-from url_models.training.settings import DomainSettings, Settings
+from url_models.training.defaults import DomainSettings, Settings
 
 
 def _setting(text: str, default: object) -> Any:
@@ -50,7 +49,7 @@ CheckpointEvery = Annotated[int, Option(help="Steps between writes of last.pt.")
 def train(
     data: Data,
     out: Out,
-    method: Annotated[str | None, _setting(f"{', '.join(trainable())}, or module:name.", Settings.method)] = None,
+    method: Annotated[str | None, _setting(f"{', '.join(TRAINABLE)}, or module:name.", Settings.method)] = None,
     backbone: Networks = None,
     pretrained: Pretrained = None,
     image_size: ImageSize = None,
@@ -76,7 +75,34 @@ def train(
     bit_depth: BitDepth = None,
 ) -> None:
     """Train a teacher on one domain (SDL), one backbone on several (MDL), or a --method, with its own defaults."""
-    um.train(**locals())
+    um.train(
+        data=data,
+        out=out,
+        method=method,
+        backbone=backbone,
+        pretrained=pretrained,
+        image_size=image_size,
+        steps=steps,
+        batch_size=batch_size,
+        optimiser=optimiser,
+        lr=lr,
+        restart=restart,
+        classifier=classifier,
+        objective=objective,
+        tasks=tasks,
+        ways=ways,
+        shots=shots,
+        queries=queries,
+        augment=augment,
+        amp=amp,
+        seed=seed,
+        preset=preset,
+        config=config,
+        checkpoint_every=checkpoint_every,
+        device=device,
+        skip_unreadable=skip_unreadable,
+        bit_depth=bit_depth,
+    )
     note(f"The best checkpoint is {out / 'best.pt'}")
 
 
@@ -105,5 +131,28 @@ def distill(
     bit_depth: BitDepth = None,
 ) -> None:
     """Distil teachers into one backbone (URL)."""
-    um.distill(**locals())
+    um.distill(
+        data=data,
+        teachers=teachers,
+        out=out,
+        loss=loss,
+        backbone=backbone,
+        pretrained=pretrained,
+        image_size=image_size,
+        steps=steps,
+        batch_size=batch_size,
+        optimiser=optimiser,
+        lr=lr,
+        restart=restart,
+        classifier=classifier,
+        augment=augment,
+        amp=amp,
+        seed=seed,
+        preset=preset,
+        config=config,
+        checkpoint_every=checkpoint_every,
+        device=device,
+        skip_unreadable=skip_unreadable,
+        bit_depth=bit_depth,
+    )
     note(f"The best checkpoint is {out / 'best.pt'}")

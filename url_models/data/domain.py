@@ -15,24 +15,56 @@ Pixels = np.ndarray  # uint8, (height, width, 3)
 
 @dataclass(frozen=True)
 class ImageClass:
+    """One class of a `Domain`.
+
+    Attributes:
+        name: Its label.
+        split: `"train"`, `"val"` or `"test"`.
+        size: How many images it has.
+        group: An episode stays within one group, such as an alphabet.
+
+    Example:
+        >>> import url_models as um
+        >>> um.ImageClass("alpha", "train", 20, group="Greek").size
+        20
+    """
+
     name: str
     split: str
     size: int
-    group: str | None = None  # an episode stays within one group, such as an alphabet
+    group: str | None = None
 
 
 @dataclass(frozen=True)
 class Domain:
-    """Images are numbered through the classes in order; `read` yields those asked for."""
+    """A set of classes of images, split by class into train, val and test. `load_domain` makes one from files.
+
+    Attributes:
+        name: What results and presets call it.
+        classes: Images are numbered through these, in order.
+        read: From image numbers to their (h, w, 3) uint8 pixels.
+        hierarchy: The classes under each inner node. An episode stays under one.
+        declared_splits: Whether the splits came with the data, and not from a hash of the names.
+        max_per_class: The cap that `prepare` applied.
+        files: Those that it is read from, which no output may replace.
+        labelled: False if its one class just holds all its images.
+
+    Example:
+        >>> import numpy as np, url_models as um
+        >>> pixels = np.zeros((6, 8, 8, 3), np.uint8)
+        >>> classes = [um.ImageClass("dark", "test", 4), um.ImageClass("darker", "test", 2)]
+        >>> um.Domain("night", classes, lambda numbers: (pixels[each] for each in numbers)).starts.tolist()
+        [0, 4, 6]
+    """
 
     name: str
     classes: Sequence[ImageClass] = field(repr=False)
     read: Callable[[Iterable[int]], Iterator[Pixels]] = field(repr=False)
-    hierarchy: Sequence[Sequence[str]] = field(default=(), repr=False)  # the classes under each inner node
+    hierarchy: Sequence[Sequence[str]] = field(default=(), repr=False)
     declared_splits: bool = True
-    max_per_class: int | None = None  # the cap that `prepare` applied
-    files: Sequence[str] = field(default=(), repr=False)  # those that it is read from, which no output may replace
-    labelled: bool = True  # otherwise its one class holds all its images
+    max_per_class: int | None = None
+    files: Sequence[str] = field(default=(), repr=False)
+    labelled: bool = True
 
     @cached_property
     def starts(self) -> np.ndarray:

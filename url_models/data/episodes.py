@@ -9,16 +9,29 @@ import numpy as np
 from url_models.data.domain import Domain, ImageRanges
 from url_models.data.loading import DomainLike, load_domain
 from url_models.errors import UserError, require_choice, some_of, warn
-from url_models.limits import require_at_least
+from url_models.limits import MAX_QUERIES, MAX_SUPPORT, MAX_WAYS, require_at_least
 
 PROTOCOLS = {"standard": (None, None), "5shot": (None, 5), "1shot": (5, 1)}  # (ways, shots); None varies
-MIN_WAYS, MAX_WAYS, MAX_LEAVES = 5, 50, 392
-MAX_QUERIES, MAX_SUPPORT, MAX_SHOTS = 10, 500, 100
+MIN_WAYS, MAX_LEAVES, MAX_SHOTS = 5, 392, 100
 
 
 @dataclass(frozen=True)
 class Episode:
-    """Image numbers within a domain, and labels that index `classes`."""
+    """One few-shot task: labelled support images to learn from, and query images to classify.
+
+    Attributes:
+        classes: Their names.
+        support: Image numbers within the domain, which `Domain.read` takes.
+        support_labels: Places in `classes`.
+        query: Image numbers.
+        query_labels: Places in `classes`.
+
+    Example:
+        >>> import url_models as um
+        >>> (episode,) = um.sample_episodes("data/alpha", 1, ways=5, shots=2)
+        >>> episode.support_labels.tolist()
+        [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    """
 
     classes: list[str]
     support: np.ndarray
@@ -128,7 +141,27 @@ def sample_episodes(
     shots: int | None = None,
     queries: int | None = None,
 ) -> list[Episode]:
-    """Episode `i` depends on the seed, the domain's content and `i` alone."""
+    """Draw the episodes that `evaluate` would. Episode i depends on the seed, the domain's content and i alone.
+
+    Args:
+        domain: An image folder, a store or a `Domain`.
+        episodes: How many.
+        protocol: `"standard"` is Meta-Dataset's, with varying ways and shots. The others are `"5shot"` and `"1shot"`.
+        split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's.
+        seed: Decides the draws.
+        ways: Fixes the classes in an episode.
+        shots: Fixes the support images of each class.
+        queries: Fixes the query images of each class.
+
+    Returns:
+        A list of `Episode`s.
+
+    Example:
+        >>> import url_models as um
+        >>> (episode,) = um.sample_episodes("data/alpha", 1, ways=5, shots=2)
+        >>> len(episode.classes), len(episode.support)
+        (5, 10)
+    """
     require_at_least(1, episodes=episodes)
     require_at_least(0, seed=seed)
     domain = load_domain(domain)

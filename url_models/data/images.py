@@ -1,10 +1,12 @@
 """Images in any form as uint8 RGB pixels."""
 
+import io
 import os
 import struct
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ MAX_PIXELS = 80_000_000
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp ppm pgm pbm pnm tif tiff webp gif avif heic heif".split()
 )
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor | bytes | IO[bytes]
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -39,30 +41,46 @@ class UnreadableImageError(UserError):
 
 
 def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
-    """A path, Pillow image, (h, w[, channels]) array or ([channels,] h, w) tensor as upright RGB over white.
+    """An image as upright RGB over white.
 
+    It is a path, bytes, an open file, a Pillow image, a (h, w[, channels]) array or a ([channels,] h, w) tensor.
     `bit_depth` says how many bits of a 16-bit file are in use.
     """
     if isinstance(image, np.ndarray) and _is_decoded(image):
         return np.array(image, order="C")  # a copy, since the caller may refill its buffer before the batch is whole
     if isinstance(image, np.ndarray | torch.Tensor):
         image = _from_array(image)
-    if not isinstance(image, str | os.PathLike | Image.Image):
-        raise UserError(f"An image is a path, a Pillow image, an array or a tensor, but got {type(image).__name__}.")
+    if not isinstance(image, str | os.PathLike | Image.Image) and not is_encoded(image):
+        raise UserError(
+            "An image is a path, bytes, an open file, a Pillow image, an array or a tensor, "
+            f"but got {type(image).__name__}."
+        )
+    name = getattr(image, "name", "given as bytes") if is_encoded(image) else image
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(image, bit_depth)
         # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it lies on its side.
-        with open(image, "rb") as file, Image.open(file) as opened:
+        with _as_file(image) as file, Image.open(file) as opened:
             return _to_rgb(opened, bit_depth)
     except Image.DecompressionBombError as error:
-        raise UnreadableImageError(image, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
+        raise UnreadableImageError(name, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(image, "it is in no format that Pillow knows") from error
+        raise UnreadableImageError(name, "it is in no format that Pillow knows") from error
     except (MemoryError, Warning):
         raise
     except Exception as error:  # a damaged file can raise nearly anything
-        raise UnreadableImageError(image, first_line(error)) from error
+        raise UnreadableImageError(name, first_line(error)) from error
+
+
+def is_encoded(image: object) -> bool:
+    """Bytes, or an open file."""
+    return isinstance(image, bytes | bytearray | memoryview) or hasattr(image, "read")
+
+
+def _as_file(image: Any) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(image, str | os.PathLike):
+        return open(image, "rb")
+    return nullcontext(image) if hasattr(image, "read") else io.BytesIO(image)  # the caller's file stays open
 
 
 def readable_only(paths: Iterable[Path], bit_depth: int | None = None) -> set[Path]:

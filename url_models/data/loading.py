@@ -33,10 +33,22 @@ def load_domain(
     bit_depth: int | None = None,
     unlabelled: bool = False,
 ) -> Domain:
-    """The domain in an image folder or a store, given as `path` or `name=path`.
+    """Open an image folder or a store.
 
-    `skip_unreadable` counts and leaves out the images that don't decode. `bit_depth` says how many bits of 16-bit
-    files are in use. `unlabelled` allows a folder of images with no class folders, which `distill` can learn from.
+    Args:
+        source: Its path, or `name=path`. A folder is laid out as `[split/][group/]class/image`.
+        name: By default, the folder's or the store's.
+        skip_unreadable: Count and leave out the images that don't decode.
+        bit_depth: How many bits of 16-bit files are in use.
+        unlabelled: Allow a folder of images with no class folders, which `distill` can learn from.
+
+    Returns:
+        A `Domain`, which reads its images when they are asked for.
+
+    Example:
+        >>> import url_models as um
+        >>> len(um.load_domain("data/alpha").class_names("val"))
+        5
     """
     require_at_least(8, bit_depth=bit_depth)
     if isinstance(source, Domain):

@@ -37,10 +37,29 @@ def prepare(
     bit_depth: int | None = None,
     download_to: PathLike = "~/.cache/url-models",
 ) -> list[Path]:
-    """Decode `source` into a store at `out`, and return the stores' paths. Run it again to carry on or repair it.
+    """Decode images once, into a store that is read quickly. Run it again to carry on, or to repair it.
 
-    `source` is an image folder, one data set's records, `torchvision:NAME`, or a whole records folder, which gives
-    one store per data set inside `out`. Images larger than `image_size` shrink to it; smaller ones keep their size.
+    Args:
+        source: An image folder, one data set's Meta-Dataset records, `torchvision:NAME`, or a whole records folder,
+            which gives one store for each data set inside `out`.
+        out: The store's folder.
+        split: `"train"`, `"val"`, `"test"` or `"all"`.
+        max_per_class: Keep at most this many images of a class, at random.
+        image_size: Larger images shrink to this square. Smaller ones keep their size.
+        resize: `"paper"`, as Meta-Dataset shrinks them, or `"antialias"`.
+        invert: Swap black and white, as Meta-Dataset's Omniglot has.
+        skip_unreadable: Count and leave out the images that don't decode.
+        bit_depth: How many bits of 16-bit files are in use.
+        download_to: Where torchvision keeps its files.
+
+    Returns:
+        The stores' paths.
+
+    Example:
+        >>> import url_models as um
+        >>> (store,) = um.prepare("data/alpha", "stores/alpha")
+        >>> um.load_domain(store).name
+        'alpha'
     """
     require_at_least(1, max_per_class=max_per_class, image_size=image_size)
     require_choice("resize method", resize, RESIZE_METHODS)

@@ -18,7 +18,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """Cosine similarities with the rows sorted by class, and the power at each value of the grid."""
+    """What MOKD does to one support set, as `diagnose` finds it.
+
+    Attributes:
+        before: (n, n) cosine similarities, with the rows sorted by class.
+        after: The same after adaptation.
+        scales: The bandwidth grid.
+        power: The test power at each scale.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> found = um.diagnose(torch.randn(12, 8), torch.arange(12) % 3)
+        >>> found.before.shape, found.power.shape
+        ((12, 12), (15,))
+    """
 
     before: np.ndarray
     after: np.ndarray
@@ -29,6 +42,7 @@ class Diagnostics:
         return {field.name: np.round(getattr(self, field.name), 4).tolist() for field in fields(self)}
 
     def plot(self, path: PathLike | None = None) -> "Figure":
+        """Draw the two matrices and the power, and save the figure at `path` if one is given."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(11, 3.4), layout="constrained")
@@ -50,7 +64,21 @@ class Diagnostics:
 
 
 def diagnose(features: Features, labels: Any, **options: Any) -> Diagnostics:
-    """Fit MOKD, with these options, on a support set, and keep what `plot` shows."""
+    """Fit MOKD on a support set, and keep what shows how it did.
+
+    Args:
+        features: (n, d), or a list with one such matrix for each teacher.
+        labels: Any n integers or strings.
+        **options: Those of `mokd`.
+
+    Returns:
+        `Diagnostics`, whose `plot` draws them.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> found = um.diagnose(torch.randn(12, 8), torch.arange(12) % 3)
+        >>> figure = found.plot("mokd.png")
+    """
     x = combined(feature_matrices(features)).detach()
     classes, numbers = numbered_labels(labels, len(x), x.device)
     require_finite(x, "The features")

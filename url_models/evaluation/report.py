@@ -2,11 +2,10 @@
 
 import base64
 import io
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from url_models.errors import UserError, printable
+from url_models.errors import UserError
 from url_models.evaluation import exports
 from url_models.evaluation.diagnostics import Diagnostics
 from url_models.evaluation.results import Results, merged
@@ -14,16 +13,13 @@ from url_models.evaluation.runs import RunsLike, named_results, results_files
 from url_models.evaluation.tables import accuracy_table, difference_tables
 from url_models.files import PathLike
 from url_models.outputs import claim, write_text
+from url_models.pages import rendered
 
 
 def _embedded(figure: Any) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
-def _shown(value: Any) -> Any:
-    return printable(value) if type(value) is str else value  # a macro's own markup is a subclass
 
 
 def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path:
@@ -36,7 +32,10 @@ def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path
         published: Adds the papers' figures for those of Meta-Dataset's domains that are there.
 
     Example:
-        >>> report({"URL": ["seed0.json", "seed1.json"], "MDL": "mdl.json"}, "table.tex")  # doctest: +SKIP
+        >>> import url_models as um
+        >>> results = um.evaluate("runs/alpha", "data/beta", "ncc", episodes=3)
+        >>> um.report({"Teacher": results}, "table.tex").name
+        'table.tex'
     """
     runs = named_results(results)
     path = claim(out, "report", results_files(results))
@@ -48,8 +47,6 @@ def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path
 
 
 def _page(runs: dict[str, Results], published: bool) -> str:
-    import jinja2
-
     from url_models.evaluation import plots
 
     table = merged(runs)
@@ -64,8 +61,8 @@ def _page(runs: dict[str, Results], published: bool) -> str:
         for domain, task in each.get("tasks", {}).items()
         if "diagnostics" in task
     }
-    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True, trim_blocks=True, finalize=_shown).render(
+    return rendered(
+        "evaluation/report.html",
         runs=runs,
         accuracy=accuracy_table(table, published),
         differences=difference_tables(table),

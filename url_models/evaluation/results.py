@@ -22,6 +22,7 @@ RESULTS = Format(
                     "episodes": [_PERCENT],
                     "curve?": [_PERCENT],
                     "without_steps?": whole(),
+                    "transductive?": bool,
                 }
             }
         },

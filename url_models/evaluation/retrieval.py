@@ -44,7 +44,28 @@ def retrieve(
     out: PathLike | None = None,
     picture: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Recall in percent, by domain and k. An image is never its own neighbour."""
+    """Recall@k by cosine: how often one of an image's k nearest other images is of its class.
+
+    Args:
+        backbone: Anything that `load_backbone` takes, or your own module.
+        data: Image folders, stores or `Domain`s.
+        ks: The values of k.
+        split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's.
+        transform: Makes your own module's input from a Pillow image.
+        device: By default the best one present.
+        skip_unreadable: Count and leave out the images that don't decode.
+        bit_depth: How many bits of 16-bit files are in use.
+        out: A JSON file for the result.
+        picture: A file for a few queries and their neighbours.
+
+    Returns:
+        A dict whose `["domains"][name]["recall"]` has the percentage for each k.
+
+    Example:
+        >>> import url_models as um
+        >>> len(um.retrieve("runs/alpha", "data/beta", ks=[1, 5])["domains"]["beta"]["recall"])
+        2
+    """
     for k in ks or [0]:
         require_at_least(1, k=k)
     if picture is not None:

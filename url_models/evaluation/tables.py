@@ -75,6 +75,8 @@ def _notes(results: Results) -> tuple[str, ...]:
         for domain, name, entry in entries
         if (idle := entry.get("without_steps"))
     ]
+    for name in dict.fromkeys(name for _, name, entry in entries if entry.get("transductive")):
+        notes.append(f"{name} is transductive: it learned from each episode's queries, without their labels.")
     if counts := sorted({len(entry["training_means"]) for *_, entry in entries if "training_means" in entry}):
         notes.append(f"sd is the standard deviation over {' or '.join(map(str, counts))} training seeds.")
     return tuple(notes)

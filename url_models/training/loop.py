@@ -25,55 +25,78 @@ def run(
     learner: Learner, batches: Steps, validation: Validation, folder: RunFolder, checkpoint_every: int, log_every: int
 ) -> None:
     """Train from the folder's last checkpoint, and leave the best weights in the learner."""
-    settings = learner.settings
-    optimisation, done, best = Optimisation(learner.train()), 0, -math.inf
-    kept: dict[str, float] = {}  # each domain's accuracy with the weights of best.pt
-    if content := folder.resume():
-        learner.load(content, folder.path)
-        optimisation.restore(content["training"])
-        done, best, kept = content["step"], content["training"]["best"], content["training"].get("kept", {})
-        note(f"{folder.path} is finished already." if done == settings.steps else f"Resuming after step {done}.")
+    training = _Training(learner, validation, folder)
+    if (done := training.resume()) < learner.settings.steps:
+        training.take_steps(batches, done, checkpoint_every, log_every)
+    if world_size() > 1:
+        dist.barrier()
+    learner.load(folder.read_best(), folder.path)
 
-    def save_last(step: int) -> None:
-        _require_finite_weights(learner, step, folder)
-        training = {**optimisation.state(), "best": best, "kept": kept}
-        folder.save(folder.last, learner.checkpoint(), step=step, training=training)
 
-    if done < settings.steps:
+class _Training:
+    def __init__(self, learner: Learner, validation: Validation, folder: RunFolder) -> None:
+        self.learner, self.validation, self.folder, self.settings = learner, validation, folder, learner.settings
+        self.optimisation = Optimisation(learner.train())
+        self.best = -math.inf  # the mean accuracy with the weights of best.pt
+        self.kept: dict[str, float] = {}  # and each domain's
+
+    def resume(self) -> int:
+        """Load the last checkpoint, if there is one. Returns the steps that are done."""
+        if not (content := self.folder.resume()):
+            return 0
+        done: int = content["step"]
+        self.learner.load(content, self.folder.path)
+        self.optimisation.restore(content["training"])
+        self.best, self.kept = content["training"]["best"], content["training"].get("kept", {})
+        note(
+            f"{self.folder.path} is finished already."
+            if done == self.settings.steps
+            else f"Resuming after step {done}."
+        )
+        return done
+
+    def take_steps(self, batches: Steps, done: int, checkpoint_every: int, log_every: int) -> None:
+        settings, folder = self.settings, self.folder
         log = EventLog(folder.path, done + 1) if rank() == 0 else None
-        pending: list[Tensor] = []
-        validation.read_images()
-        steps = _saving_if_unreadable(batches.from_step(done), done, save_last, folder)
+        pending: list[Tensor] = []  # loss terms that are still on the device
+        self.validation.read_images()
+        steps = _saving_if_unreadable(batches.from_step(done), done, self.save_last, folder)
         bar = progress(steps, f"training {folder.path.name}", initial=done, total=settings.steps)
         for step, batch in enumerate(bar, done + 1):
-            pending.append(optimisation.step(batch, step - 1))
+            pending.append(self.optimisation.step(batch, step - 1))
             validating = step % settings.validate_every == 0 or step == settings.steps
             saving = validating or step % checkpoint_every == 0
             if not saving and step % log_every:
                 continue
             scalars = _loss_scalars(pending, step, settings.trained_domains, folder)
-            scalars["lr"] = optimisation.rate(step - 1)
+            scalars["lr"] = self.optimisation.rate(step - 1)
             bar.set_postfix(loss=f"{scalars['loss']:.3f}", refresh=False)
             pending.clear()
-            if validating:
-                _require_finite_weights(learner, step, folder)
-                accuracies = validation(learner)
-                if math.isnan(mean := mean_of(accuracies)):
-                    raise _diverged(f"The features of validation images are not finite after step {step}", folder)
-                if accuracies:
-                    scalars |= {"validation": mean, **{f"validation/{name}": each for name, each in accuracies.items()}}
-                    note(f"Step {step}: validation accuracy {mean:.1f}%")
-                # Before last.pt, so that a run killed between the two repeats this.
-                if is_better(settings.keep, accuracies, best, kept):
-                    best, kept = mean, accuracies
-                    folder.save(folder.best, learner.checkpoint(), step=step, validation=accuracies)
+            if validating:  # before last.pt, so that a run killed between the two repeats this
+                scalars |= self.validate(step)
             if log:
                 log.write(step, scalars)
             if saving:
-                save_last(step)
-    if world_size() > 1:
-        dist.barrier()
-    learner.load(folder.read_best(), folder.path)
+                self.save_last(step)
+
+    def validate(self, step: int) -> dict[str, float]:
+        """Write best.pt if these weights are better. Returns the accuracies, for the log."""
+        _require_finite_weights(self.learner, step, self.folder)
+        accuracies = self.validation(self.learner)
+        if math.isnan(mean := mean_of(accuracies)):
+            raise _diverged(f"The features of validation images are not finite after step {step}", self.folder)
+        if is_better(self.settings.keep, accuracies, self.best, self.kept):
+            self.best, self.kept = mean, accuracies
+            self.folder.save(self.folder.best, self.learner.checkpoint(), step=step, validation=accuracies)
+        if not accuracies:
+            return {}
+        note(f"Step {step}: validation accuracy {mean:.1f}%")
+        return {"validation": mean, **{f"validation/{name}": each for name, each in accuracies.items()}}
+
+    def save_last(self, step: int) -> None:
+        _require_finite_weights(self.learner, step, self.folder)
+        training = {**self.optimisation.state(), "best": self.best, "kept": self.kept}
+        self.folder.save(self.folder.last, self.learner.checkpoint(), step=step, training=training)
 
 
 def _saving_if_unreadable(

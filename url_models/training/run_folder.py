@@ -1,14 +1,14 @@
 """A run's folder: settings.json, best.pt, last.pt and TensorBoard's events."""
 
-import fcntl
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from url_models.backbones import checkpoints
 from url_models.devices import rank
@@ -19,6 +19,7 @@ from url_models.schema import whole
 from url_models.training.settings import DomainSettings, Settings
 
 SETTINGS_FORMAT = 1
+_LOCK = ".lock"
 _STALE_SECONDS = 24 * 3600  # a younger scratch file may belong to a command that is writing beside the run
 _RESUMABLE = checkpoints.CHECKPOINT._replace(
     schema={
@@ -48,22 +49,21 @@ class RunFolder:
         if (self.path / "settings.json").exists() and folder_kind(self.path) != "run" and not self._has_checkpoint():
             raise UserError(f"{self.path} has a settings.json that is not a run's. Remove it, or give another --out.")
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
+        with ExitStack() as stack:
             if rank() == 0:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError as error:
-                    raise UserError(f"Another process is training in {self.path}. Wait for it, or stop it.") from error
-                except OSError:
-                    pass  # some network file systems can't lock a folder
-                else:
-                    for left_by_a_kill in self.path.glob(SCRATCH_FILES):
-                        if time.time() - left_by_a_kill.stat().st_mtime > _STALE_SECONDS:
-                            left_by_a_kill.unlink()
+                self._lock(stack)
             yield
-        finally:
-            os.close(descriptor)
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            stack.enter_context(FileLock(self.path / _LOCK, timeout=0))
+        except Timeout as error:
+            raise UserError(f"Another process is training in {self.path}. Wait for it, or stop it.") from error
+        except (OSError, NotImplementedError):  # some network file systems have no locks
+            return
+        for left_by_a_kill in self.path.glob(SCRATCH_FILES):
+            if time.time() - left_by_a_kill.stat().st_mtime > _STALE_SECONDS:
+                left_by_a_kill.unlink()
 
     def _has_checkpoint(self) -> bool:
         return self.last.exists() or self.best.exists()

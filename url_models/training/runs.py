@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from url_models.outputs import claim_folder
 from url_models.progress import note
 from url_models.training import loop
 from url_models.training.batches import Batches, Lessons
+from url_models.training.keywords import DistillOptions, TrainOptions
 from url_models.training.learner import Learner
 from url_models.training.run_folder import RunFolder
 from url_models.training.settings import Settings, chosen_method, resolve
@@ -37,25 +38,102 @@ from url_models.training.url_loss import FeatureLoss
 from url_models.training.validation import Validation
 
 
-def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Any) -> Backbone:
-    """Train on one domain, which gives a teacher, or on several (MDL). The options are those of `distill`.
+def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Unpack[TrainOptions]) -> Backbone:
+    """Train a backbone on one domain, which gives a teacher, or on several (MDL). Or train a few-shot method.
 
-    With `method`, a name or a `Method`, it trains that instead, and the result holds the method's state. A method
-    that leaves the backbone frozen needs a trained one as `backbone`, or a list of them.
+    Other keywords set the schedule (`schedule`, `restart`, `restart_growth`, `decay`, `decay_every`, `momentum`,
+    `weight_decay`), the network (`resize`, `classifier`, `freeze_batch_norm`) and validation (`validate`,
+    `validate_every`, `val_episodes`, `keep`). docs/training.md has every default. A method's episodes are shaped by
+    `ways`, `shots`, `queries`, `max_ways`, `max_support` and `max_queries`, and drawn by `tasks` and `share`.
+
+    Args:
+        data: Image folders, stores or `Domain`s.
+        out: The run's folder, for best.pt, last.pt and TensorBoard's events. The same call again resumes it.
+
+    Keyword Args:
+        backbone: A new network, such as `"resnet18"`, the default, `"conv4"` or `"timm/NAME"`. Or one to start from: a
+            run, a Hugging Face model, or your own module, which is trained in place. A method that leaves the backbone
+            frozen needs a trained one, or a list of them.
+        method: `"classification"` by default, `"protonet"`, or another method with something to learn, by name or as a
+            `Method`. `objective` is another name for it.
+        pretrained: Start `timm/NAME` from its published weights.
+        image_size: The input's side: 84, or that of the network started from.
+        steps: Of the optimiser: 2,000 by default.
+        batch_size: Images of each domain in a step, over all processes: 64 by default.
+        lr: The learning rate: 0.1 for SGD.
+        optimiser: `"sgd"`, `"adam"`, `"adamw"` or `"tensorflow-adam"`.
+        augment: Shift and recolour the training images. On by default.
+        amp: Run the networks in bfloat16.
+        seed: Decides the first weights, the batches and the augmentation.
+        preset: `"paper"` gives the papers' settings, by Meta-Dataset's domain names.
+        config: A TOML file or a dict of settings, for all domains or for each.
+        device: By default the best one present.
+        checkpoint_every: Steps between writes of last.pt.
+        log_every: Steps between entries in the log.
+        skip_unreadable: Count and leave out the images that don't decode.
+        bit_depth: How many bits of 16-bit files are in use.
+
+    Returns:
+        The backbone with its best weights, in eval mode, and with any state that the method learned.
+
+    Example:
+        >>> import url_models as um
+        >>> teacher = um.train("data/alpha", "runs/first", backbone="conv4", image_size=12, steps=2, val_episodes=1)
+        >>> teacher.width()
+        128
     """
     return _run(data, None, out, **options)
 
 
-def distill(data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Any) -> Backbone:
-    """Distil teachers into one backbone (URL), and return it with its best weights.
+def distill(
+    data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Unpack[DistillOptions]
+) -> Backbone:
+    """Distil teachers into one backbone (URL: Li, Liu and Bilen 2021).
 
-    `teachers` has one for each domain, or any number for a single domain, or is a dict from each domain's name to
-    one or several. They are anything that `load_backbone` takes, or modules. A folder of images with no class folders
-    is learned by the feature loss alone.
+    Other keywords set the schedule (`schedule`, `restart`, `restart_growth`, `decay`, `decay_every`, `momentum`,
+    `weight_decay`), the network (`resize`, `classifier`, `freeze_batch_norm`) and validation (`validate`,
+    `validate_every`, `val_episodes`, `keep`). docs/training.md has every default. `adaptor_lr` and
+    `adaptor_weight_decay` are for the linear maps from the student's features to each teacher's.
 
-    The options are `preset`, `config`, `device`, `checkpoint_every`, `log_every`, `skip_unreadable`, `bit_depth`, and
-    the fields of `Settings` and `DomainSettings`. `backbone` may be the caller's own network, which is trained in
-    place, and `feature_loss` the caller's own function. The same call again resumes the run in `out`.
+    Args:
+        data: Image folders, stores or `Domain`s. A folder of images with no class folders is learned by the feature
+            loss alone.
+        teachers: One for each domain, any number for a single domain, or a dict from each domain's name to one or
+            several. They are anything that `load_backbone` takes, or modules.
+        out: The run's folder, for best.pt, last.pt and TensorBoard's events. The same call again resumes it.
+
+    Keyword Args:
+        backbone: The student, as in `train`. By default, a new network like the first teacher.
+        loss: `"cka+kl"` by default, or `"cka"`, `"kl"`, `"l2"`, `"cosine"`, `"l2+kl"` or `"cosine+kl"`.
+        feature_loss: Your own function of the student's and the teacher's normalised rows, in place of CKA.
+        feature_weight: Of the feature loss: 1 by default.
+        kl_weight: Of the KL divergence between the predictions: 1 by default.
+        anneal: Restart periods, or whole runs, over which both weights fall to 0: 1 by default.
+        pretrained: Start `timm/NAME` from its published weights.
+        image_size: The input's side: 84, or that of the network started from.
+        steps: Of the optimiser: 2,000 by default.
+        batch_size: Images of each domain in a step, over all processes: 64 by default.
+        lr: The learning rate: 0.1 for SGD.
+        optimiser: `"sgd"`, `"adam"`, `"adamw"` or `"tensorflow-adam"`.
+        augment: Shift and recolour the training images. On by default.
+        amp: Run the networks in bfloat16.
+        seed: Decides the first weights, the batches and the augmentation.
+        preset: `"paper"` gives the papers' settings, by Meta-Dataset's domain names.
+        config: A TOML file or a dict of settings, for all domains or for each.
+        device: By default the best one present.
+        checkpoint_every: Steps between writes of last.pt.
+        log_every: Steps between entries in the log.
+        skip_unreadable: Count and leave out the images that don't decode.
+        bit_depth: How many bits of 16-bit files are in use.
+
+    Returns:
+        The student with its best weights, in eval mode.
+
+    Example:
+        >>> import url_models as um
+        >>> student = um.distill("data/alpha", "runs/alpha", "runs/student", steps=2, val_episodes=1)
+        >>> list(student.trained_on)
+        ['alpha']
     """
     return _run(data, teachers, out, **options)
 

@@ -24,12 +24,28 @@ _PAIRWISE: dict[str, FeatureLoss] = {
 
 
 class URLLoss(nn.Module):
-    """Σ over domains of CE + w(step) · (kl_weight · T² · KL + feature_weight · feature loss).
+    """URL's objective, for a training loop of your own. It owns a linear adaptor for each domain.
 
-    It owns one bias-free linear adaptor per domain, from the student's `width` to that teacher's. `w` falls from 1 to
-    0 over `anneal_steps`. With a process `group`, each rank passes its own rows, and under DistributedDataParallel
-    the gradients equal one process's on the whole batch. Given half-precision features, CKA takes its rows in that
-    format. All else is computed in float32.
+    It is the sum over domains of cross-entropy + w(step) · (kl_weight · T² · KL + feature_weight · feature loss). Call
+    it with the arguments of `terms`. Given half-precision features, CKA takes its rows in that format. All else is
+    computed in float32.
+
+    Args:
+        width: Of the student's features.
+        teacher_widths: Of each domain's teacher's.
+        feature_loss: `"cka"`, `"l2"`, `"cosine"`, or a function of the student's and the teacher's normalised rows.
+        feature_weight: λᶠ. One number, or one for each domain.
+        kl_weight: λᵖ. One number, or one for each domain.
+        anneal_steps: Over which w falls from 1 to 0. One number, or one for each domain.
+        temperature: T, which softens both predictions.
+        group: A process group. Each rank then passes its own rows, and under DistributedDataParallel the gradients
+            equal one process's on the whole batch.
+
+    Example:
+        >>> import torch, url_models as um
+        >>> features, logits = torch.randn(16, 8, requires_grad=True), torch.randn(16, 3)
+        >>> loss = um.URLLoss(8, [32])
+        >>> loss([features], [logits], [torch.arange(16) % 3], [torch.randn(16, 32)], [torch.randn(16, 3)]).backward()
     """
 
     def __init__(
@@ -82,9 +98,19 @@ class URLLoss(nn.Module):
         step: int = 0,
         rank_sizes: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """(domains, 3): the weighted cross-entropy, KL and feature terms.
+        """The loss in its parts. Each list has one tensor for each domain.
 
-        Each input has one tensor per domain. Where its logits or labels are None, it has no cross-entropy.
+        Args:
+            features: The student's, (n, width).
+            logits: The student's, (n, classes). Where these or the labels are None, there is no cross-entropy.
+            labels: (n,).
+            teacher_features: (n, that teacher's width).
+            teacher_logits: (n, classes).
+            step: Of training, for the annealing.
+            rank_sizes: Every rank's batch size for each domain, which spares a group the exchange of them.
+
+        Returns:
+            (domains, 3): the weighted cross-entropy, KL and feature terms.
         """
         for each in (features, logits, labels, teacher_features, teacher_logits):
             self._each("Each input", list(each))

@@ -43,7 +43,7 @@ class Validation:
             name = exam.domain.name
             scored = method.validated_as(trained.index(name) if name in trained else None)
             exam = exam.embedded(learner.backbones, [scored])
-            usable = all(usable_rows(each).all() for each in exam.features)
+            usable = all(usable_rows(each.final).all() for each in exam.features)
             accuracies = score(scored, learner.backbones, exam, f"validating {name}").accuracies if usable else None
             found[name] = math.nan if accuracies is None else float(accuracies[:, -1].mean())
         return found

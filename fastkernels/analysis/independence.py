@@ -9,18 +9,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
-from fastkernels.arrays import Data, has_named_classes
+from fastkernels._inputs.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
+from fastkernels._inputs.arrays import Data, has_named_classes
+from fastkernels.analysis.permutations import count_reaching
+from fastkernels.analysis.similarity import centred_kernel
 from fastkernels.functional import VANISHING_SIGMA, hsic, search_bandwidth
-from fastkernels.permutations import count_reaching
-from fastkernels.similarity import centred_kernel
 
 MAX_ROWS = 10_000  # for permutations, which hold both kernels whole, in float64
 _MOSTLY_DISTINCT, _NEARLY_ALL_DISTINCT = 0.5, 0.8  # values of y, over its rows
 
 
 class IndependenceTest(NamedTuple):
-    """Unbiased HSIC on the tested rows, its p-value, and the scale that was used."""
+    """What `independence_test` found.
+
+    Attributes:
+        statistic: Unbiased HSIC on the tested rows.
+        pvalue: The chance of so large a statistic, if x and y were independent.
+        scale: The scale that was used.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> fk.independence_test(torch.randn(20, 2), torch.randn(20, 3)).scale
+        1.0
+    """
 
     statistic: float
     pvalue: float
@@ -39,23 +50,38 @@ def independence_test(
     scales: Sequence[float] | None = None,
     seed: int | None = None,
 ) -> IndependenceTest:
-    """Test whether the rows of x and y are independent. Rows must be exchangeable, so not a time series.
+    """Test whether the paired rows of x and y are independent.
 
-    `x` is (n, d), and `y` is too, or (n,) class labels. Integers that are nearly all distinct count as measurements.
-    `method` is "permutation", which is exact, takes up to 10,000 rows and has a p-value of at least
-    1 / (permutations + 1), or "gamma", an approximation that takes any number of rows in O(n·d) memory. `kernel`,
-    `sigma` and `scale` are as in `hsic`. With a grid of `scales`, a random half of the rows chooses one and the other
-    half is tested, which keeps the level. Without a `seed`, torch's global generator makes the draws.
+    Args:
+        x: (n, d) rows, as a tensor, an array or a frame. They must be exchangeable, so not a time series.
+        y: The same rows with a width of its own, or (n,) class labels. Integers that are nearly all distinct count as
+            measurements.
+        method: `"permutation"` is exact, and takes up to 10,000 rows. `"gamma"` is an approximation for any number of
+            rows, in O(n·d) memory.
+        permutations: How many. The p-value is at least 1 / (permutations + 1).
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
+            sigma² is the median of D.
+        scale: Multiplies sigma².
+        scales: A grid in place of `scale`. A random half of the rows chooses one and the other half is tested, which
+            keeps the level.
+        seed: Decides the draws. Without one, torch's global generator does.
 
-    >>> import torch, fastkernels as fk
-    >>> x = torch.linspace(-1, 1, 50)
-    >>> fk.independence_test(x, x.square(), seed=0).pvalue
-    0.001
+    Returns:
+        An `IndependenceTest`. A small `pvalue` is evidence of dependence.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.linspace(-1, 1, 50)
+        >>> fk.independence_test(x, x.square(), seed=0).pvalue
+        0.001
     """
     require_choice("method", method, ("permutation", "gamma"))
     permutations, scale = whole_number("permutations", permutations, 1), positive_number("scale", scale)
     are_names = has_named_classes(y)
-    x, y = (each.detach() for each in make_problem("hsic", x, y, kernel, sigma, [scale], True)[:2])
+    problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=True)
+    x, y = problem.x.detach(), problem.y.detach()
     least, most = (4, MAX_ROWS) if scales is None else (8, 2 * MAX_ROWS)
     if x.ndim != 2 or len(x) < least:
         raise ValueError(f"x: expected (n, d) with at least {least} rows, but got {tuple(x.shape)}")

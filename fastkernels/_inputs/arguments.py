@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels.arrays import as_tensors
+from fastkernels._inputs.arrays import as_tensors
 
 KERNELS = ("rbf", "imq", "linear")
 HALVES = (torch.bfloat16, torch.float16)
@@ -30,6 +30,13 @@ class Request(NamedTuple):
     sizes: Sequence[int] | None
     median_grad: bool
 
+    def keywords(self) -> dict[str, Any]:
+        """For a registered operation. torch.compile cannot trace `_asdict` in torch 2.9."""
+        return dict(zip(REQUEST_FIELDS, self, strict=True))
+
+
+REQUEST_FIELDS = Request._fields
+
 
 class Problem(NamedTuple):
     x: Tensor  # (..., n, dx), in a half format, float32 or float64
@@ -48,6 +55,7 @@ def make_problem(
     statistic: str,
     x: Tensor,
     y: Tensor,
+    *,
     kernel: str,
     sigma: Sigma,
     scales: Sequence[Number],
@@ -69,7 +77,16 @@ def make_problem(
         by_term = torch.stack([_per_result("scale", each, x, results) for each in scales], -1)
         factors = by_term[..., :, None] * by_side.square()[..., None, :]
     gamma = positive_number("gamma", gamma, or_zero=True)
-    request = Request(statistic, kernel, bool(unbiased), numeric, bases, gamma, counts, bool(median_grad))
+    request = Request(
+        statistic=statistic,
+        kernel=kernel,
+        unbiased=bool(unbiased),
+        scales=numeric,
+        bases=bases,
+        gamma=gamma,
+        sizes=counts,
+        median_grad=bool(median_grad),
+    )
     return Problem(x, y, factors, request)
 
 

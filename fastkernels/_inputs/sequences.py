@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels import torch_state
-from fastkernels.arguments import require_choice
+from fastkernels._inputs.arguments import require_choice
+from fastkernels._native import torch_state
 
 POOLS = ("tokens", "mean", "first", "last")
 Pool = str | Callable[[Tensor, Tensor], Tensor]  # a function gets the tokens, with zeros for padding, and the mask

@@ -17,6 +17,10 @@ FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in th
 TILE_BUDGET: dict[str, int | None] = {"cpu": 128 << 20, "cuda": None}
 # Multiply-adds from which a GPU's product goes to cuBLAS. Below it, the further launches cost more than they save.
 LIBRARY_WORK = 2.0**30
+_TO_BUILD = {
+    "cpu": "install a C++17 compiler, such as g++, and run FASTKERNELS_NATIVE=1 pip install . again",
+    "cuda": "reinstall with nvcc on PATH and FASTKERNELS_CUDA=1",
+}
 _MOST_CACHED_BYTES = 192 << 20
 _workspaces = threading.local()
 
@@ -32,8 +36,7 @@ def load_module(device_type: str) -> Any:
     try:
         module = importlib.import_module(f"_fastkernels_{device_type}")
     except ModuleNotFoundError as error:
-        remedy = "reinstall with nvcc on PATH and FASTKERNELS_CUDA=1" if device_type == "cuda" else "run pip install ."
-        raise UnavailableError(f"the {device_type.upper()} module was not built ({remedy})") from error
+        raise UnavailableError(f"the {device_type.upper()} module was not built ({_TO_BUILD[device_type]})") from error
     except ImportError as error:
         raise UnavailableError(f"the {device_type.upper()} module does not load ({error})") from error
     if module.INTERFACE_VERSION != INTERFACE_VERSION:

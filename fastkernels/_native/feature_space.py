@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastkernels import reference, torch_state
-from fastkernels.arguments import HALVES, Problem, result_dtype
+from fastkernels import reference
+from fastkernels._inputs.arguments import HALVES, Problem, result_dtype
+from fastkernels._native import torch_state
 
 _HEAVY_ROWS = 16
 _CHUNK_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import backend, ops, reference, torch_state
-from fastkernels.arguments import Number, make_problem
-from fastkernels.arrays import Data, as_features, is_array
+from fastkernels import backend, reference
+from fastkernels._inputs.arguments import Number, make_problem
+from fastkernels._inputs.arrays import Data, as_features, is_array
+from fastkernels._native import ops, torch_state
 from fastkernels.functional import cka
 
 _MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
@@ -25,7 +26,9 @@ class CentredKernel(NamedTuple):
 
 
 def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, unbiased: bool) -> CentredKernel:
-    x, _, factors, request, _ = make_problem("centred", x, x, kernel, sigma, [scale], unbiased)
+    x, _, factors, request, _ = make_problem(
+        "centred", x, x, kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased
+    )
     x, factors = x.detach(), None if factors is None else factors.detach()
     if backend.is_native(x.device):
         run = ops.run_centred_kernel if torch_state.is_plain_eager(x, factors) else ops.centred_kernel
@@ -65,9 +68,29 @@ def cka_matrix(
     unbiased: bool = False,
     median_grad: bool = False,
 ) -> Tensor:
-    """(len(xs), len(ys)): `cka` of every pair, or of `xs` with itself. Each tensor is (n, ...), and is flattened.
+    """`cka` of every pair from two lists of representations of the same n samples.
 
     Each kernel is built once. Where a gradient is needed, or the kernels would pass 1 GB, each pair runs by itself.
+
+    Args:
+        xs: Tensors of shape (n, ...), each of which is flattened to rows.
+        ys: The same. By default, `xs`.
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        scale: Multiplies sigma².
+        unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
+            high on few rows.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        (len(xs), len(ys)).
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> layers = [torch.randn(32, 4, 5), torch.randn(32, 7)]
+        >>> fk.cka_matrix(layers).diagonal().round(decimals=4).tolist()
+        [1.0, 1.0]
     """
     left = _flattened("xs", xs)
     right = left if ys is None else _flattened("ys", ys)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastkernels.sequences import checked_mask
+from fastkernels._inputs.sequences import checked_mask
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TORCH_MASKS = ("src_key_padding_mask", "key_padding_mask")  # true, or −∞, at padding

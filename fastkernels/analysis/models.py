@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fastkernels.activations import LayerReader
-from fastkernels.arguments import Number
-from fastkernels.batches import read_batch
-from fastkernels.meter import CKA, LEAST_ROWS, cka_of_sums
-from fastkernels.sequences import Pool
+from fastkernels._inputs.arguments import Number
+from fastkernels._inputs.sequences import Pool
+from fastkernels.analysis.activations import LayerReader
+from fastkernels.analysis.batches import read_batch
+from fastkernels.analysis.meter import CKA, LEAST_ROWS, cka_of_sums
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,22 @@ OfBatch = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class ModelComparison:
-    """`matrix[i, j]` is the CKA of `layers_a[i]` and `layers_b[j]`, over this many `samples`."""
+    """What `compare_models` found.
+
+    Attributes:
+        matrix: `matrix[i, j]` is the CKA of `layers_a[i]` and `layers_b[j]`.
+        layers_a: The first network's layers, by name.
+        layers_b: The second's.
+        samples: How many were counted.
+        names: The networks' classes.
+        sums: HSIC summed over groups of batches, for `interval`.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).layers_a
+        ['0', '1']
+    """
 
     matrix: Tensor
     layers_a: list[str]
@@ -34,7 +49,7 @@ class ModelComparison:
     sums: Sequence[Tensor] = field(default=(), repr=False)  # as in `CKA`
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends for each entry, by the jackknife over batches, which should be shuffled."""
+        """Each entry's lower and upper end at this `level`, by the jackknife over batches, which should be shuffled."""
         from scipy import stats
 
         if not 0 < level < 1:
@@ -97,23 +112,38 @@ def compare_models(
     batch_first: bool | None = None,
     progress: bool = True,
 ) -> ModelComparison:
-    """CKA between every layer of `a` and every layer of `b`, as `CKA` estimates it over the loader's batches.
+    """CKA between every layer of one network and every layer of another, over a loader's batches.
 
-    Both models see each batch in eval mode. Batches of fewer than four samples are passed over.
+    Args:
+        a: A network. Both see each batch in eval mode, and come back as they were.
+        b: The other, or the same one again.
+        loader: Gives batches: tensors, tuples that start with one, or dicts of keywords. One of under four samples is
+            passed over.
+        layers_a: Names from `named_modules()`, or patterns such as `"encoder.layer.*"`. By default, every leaf.
+        layers_b: The same for `b`.
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        scale: Multiplies sigma².
+        inputs: Turns a batch into a tensor, a tuple of arguments or a dict of keywords, where the guess does not fit.
+            It may be a pair, for a and b.
+        blocks: Default to the repeated blocks, in place of every leaf.
+        pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
+            `"last"`, or a function of the tokens and the mask, make one for each sample. By default, that is the mean
+            where there is a mask, and otherwise each sample is flattened.
+        mask: Gives a batch's (samples, tokens) mask, true at real tokens, or None. It may be a pair. The default is the
+            batch's `attention_mask` or, with torch's opposite meaning, its `src_key_padding_mask`.
+        batch_first: False if the networks' own input is (tokens, samples, ...).
+        progress: Show a bar, where standard error is a terminal or a notebook.
 
-    - `layers_a`, `layers_b`: names from `named_modules()`, or patterns such as "encoder.layer.*". The default is
-      every leaf or, with `blocks`, the repeated blocks.
-    - `kernel`, `sigma`, `scale`, `pool`: as in `CKA`. So with a mask, a sample is the mean of its real tokens.
-    - `inputs`: turns a batch into a tensor, a tuple of arguments or a dict of keywords, where the guess does not fit.
-    - `mask`: gives a batch's (samples, tokens) mask, true at real tokens, or None. The default is its `attention_mask`
-      or, with torch's opposite meaning, its `src_key_padding_mask`. This and `inputs` may be a pair, for a and b.
-    - `batch_first`: False if the models' own input is (tokens, samples, ...).
-    - `progress`: show a bar, where standard error is a terminal or a notebook.
+    Returns:
+        A `ModelComparison`, with `matrix`, `interval`, `to_frame` and `plot`.
 
-    >>> import torch, fastkernels as fk
-    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
-    >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).matrix.shape
-    torch.Size([2, 2])
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).matrix.shape
+        torch.Size([2, 2])
     """
     from tqdm.auto import tqdm
 

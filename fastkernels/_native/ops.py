@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import contracts, engine
-from fastkernels.arguments import HALVES, KERNELS, Request, positive_number, result_dtype, whole_number
-from fastkernels.contracts import FULL, results_shape
+from fastkernels._inputs.arguments import HALVES, KERNELS, Request, positive_number, result_dtype, whole_number
+from fastkernels._native import contracts, engine
+from fastkernels._native.contracts import FULL, results_shape
 
 MAX_TERMS = contracts.MAX_TERMS
 _STATISTICS = ("hsic", "cka", "mokd", "ssl-hsic", "variance", "centred")  # in the order of the native enum

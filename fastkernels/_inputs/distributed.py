@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastkernels.arguments import Sizes, checked_sizes, paired_inputs
+from fastkernels._inputs.arguments import Sizes, checked_sizes, paired_inputs
 
 
 def gather_rows(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastkernels.arguments import (
+from fastkernels._inputs.arguments import (
     HALVES,
     KERNELS,
     Request,

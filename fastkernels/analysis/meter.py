@@ -7,9 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastkernels.arguments import KERNELS, Number, require_choice
-from fastkernels.sequences import MASKS_DIFFER, Layers, Masks, Pool, checked_mask, mask_pair, pooled, require_pool
-from fastkernels.similarity import CentredKernel, centred_kernel, cka_from_table, hsic_table
+from fastkernels._inputs.arguments import KERNELS, Number, require_choice
+from fastkernels._inputs.sequences import (
+    MASKS_DIFFER,
+    Layers,
+    Masks,
+    Pool,
+    checked_mask,
+    mask_pair,
+    pooled,
+    require_pool,
+)
+from fastkernels.analysis.similarity import CentredKernel, centred_kernel, cka_from_table, hsic_table
 
 LEAST_ROWS = 4  # for an unbiased estimate
 _MOST_TOKENS = 1024  # in one kernel. A batch with more counts as several
@@ -17,19 +26,27 @@ _GROUPS = 32  # of batches, whose sums are kept apart for an interval
 
 
 class CKA:
-    """Unbiased HSIC summed over batches, and then normalised. Memory does not grow with the data.
+    """CKA over a stream of batches: unbiased HSIC, summed and then normalised.
 
-    `kernel`, `sigma` and `scale` are as in `cka`. `pool` makes rows of (samples, tokens, width): "tokens", "mean",
-    "first", "last", or a function of the tokens and the mask. By default that is the mean where there is a mask, and
-    otherwise each sample is flattened. With a process `group`, `compute` covers every rank's batches, and every rank
-    must call it. Nothing is differentiable.
+    Memory does not grow with the data. Nothing is differentiable.
 
-    >>> import torch, fastkernels as fk
-    >>> meter = fk.CKA()
-    >>> for x in torch.randn(5, 16, 8):
-    ...     meter.update(x, 2 * x + 1)
-    >>> round(meter.compute().item(), 4)
-    1.0
+    Args:
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
+            bandwidth.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        scale: Multiplies sigma².
+        pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
+            `"last"`, or a function of the tokens and the mask, make one for each sample. By default, that is the mean
+            where there is a mask, and otherwise each sample is flattened.
+        group: A process group. `compute` then covers every rank's batches, and every rank must call it.
+
+    Example:
+        >>> import torch, fastkernels as fk
+        >>> meter = fk.CKA()
+        >>> for x in torch.randn(5, 16, 8):
+        ...     meter.update(x, 2 * x + 1)
+        >>> round(meter.compute().item(), 4)
+        1.0
     """
 
     def __init__(
@@ -53,9 +70,12 @@ class CKA:
         self.batches, self._is_matrix = 0, False
 
     def update(self, x: Layers, y: Layers, mask: Masks = None) -> None:
-        """Add a batch: two (samples, ...) tensors, or two lists of layers. One of under four rows is passed over.
+        """Add a batch. One of under four rows is passed over.
 
-        `mask` is (samples, tokens), and true or 1 at real tokens. It may be a pair, one for each side.
+        Args:
+            x: (samples, ...), or a list of such layers.
+            y: The same for the other side.
+            mask: (samples, tokens), true or 1 at real tokens, or a pair for x and y.
         """
         masks = [None if each is None else checked_mask(each) for each in mask_pair(mask)]
         self.require_same_rows(masks)

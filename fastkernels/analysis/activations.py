@@ -11,8 +11,15 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastkernels import layers
-from fastkernels.batches import Arguments, Batch, declared_batch_first, first_tensor, map_tensors, without_last_sample
+from fastkernels.analysis import layers
+from fastkernels.analysis.batches import (
+    Arguments,
+    Batch,
+    declared_batch_first,
+    first_tensor,
+    map_tensors,
+    without_last_sample,
+)
 
 Reduced = TypeVar("Reduced")
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastkernels import backend, engine
+from fastkernels import backend
+from fastkernels._native import engine
 
 _ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
 _ORDERS_PER_THREAD = 64  # in one native call, between which Ctrl-C is heard

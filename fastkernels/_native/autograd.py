@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastkernels import ops, torch_state
-from fastkernels.arguments import Problem, Request
+from fastkernels._inputs.arguments import Problem, Request
+from fastkernels._native import ops, torch_state
 
 
 def dependence(problem: Problem) -> Tensor:
@@ -32,9 +32,9 @@ class _Settings:
         self.wanted, self.request = wanted, request
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], settings: _Settings, outputs: tuple[Tensor, ...]) -> None:
-    ctx.settings = settings
-    ctx.save_for_backward(*inputs[:4], *outputs[1:])
+def _save(ctx: Any, problem: Problem, wanted: list[bool], outputs: tuple[Tensor, ...]) -> None:
+    ctx.settings = _Settings(wanted, problem.request)
+    ctx.save_for_backward(problem.x, problem.y, problem.factors, problem.used, *outputs[1:])
     ctx.mark_non_differentiable(*outputs[1:])
     if not torch.compiler.is_compiling():
         ctx.set_materialize_grads(False)
@@ -62,7 +62,8 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
         inputs = [None if each is None else each.detach() for each in (x, y, factors)]
-        gradients = list(ops.dependence_for(x, y)(*inputs, weight, needed, *request, used)[1:4])
+        again = ops.Outputs(*ops.dependence_for(x, y)(*inputs, weight, needed, *request, used))
+        gradients = [again.x_gradient, again.y_gradient, again.bandwidth_gradient]
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
     if torch.is_grad_enabled():
@@ -79,7 +80,8 @@ class _Dependence(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _save(ctx, inputs, inputs[4], output)
+        x, y, factors, used, settings = inputs
+        _save(ctx, Problem(x, y, factors, settings.request, used), settings.wanted, output)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
@@ -124,9 +126,10 @@ class _Final(torch.autograd.Function):
 
 
 def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    request, used = ops.split_fields(inputs[5:])
-    unweighted = inputs[3] is None and request.statistic != "variance"
-    _save(ctx, (*inputs[:3], used), _Settings([unweighted and each for each in inputs[4]], request), output)
+    x, y, factors, weights, wanted, *fields = inputs
+    request, used = ops.split_fields(fields)
+    unweighted = weights is None and request.statistic != "variance"
+    _save(ctx, Problem(x, y, factors, request, used), [unweighted and each for each in wanted], output)
 
 
 def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Private: users' arguments, checked and brought to one form."""

@@ -1,0 +1,1 @@
+"""Tools for studying networks and data, on top of the public functions."""

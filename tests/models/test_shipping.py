@@ -1,0 +1,187 @@
+"""Framing, exported graphs, files that stand alone, and FeatureClassifier."""
+
+import io
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn import datasets, linear_model
+from sklearn.utils.estimator_checks import check_estimator
+from torch import nn
+from torchvision import transforms
+
+import url_models as um
+from tests.helpers import assert_close
+from tests.models.helpers import write_classes
+from url_models.backbones.inputs import as_framing
+from url_models.backbones.pretrained import timm_transform
+from url_models.data.framing import Framing
+
+SIDES = st.integers(1, 60)
+
+
+@pytest.fixture
+def support(tmp_path):
+    return write_classes(tmp_path / "support", {"ant": 5, "bee": 5, "é": 5})
+
+
+def photos():
+    return [each[:, :side].copy() for each, side in zip(datasets.load_sample_images().images, (640, 300), strict=True)]
+
+
+@given(SIDES, SIDES, st.sampled_from(["squash", "pad", "crop"]), st.sampled_from(["paper", "antialias"]))
+def test_the_graph_frames_as_predict_does(height, width, frame, resize):
+    framing, pixels = (
+        Framing(16, resize, None, frame, 875),
+        torch.randint(256, (2, height, width, 3), dtype=torch.uint8),
+    )
+    torch.testing.assert_close(framing.as_graph(pixels), framing(pixels.numpy()), atol=1e-4, rtol=0)
+
+
+def test_framing_against_pillow():
+    makers, photo = timm_transform(nn.Identity()), photos()[0]
+    squashed = np.array(Image.fromarray(photo).resize((224, 224), Image.Resampling.BILINEAR))
+    assert (
+        as_framing(makers, "squash").resized([photo])[0].permute(1, 2, 0) - torch.tensor(squashed)
+    ).abs().max() < 1.1
+    assert as_framing(makers, "crop").kept == pytest.approx(875, abs=3)
+    assert_close(as_framing(makers, "crop")([photo]), makers([photo]), 0.15)
+    padded = as_framing(makers, "pad", 64).resized([photo])[0]  # 427 × 640 fills 43 rows
+    assert (padded == 127.5).all(2).all(0).tolist() == [True] * 10 + [False] * 43 + [True] * 11
+
+
+@pytest.mark.parametrize(("resize", "sees"), [(None, True), ("pad", True), ("crop", False), ("backbone", False)])
+def test_a_subject_at_the_edge(tmp_path, resize, sees):
+    images = np.full((2, 90, 160, 3), 128, np.uint8)
+    images[0, :, :30], images[1, :, :30] = (255, 0, 0), (0, 0, 255)
+    network = nn.Sequential(nn.Conv2d(3, 8, 1), nn.AdaptiveAvgPool2d(2))
+    size = 32 if resize == "pad" else None
+    um.FewShotClassifier(network, resize=resize, image_size=size).fit(images, [0, 1]).save(tmp_path / "model.pt")
+    model = um.FewShotClassifier.load(tmp_path / "model.pt", network)
+    assert (model.predict(images).tolist() == [0, 1]) == sees and (model.resize, model.image_size) == (resize, size)
+
+
+def test_bytes_files_and_pickles(teachers, support):
+    model, path = um.FewShotClassifier(teachers[0]).fit(support), support / "bee/00.png"
+    expected, again = model.predict_proba(path), pickle.loads(pickle.dumps(model))
+    with path.open("rb") as file:
+        for form in (path.read_bytes(), file, [io.BytesIO(path.read_bytes())], [bytearray(path.read_bytes())]):
+            np.testing.assert_array_equal(again.predict_proba(form), expected)
+        assert not file.closed
+
+
+@pytest.mark.parametrize("method", ["auto", "mokd", "mahalanobis", "knn", "tsa:steps=1"])
+def test_the_module_is_the_classifier(teachers, support, method):
+    model = um.FewShotClassifier(teachers[0], method, resize="pad").fit(support)
+    for photo in photos():
+        probabilities, familiarity = model.to_module()(torch.from_numpy(photo[None]))
+        np.testing.assert_allclose(probabilities, model.predict_proba(photo), atol=1e-3)
+        np.testing.assert_allclose(familiarity, model.familiarity(photo), atol=1e-3)
+
+
+def test_pt2(teachers, support, tmp_path):
+    model, extra = um.FewShotClassifier(teachers[0], "ncc").fit(support), {"classes": ""}
+    program = torch.export.load(model.export(tmp_path / "model.pt2"), extra_files=extra).module()
+    assert json.loads(extra["classes"]) == ["ant", "bee", "é"]
+    for photo in photos():
+        np.testing.assert_allclose(program(torch.from_numpy(photo[None]))[0], model.predict_proba(photo), atol=1e-3)
+
+
+WITHOUT_TORCH = """
+import json, sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession("model.onnx")
+found = [[each[0].tolist() for each in session.run(None, {"pixels": pixels[None]})] for pixels in numpy.load("in.npz").values()]
+assert "torch" not in sys.modules
+print(json.dumps([json.loads(session.get_modelmeta().custom_metadata_map["classes"]), *zip(*found)]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["facebook/dinov2-small"])
+def test_onnx_on_real_photos(backbone, real_data, tmp_path, command):
+    pytest.importorskip("onnxruntime")
+    folders = sorted((real_data / "fruits360").iterdir())[:3]
+    files = [file for folder in folders for file in sorted(folder.iterdir())[::8]]
+    model = um.FewShotClassifier(backbone).fit(files, [each.parent.name for each in files])
+    model.save(tmp_path / "model.pt", with_backbone=True)
+    command("export", tmp_path / "model.pt", "--out", tmp_path / "model.onnx")
+    images = [*photos(), *(np.array(Image.open(sorted(each.iterdir())[4])) for each in folders)]
+    np.savez(tmp_path / "in.npz", *images)
+    classes, probabilities, familiarity = json.loads(
+        subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path)
+    )
+    assert classes == [each.name for each in folders] and max(familiarity[:2]) < 0.05 < max(familiarity[2:])
+    np.testing.assert_allclose(probabilities, model.predict_proba(images), atol=1e-3)
+    np.testing.assert_allclose(familiarity, model.familiarity(images), atol=1e-3)
+
+
+def test_what_export_refuses(teachers, support, tmp_path):
+    for options, name, message in [
+        ({"method": "svm"}, "a.pt2", "head of svm"),
+        ({"method": linear_model.RidgeClassifier()}, "a.pt2", "head of RidgeClassifier"),
+        ({"transform": transforms.ToTensor()}, "a.pt2", "--resize"),
+        ({}, "a.zip", "Choose from: .onnx, .pt2"),
+    ]:
+        with pytest.raises(um.UserError, match=message):
+            um.FewShotClassifier(teachers[0], **options).fit(support).export(tmp_path / name)
+    assert [each.name for each in tmp_path.iterdir()] == ["support"]
+
+
+def test_a_timm_backbone_inside_the_file(support, tmp_path, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))  # random
+    model = um.FewShotClassifier("timm/test_resnet", image_size=32).fit(support)
+    model.save(tmp_path / "a.pt", with_backbone=True)
+    um.FewShotClassifier.load(tmp_path / "a.pt").save(tmp_path / "b.pt")
+    np.testing.assert_allclose(
+        um.FewShotClassifier.load(tmp_path / "b.pt").predict_proba(support), model.predict_proba(support)
+    )
+    with pytest.raises(um.UserError, match="own network can't be stored"):
+        um.FewShotClassifier(nn.AdaptiveAvgPool2d(2)).fit(support).save(tmp_path / "c.pt", with_backbone=True)
+
+
+def test_a_hugging_face_backbone_inside_the_file(support, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
+    transformers.ViTModel(transformers.ViTConfig(image_size=32, patch_size=8, **sizes)).save_pretrained(
+        tmp_path / "vit"
+    )
+    transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path / "vit")
+    model = um.FewShotClassifier(tmp_path / "vit").fit(support)
+    assert model._learned.fitted.scorer.widths == (16, *(16, 144) * 3)
+    expected = pickle.loads(pickle.dumps(model)).predict_proba(support)
+    model.save(tmp_path / "a.pt", with_backbone=True)
+    shutil.rmtree(tmp_path / "vit")
+    um.FewShotClassifier.load(tmp_path / "a.pt").save(tmp_path / "b.pt")
+    np.testing.assert_allclose(um.FewShotClassifier.load(tmp_path / "b.pt").predict_proba(support), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learns_own_checks():
+    check_estimator(um.FeatureClassifier())
+
+
+@pytest.mark.parametrize("method", ["auto", "mokd:gamma=1", "svm"])
+def test_a_feature_classifier_is_the_head_and_loads_again(task, tmp_path, method):
+    x, labels, query, _ = task
+    frame, query_frame = (pandas.DataFrame(each.numpy()).add_prefix("e") for each in (x, query))
+    model = um.FeatureClassifier(method).fit(frame, pandas.Series(labels).astype(str).astype(object))
+    head = um.fit_head(x, [str(each) for each in labels.tolist()], method)
+    model.save(tmp_path / "model.pt")
+    loaded = um.FeatureClassifier.load(tmp_path / "model.pt")
+    assert_close(loaded.predict_proba(query_frame), head.predict_proba(query), 1e-8)
+    assert loaded.predict(query_frame, unknown="?").tolist() == model.predict(query_frame, unknown="?").tolist()
+    with pytest.raises(ValueError, match="same order"):
+        loaded.predict(query_frame.iloc[:, ::-1])
+    with pytest.raises(um.UserError, match="not a url-models classifier"):
+        um.FewShotClassifier.load(tmp_path / "model.pt")

@@ -1,0 +1,138 @@
+"""A classifier as one graph from pixels to probabilities, for ONNX and torch.export."""
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from url_models.adaptation.foreign import Refitted
+from url_models.adaptation.method import Method
+from url_models.adaptation.task import Scorer
+from url_models.backbones.checks import probe_image
+from url_models.backbones.stages import Viewing, gathered
+from url_models.classifier.familiarity import Familiarity
+from url_models.classifier.learned import Learned
+from url_models.data.framing import Framing
+from url_models.data.preprocessing import Preprocessing
+from url_models.errors import UserError, first_line, is_out_of_memory, require_choice
+from url_models.methods.svm import SupportVectors
+from url_models.outputs import atomic
+
+_TOLERANCE = 1e-3
+Runner = Callable[[np.ndarray], np.ndarray]  # from pixels to probabilities
+
+
+class _Held(nn.Module):
+    """A dataclass that is a function, with its tensors as buffers, so that they move and export with the module."""
+
+    def __init__(self, function: Scorer | Familiarity) -> None:
+        super().__init__()
+        self.function = function
+        for name, value in vars(function).items():
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+            elif isinstance(value, Scorer):
+                self.add_module(name, _Held(value))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        fields: dict[str, Any] = dict(self.named_buffers(recurse=False)) | dict(self.named_children())
+        return replace(self.function, **fields)(rows)
+
+
+class _Rows(nn.Module):
+    """From pixels to what a head takes."""
+
+    def __init__(self, viewers: list[Viewing], method: Method) -> None:
+        super().__init__()
+        self.framings, self.rows_of = [_framing(each) for each in viewers], method.rows_of
+        self.viewers: Any = nn.ModuleList(copy.deepcopy(viewers))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        pairs = zip(self.viewers, self.framings, strict=True)
+        return self.rows_of(*gathered([viewer.split(viewer(each.as_graph(pixels)).float()) for viewer, each in pairs]))
+
+
+def _framing(viewer: Viewing) -> Framing:
+    found = viewer.preprocess
+    if not isinstance(found, Preprocessing):
+        raise UserError(
+            "This classifier's preprocessing is Python code, which can't be exported. "
+            "Fit it again with --resize squash, pad or crop."
+        )
+    return found if isinstance(found, Framing) else Framing(found.size, found.resize, found.colours)
+
+
+class Graph(nn.Module):
+    """(n, h, w, 3) uint8 to probabilities and familiarity, which is NaN for a classifier that has none."""
+
+    def __init__(self, learned: Learned, method: Method) -> None:
+        super().__init__()
+        fitted = learned.fitted
+        if isinstance(fitted.scorer, Refitted | SupportVectors):
+            raise UserError(f"The head of {method.name} can't be exported. Fit with another method, such as auto.")
+        self.rows, self.head = _Rows(learned.predicting(), method), _Held(fitted.scorer)
+        self.familiarity = fitted.familiarity and _Held(fitted.familiarity)
+        self.untuned_rows = _Rows(learned.viewers, method) if learned.tuned and fitted.familiarity else None
+        self.eval().requires_grad_(False)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.rows(pixels)
+        probabilities = self.head(rows).softmax(1)
+        if not self.familiarity:
+            return probabilities, probabilities[:, 0] * torch.nan
+        return probabilities, self.familiarity(self.untuned_rows(pixels) if self.untuned_rows else rows)
+
+
+def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict: Runner) -> None:
+    """The file takes its place only once it has run, on other sizes than it was traced with, and matched `predict`."""
+    require_choice("export suffix", suffix := path.suffix.lower(), (".onnx", ".pt2"))
+    if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("Exporting to ONNX needs an extra. In the checkout: pip install '.[onnx]'")
+    traced, checked = np.stack([probe_image()] * 2), probe_image()[None, 5:, :83].copy()
+    with atomic(path) as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's, about its own internals
+        try:
+            any_size = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
+            program = torch.export.export(
+                graph.cpu(), (torch.from_numpy(traced),), dynamic_shapes=(any_size,), strict=False
+            )
+            run = (_write_onnx if suffix == ".onnx" else _write_pt2)(scratch, program, json.dumps(classes))
+            difference = np.abs(run(checked) - predict(checked)).max()
+        except Exception as error:  # each exporter has errors of its own
+            if isinstance(error, OSError) or is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"Can't export {method} on this backbone as {suffix}: {first_line(error)}. Try another of either."
+            ) from error
+        if not difference <= _TOLERANCE:
+            raise UserError(f"Exported, {method} on this backbone is off by {difference:.2g}. Try another of either.")
+
+
+def _write_onnx(path: Path, program: Any, classes: str) -> Runner:
+    import onnxruntime
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    exported: Any = torch.onnx.export(
+        program, input_names=["pixels"], output_names=["probabilities", "familiarity"], dynamo=True, verbose=False
+    )
+    exported.model.metadata_props["classes"] = classes
+    for node in exported.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the exporter's own paths
+    path.write_bytes(exported.model_proto.SerializeToString())
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda pixels: session.run(None, {"pixels": pixels})[0]
+
+
+def _write_pt2(path: Path, program: Any, classes: str) -> Runner:
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files={"classes": classes})
+    return lambda pixels: program.module()(torch.from_numpy(pixels))[0].numpy(force=True)

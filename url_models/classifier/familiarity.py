@@ -1,0 +1,45 @@
+"""How typical an example is of the known classes: the rank of its best cosine among the support set's own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from url_models.adaptation.task import Scorer, Task
+from url_models.adaptation.views import Views, blended
+
+_LEAST_WITH_CLASSMATES = 4
+
+
+@dataclass
+class Familiarity:
+    """A conformal p-value, interpolated between the left-out scores, and with exponential tails beyond them."""
+
+    scorer: Scorer  # `auto`'s head on the support set, whatever method predicts
+    scores: Tensor  # sorted: each example's best logit, from a head fitted without it
+    is_calibrated: bool
+
+    @staticmethod
+    def of(task: Task) -> "Familiarity":
+        views, parts = Views(task), []
+        final = views.scatters[0]
+        for rows in final.in_parts():
+            logits = views.left_out_cosines(rows) @ views.weights
+            vanished = (final.own_class(rows) > 0) & (final.class_sizes[rows, None] == 1)
+            parts.append(logits.masked_fill(vanished, -torch.inf).amax(1))
+        scores, has_classmate = torch.cat(parts), final.class_sizes > 1
+        # A class's only example scores as a stranger would. Such scores set the bar too low, which is the safe side.
+        is_calibrated = int(has_classmate.sum()) >= _LEAST_WITH_CLASSMATES
+        return Familiarity(
+            blended(views.heads()), (scores[has_classmate] if is_calibrated else scores).sort()[0], is_calibrated
+        )
+
+    def __call__(self, query: Tensor) -> Tensor:
+        """(n,), from 0 to 1."""
+        best, scores, count = self.scorer(query).amax(1), self.scores, self.scores.shape[0]
+        spread = (scores - scores.mean()).square().mean().sqrt().clamp_min(1e-2)
+        gaps = (scores[1:] - scores[:-1]).clamp_min(spread / (2 * count))
+        passed = ((best[:, None] - scores[:-1]) / gaps).clamp(0, 1).sum(1)
+        below = ((best - scores[0]).clamp_max(0) / spread).exp()
+        above = 1 - ((scores[-1] - best).clamp_max(0) / spread).exp()
+        return (below + passed + above) / (count + 1)

@@ -1,0 +1,152 @@
+"""What would improve a classifier: labels to check, copies to remove, and images to label."""
+
+import base64
+import io
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from url_models.adaptation.method import Method, Support
+from url_models.adaptation.pile import similarities
+from url_models.adaptation.task import Task
+from url_models.adaptation.views import Views, blended
+from url_models.classifier.duplicates import distinct, originals
+from url_models.classifier.estimate import AccuracyEstimate, HeldOut, held_out
+from url_models.classifier.examples import Examples
+from url_models.classifier.learned import Learned
+from url_models.data.images import IMAGE_SUFFIXES
+from url_models.errors import UserError
+from url_models.files import PathLike
+from url_models.methods.whitened import Whitening
+from url_models.outputs import claim, write_text
+from url_models.pages import rendered
+
+_TO_LABEL = 24
+_SUSPICIOUS_ODDS = 2  # of the predicted class against the label
+
+
+class Example(NamedTuple):
+    """One image of a review. `predicted` and its `probability` come from a head that was not fitted on it."""
+
+    name: str
+    label: Any
+    predicted: Any
+    probability: float | None
+    thumbnail: Image.Image
+
+
+@dataclass
+class Review:
+    """What `FewShotClassifier.review` found. Each image has a `name`, `label`, `predicted` and `probability`.
+
+    Attributes:
+        classes: The labels.
+        counts: How many examples each class has.
+        estimate: The classifier's `estimate_`.
+        confusion: (classes, classes): how many held-out examples of the row's class got the column's.
+        wrong_labels: Examples that look like another class, the likeliest mistake first.
+        duplicates: Groups of examples that are copies of each other.
+        to_label: Unlabelled images that are uncertain and stand for many others, the most useful first.
+
+    Example:
+        >>> import url_models as um
+        >>> review = um.FewShotClassifier().fit("support/").review("new/")
+        >>> [each.name for each in review.to_label], review.save("review.html").name
+        (['new/photo.png'], 'review.html')
+    """
+
+    classes: list[Any]
+    counts: list[int]
+    estimate: AccuracyEstimate | None
+    confusion: np.ndarray
+    wrong_labels: list[Example]
+    duplicates: list[list[Example]]
+    to_label: list[Example]
+    _judge: str = field(repr=False)
+    _inputs: list[str] = field(repr=False)
+
+    def save(self, path: PathLike) -> Path:
+        """Write it to `path` as one self-contained HTML page, and return that path."""
+        out = claim(path, "review", self._inputs)
+        if out.suffix.lower() in IMAGE_SUFFIXES:
+            raise UserError(f"The review is a page, and {out} names an image. Give a name that ends in .html.")
+        pairs = zip(*np.nonzero(self.confusion), strict=True)
+        mistakes = sorted(((int(self.confusion[a, b]), a, b) for a, b in pairs if a != b), reverse=True)
+        write_text(
+            out, rendered("classifier/review.html", review=self, judge=self._judge, mistakes=mistakes, source=_source)
+        )
+        return out
+
+
+def _source(thumbnail: Image.Image) -> str:
+    thumbnail.save(buffer := io.BytesIO(), "JPEG", quality=90)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def reviewed(learned: Learned, method: Method, pile: Examples | None, inputs: list[str]) -> Review:
+    examples, labels = learned.support("be reviewed")
+    classes, numbers = learned.fitted.classes.tolist(), labels.tolist()
+    firsts = originals(examples.spaces(), labels)
+    kept = distinct(firsts, labels)
+    task = method.task_of(Support(examples.features, labels, len(classes), views=examples.views)).rows(kept)
+    judge = Whitening() if method.needs_images else method  # five more runs of tuning would take too long
+    found = held_out(judge, task)
+    found = found._replace(rows=kept[found.rows])
+    confusion = np.zeros((len(classes), len(classes)), int)
+    np.add.at(confusion, (labels[found.rows].tolist(), found.predicted.tolist()), 1)
+
+    def example(row: int, predicted: Any = None, probability: float | None = None) -> Example:
+        return Example(examples.names[row], classes[numbers[row]], predicted, probability, examples.thumbnail(row))
+
+    groups, counts = defaultdict(list), Counter(numbers)
+    for row, first in enumerate(firsts.tolist()):
+        groups[first].append(row)
+    return Review(
+        classes=classes,
+        counts=[counts[number] for number in range(len(classes))],
+        estimate=learned.fitted.estimate,
+        confusion=confusion,
+        wrong_labels=[example(row, classes[number], chance) for row, number, chance in _suspects(found)],
+        duplicates=[[example(row) for row in rows] for rows in groups.values() if len(rows) > 1],
+        to_label=_to_label(task, pile, method.rows_of(pile.features, pile.views), classes) if pile else [],
+        _judge=judge.name,
+        _inputs=inputs,
+    )
+
+
+def _suspects(found: HeldOut) -> list[tuple[int, int, float]]:
+    """Each one's row, predicted class and confidence."""
+    odds = found.confidence / found.label_probability
+    order = odds.argsort(descending=True, stable=True)[: int((odds >= _SUSPICIOUS_ODDS).sum())]
+    return list(zip(*(each[order].tolist() for each in (found.rows, found.predicted, found.confidence)), strict=True))
+
+
+def _to_label(task: Task, pile: Examples, rows: Tensor, classes: list[Any]) -> list[Example]:
+    views, labelled = Views(task), len(task.labels)
+    confidence, predicted = blended(views.heads()).logits(rows).softmax(1).max(1)
+    alike = similarities(views, views.split(torch.cat([task.features, rows])))[labelled:]
+    chosen = most_useful(alike[:, labelled:], covered=alike[:, :labelled].amax(1), doubt=1 - confidence)
+    return [
+        Example(pile.names[row], None, classes[int(predicted[row])], float(confidence[row]), pile.thumbnail(row))
+        for row in chosen
+    ]
+
+
+def most_useful(alike: Tensor, covered: Tensor, doubt: Tensor) -> list[int]:
+    """Greedily, the rows that bring a labelled neighbour nearest to the most doubtful rows.
+
+    `alike` has the pile's (m, m) similarities, and `covered` each row's similarity to its nearest labelled one.
+    """
+    chosen: list[int] = []
+    for _ in range(min(_TO_LABEL, len(alike))):
+        gains = (alike - covered).clamp_min(0) @ doubt
+        gains[chosen] = -1
+        chosen.append(int(gains.argmax()))
+        covered = torch.maximum(covered, alike[chosen[-1]])
+    return chosen
