@@ -1,4 +1,4 @@
-# `demo`, `test`, `bench` and `lint` set up $(VENV) themselves. `check-gpu` uses $(PYTHON) as it is, offline.
+# `demo`, `test`, `bench`, `lint` and `docs` set up $(VENV) themselves. `check-gpu` uses $(PYTHON) as it is, offline.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ SOURCES := setup.py pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 NATIVE := $(wildcard csrc/*/* tests/cuda/emulation/*)
 GPU := PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON)
 
-.PHONY: demo test bench lint check-gpu
+.PHONY: demo test bench lint docs check-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python -m url_models demo --out demo
@@ -24,6 +24,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+docs: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --requirement docs/requirements.txt
+	$(BIN)/python -m mkdocs build --strict
 
 check-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

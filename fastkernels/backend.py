@@ -33,7 +33,7 @@ def use_backend(name: str) -> Iterator[None]:
     Activation checkpointing runs a call again during backward. So enter the block within the checkpointed function,
     or call `backward` within the block. On a GPU with torch 2.9, only the first works.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.randn(20, 3)
         >>> with fk.use_backend("reference"):

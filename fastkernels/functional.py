@@ -25,7 +25,7 @@ class BandwidthSearch(NamedTuple):
         hsic: (..., scales), unbiased.
         variance: (..., scales).
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> fk.search_bandwidth(torch.randn(20, 3), torch.arange(20) % 2).power.shape
         torch.Size([15])
@@ -77,7 +77,7 @@ def cka(
         A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
         float64.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.randn(100, 8)
         >>> round(fk.cka(x, 3 * x + 1).item(), 4)
@@ -122,7 +122,7 @@ def hsic(
         A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
         float64.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.linspace(-1, 1, 100)
         >>> bool(fk.hsic(x, x.square()) > 0.01)  # dependent, though uncorrelated
@@ -170,7 +170,7 @@ def hsic_with_variance(
         The value and the variance. Each is a scalar, or has one entry for each batch item or size, and is
         differentiable.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.linspace(-1, 1, 100)
         >>> value, variance = fk.hsic_with_variance(x, x.square())
@@ -222,7 +222,7 @@ def search_bandwidth(
         A `BandwidthSearch`, with the first best scale. Where no power is positive, the scale is 1.0, and the index is
         that of 1.0 in `scales`, or -1.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.linspace(-1, 1, 200)
         >>> fk.search_bandwidth(x, (20 * x).sin(), scales=[0.01, 100]).index.item()
@@ -287,7 +287,7 @@ def mokd_loss(
         A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
         float64.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> z = torch.nn.functional.normalize(torch.randn(20, 8, requires_grad=True))
         >>> fk.mokd_loss(z, torch.arange(20) % 4, scale_zy=1.0, scale_zz=1.0, gamma=3).backward()

@@ -203,7 +203,7 @@ class CKALoss(_DependenceLoss):
             norm that it swamps the rest.
         pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> student, teacher = torch.randn(8, 5, 16, requires_grad=True), torch.randn(8, 5, 32)
         >>> mask = torch.arange(5) < torch.tensor([5, 2, 3, 5, 4, 1, 2, 3])[:, None]
@@ -241,7 +241,7 @@ class HSICLoss(_DependenceLoss):
             norm that it swamps the rest.
         pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> features, attribute = torch.randn(64, 16, requires_grad=True), torch.arange(64) % 2
         >>> fk.HSICLoss()(features, attribute).backward()

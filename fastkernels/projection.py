@@ -29,7 +29,7 @@ class ProjectionFit(NamedTuple):
         weight: (..., d, d), or (..., steps + 1, d, d) with history.
         losses: (..., steps): the loss before each step.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> fk.fit_projection(torch.randn(20, 8), torch.arange(20) % 4, steps=3, history=True).weight.shape
         torch.Size([4, 8, 8])
@@ -79,7 +79,7 @@ def fit_projection(
     Returns:
         A `ProjectionFit`, which is not differentiable.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> fit = fk.fit_projection(torch.randn(20, 8), torch.arange(20) % 4)
         >>> bool(fit.losses[-1] < fit.losses[0])
@@ -122,7 +122,7 @@ def fit_copa(
         A `ProjectionFit` whose `weight` is (..., 2, d, d), or (..., steps + 1, 2, d, d) with `history`. It is not
         differentiable.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> a, b = fk.fit_copa(torch.randn(20, 8), torch.arange(20) % 4).weight
     """

@@ -82,7 +82,7 @@ def mmd(
     Returns:
         A differentiable scalar, or one value for each batch item.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> round(fk.mmd(torch.zeros(3, 2), torch.ones(5, 2), kernel="linear").item(), 4)
         2.0
@@ -102,7 +102,7 @@ class MMDLoss(nn.Module):
         median_grad: Differentiate through the median, which is otherwise a constant.
         reduction: `"mean"`, `"sum"` or `"none"`, over a batch of pairs of samples.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> source = torch.randn(32, 8, requires_grad=True)
         >>> fk.MMDLoss()(source, torch.randn(48, 8) + 1).backward()

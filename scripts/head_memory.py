@@ -11,7 +11,7 @@ import torch
 import url_models as um
 from url_models.evaluation.tables import Table
 
-HEADS = ["auto", "ncc", "pa", "mokd", "ssl-hsic", "mahalanobis", "logistic", "svm", "knn", "sur"]
+HEADS = ["whitened", "ncc", "pa", "mokd", "ssl-hsic", "mahalanobis", "logistic", "svm", "knn", "sur"]
 
 
 class Job(NamedTuple):

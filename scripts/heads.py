@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
-import numpy as np
 import torch
 
 import url_models as um
@@ -16,7 +15,7 @@ from url_models.evaluation.summary import paired_difference
 from url_models.evaluation.tables import Table
 
 BACKBONES = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
-HEADS = ("mokd", "auto", "ncc", "pa", "ssl-hsic", "mahalanobis", "logistic", "svm", "knn")
+HEADS = ("mokd", "whitened", "ncc", "pa", "ssl-hsic", "mahalanobis", "logistic", "svm", "knn")
 ALPHABETS = 5  # of Omniglot's 20 for testing, which would be three quarters of all the embedding
 
 
@@ -27,18 +26,18 @@ def first_alphabets(domain: um.Domain) -> um.Domain:
     )
 
 
-def remembering(backbone: um.Backbone) -> um.Backbone:
-    """The backbone, embedding no image twice, so that the second protocol costs little."""
-    embed, known = backbone.embed_domain, {}
+class Remembering(torch.nn.Module):
+    """A network that embeds no image twice, so that the second protocol costs little."""
 
-    def embed_domain(domain: um.Domain, numbers: np.ndarray, batch_size: int) -> torch.Tensor:
-        rows = known.setdefault(domain.name, {})
-        if new := [number for number in numbers if number not in rows]:
-            rows.update(zip(new, embed(domain, np.array(new), batch_size), strict=True))
-        return torch.stack([rows[number] for number in numbers])
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        self.network, self.known = network, {}
 
-    backbone.embed_domain = embed_domain
-    return backbone
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        keys = [hash(image.numpy(force=True).tobytes()) for image in batch]
+        if new := [place for place, key in enumerate(keys) if key not in self.known]:
+            self.known.update(zip((keys[place] for place in new), self.network(batch[new]).clone(), strict=True))
+        return torch.stack([self.known[key] for key in keys])
 
 
 def table(title: str, results: dict) -> Table:
@@ -63,8 +62,9 @@ def main() -> None:
     omniglot = first_alphabets(um.load_domain(given.data / "omniglot"))
     domains = [omniglot, *(given.data / name for name in ("quickdraw", "fruits360", "fashion_mnist"))]
     for name in BACKBONES:
-        backbone = remembering(um.load_backbone(name))
-        for protocol, heads in (("standard", HEADS), ("1shot", ("ncc", "auto"))):
+        backbone = um.load_backbone(name)
+        backbone.network = Remembering(backbone.network)
+        for protocol, heads in (("standard", HEADS), ("1shot", ("ncc", "whitened"))):
             out = given.out / f"{Path(name).name}-{protocol}.json"
             results = um.evaluate(backbone, domains, heads, episodes=given.episodes, protocol=protocol, out=out)
             print(table(f"{name}, {protocol}", results).markdown(), end="\n\n", flush=True)

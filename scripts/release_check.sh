@@ -18,10 +18,11 @@ with_pip() {  # uv's cache supplies torch, so that each environment is fresh and
   env/bin/python -m pip install --quiet "$@"
   env/bin/python -c "import torch; assert torch.__version__.startswith('2.9'), 'pip replaced torch'"
 }
+demo() { env/bin/url-models demo ${DEMO_OPTIONS:-} 2>demo.log | grep "Mean, all" || { cat demo.log; false; }; }
 works() {
   env/bin/python -m fastkernels | tee report
   grep -q "$1" report
-  env/bin/url-models demo ${DEMO_OPTIONS:-} 2>demo.log | grep "Mean, all" || { cat demo.log; false; }
+  demo
 }
 
 python3 -m venv tools
@@ -56,4 +57,17 @@ for source in "$sdist" "git+file://$repository"; do
     works "CUDA module was not built"
   done
 done
+
+step "Without a C++ compiler"
+export CXX=no-such-compiler
+fresh
+with_uv $oldest
+if FASTKERNELS_NATIVE=1 env/bin/python -m pip install --quiet "$sdist" 2>refusal; then false; fi
+grep "no C++ compiler" refusal
+with_pip "$sdist"
+if env/bin/python -m fastkernels >report; then false; fi
+grep "install a C++17 compiler" report
+env/bin/python -c "import torch, fastkernels as fk; assert fk.cka(torch.eye(4), torch.eye(4)) > 0.99" 2>warning
+grep "install a C++17 compiler" warning
+demo
 step "Passed"

@@ -35,7 +35,7 @@ def main() -> None:
     um.report(runs, given.out / "report.html")
     for table in (accuracy_table(merged(runs)), difference_tables(merged(runs))[0]):
         print(table.markdown().replace(": ncc", "     "), end="\n\n")
-    heads = um.evaluate(students["cka+kl"], tested, "ncc,pa,mokd,auto", episodes=given.episodes)
+    heads = um.evaluate(students["cka+kl"], tested, "ncc,pa,mokd,whitened", episodes=given.episodes)
     print(um.format_results(heads))
 
 

@@ -6,11 +6,14 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
+from sklearn.datasets import load_sample_images
 
 import fastkernels as fk
 import url_models as um
@@ -20,13 +23,14 @@ from url_models.cli import app
 from url_models.training.settings import resolve
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 
 
 def blocks(language):
     return [
         pytest.param(text, id=f"{path.stem}-{number}")
         for path, page in PAGES.items()
+        if path.parent.name != "tutorials"
         for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
     ]
 
@@ -55,10 +59,38 @@ def test_python(example, as_a_user):
 
 
 @pytest.mark.slow
-def test_the_classifier_example_with_its_real_backbone(users_folder, monkeypatch):
-    monkeypatch.chdir(users_folder)
-    exec(next(each.values[0] for each in blocks("python") if each.id == "few-shot-0"), {})
-    assert um.FewShotClassifier.load("classifier.pt").predict("new/photo.png") == ["cat"]
+@pytest.mark.parametrize("name", ["cka-loss", "compare-networks", "your-photos"])
+def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
+    if name == "your-photos":
+        pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", PAGES[ROOT / f"docs/tutorials/{name}.md"], re.DOTALL):
+        if language == "python":
+            exec(text, names)
+        for line in text.splitlines() if language == "sh" else ():
+            if line.startswith("url-models "):  # in this process, which has imported torch already
+                app(shlex.split(line)[1:], standalone_mode=False)
+            else:
+                subprocess.run(shlex.split(line), check=True)
+    if name == "cka-loss":
+        assert names["curves"]["student with CKA"][-1] > names["curves"]["student alone"][-1] + 5
+    elif name == "compare-networks":
+        assert names["found"].matrix.shape == (4, 7) and names["found"].matrix[0].argmax() == 0
+    else:
+        printed, model = capsys.readouterr().out, um.FewShotClassifier.load("larger.pt")
+        assert "Labels to check: 1. Groups of duplicates: 1." in printed and printed.endswith("flower\n")
+        for pixels in (names["pixels"], *load_sample_images().images):
+            probabilities, familiarity = names["session"].run(None, {"pixels": pixels[None]})
+            np.testing.assert_allclose(probabilities, model.predict_proba(pixels), atol=1e-3)
+            np.testing.assert_allclose(familiarity, model.familiarity(pixels), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_making_the_examples_domains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples/make_domains.py"))
+    assert all(um.sample_episodes(f"data/{name}", 1, split="val") for name in ("alpha", "beta"))
 
 
 @pytest.mark.parametrize("script", blocks("sh"))

@@ -22,7 +22,7 @@ def printable(text: object) -> str:
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy, and is all that the command prints.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> try:
         ...     um.load_domain("nowhere")

@@ -27,7 +27,7 @@ class IndependenceTest(NamedTuple):
         pvalue: The chance of so large a statistic, if x and y were independent.
         scale: The scale that was used.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> fk.independence_test(torch.randn(20, 2), torch.randn(20, 3)).scale
         1.0
@@ -71,7 +71,7 @@ def independence_test(
     Returns:
         An `IndependenceTest`. A small `pvalue` is evidence of dependence.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> x = torch.linspace(-1, 1, 50)
         >>> fk.independence_test(x, x.square(), seed=0).pvalue

@@ -40,7 +40,7 @@ class CKA:
             where there is a mask, and otherwise each sample is flattened.
         group: A process group. `compute` then covers every rank's batches, and every rank must call it.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> meter = fk.CKA()
         >>> for x in torch.randn(5, 16, 8):

@@ -34,7 +34,7 @@ class ModelComparison:
         names: The networks' classes.
         sums: HSIC summed over groups of batches, for `interval`.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
         >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).layers_a
@@ -139,7 +139,7 @@ def compare_models(
     Returns:
         A `ModelComparison`, with `matrix`, `interval`, `to_frame` and `plot`.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
         >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).matrix.shape

@@ -15,7 +15,7 @@ class TwoSampleTest(NamedTuple):
         statistic: Unbiased MMD².
         pvalue: The chance of so large a statistic, if the distributions were the same.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> statistic, pvalue = fk.two_sample_test(torch.randn(20, 2), torch.randn(30, 2))
     """
@@ -52,7 +52,7 @@ def two_sample_test(
     Returns:
         A `TwoSampleTest`. A small `pvalue` is evidence that the distributions differ.
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> fk.two_sample_test(torch.linspace(0, 1, 30), torch.linspace(1, 2, 20), seed=0).pvalue
         0.001

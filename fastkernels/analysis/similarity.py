@@ -86,7 +86,7 @@ def cka_matrix(
     Returns:
         (len(xs), len(ys)).
 
-    Example:
+    Examples:
         >>> import torch, fastkernels as fk
         >>> layers = [torch.randn(32, 4, 5), torch.randn(32, 7)]
         >>> fk.cka_matrix(layers).diagonal().round(decimals=4).tolist()

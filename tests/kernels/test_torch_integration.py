@@ -242,7 +242,8 @@ def test_self_check_and_light_import():
 
 @pytest.mark.parametrize(
     "name",
-    "activations arguments autograd backend distributed engine feature_space functional independence loss models ops projection reference similarity".split(),
+    "activations arguments autograd backend distributed engine feature_space functional "
+    "independence loss models ops projection reference similarity".split(),
 )
 def test_released_import_paths(name):
     assert importlib.import_module(f"fastkernels.{name}") is getattr(fk, name)

@@ -73,7 +73,7 @@ def test_training_leaves_tensorflow_alone(folders, tmp_path):
         ("train --help", "conv4"),
         ("fit --nonsense", "No such option"),
         ("fit support", "Missing option"),
-        ("evaluate --episodes many", "not a valid int"),
+        ("evaluate --episodes many", "Invalid value"),
     ],
 )
 def test_help_and_mistakes_do_not_wait_for_torch(arguments, expected):

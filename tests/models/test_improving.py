@@ -16,6 +16,7 @@ import url_models as um
 from tests.models.helpers import write_classes
 from tests.models.test_stored_formats import STORED, teacher
 from url_models.classifier import examples
+from url_models.classifier.duplicates import originals
 from url_models.classifier.estimate import with_interval
 from url_models.classifier.review import most_useful
 from url_models.classifier.sources import read_labelled
@@ -80,6 +81,12 @@ def test_a_fixed_cameras_images_are_not_copies(teachers):
     images[::2, :2, :2] += 15
     model = um.FewShotClassifier(teachers[0]).fit(images.astype(np.uint8), [0, 1] * 6)
     assert model.estimate_.tested == 12
+
+
+def test_a_videos_frames_are_thinned_and_not_merged():
+    frames = torch.cat([torch.linspace(0, 1, 50), torch.linspace(2, 3, 50)])[:, None]
+    first = originals(frames, torch.arange(100) // 50, 0.04)
+    assert (frames - frames[first]).max() < 0.11 and 16 <= len(first.unique()) <= 24
 
 
 class Page(HTMLParser):

@@ -100,19 +100,21 @@ def test_pt2(teachers, support, tmp_path):
 WITHOUT_TORCH = """
 import json, sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession("model.onnx")
-found = [[each[0].tolist() for each in session.run(None, {"pixels": pixels[None]})] for pixels in numpy.load("in.npz").values()]
+images = numpy.load("in.npz").values()
+found = [[each[0].tolist() for each in session.run(None, {"pixels": pixels[None]})] for pixels in images]
 assert "torch" not in sys.modules
 print(json.dumps([json.loads(session.get_modelmeta().custom_metadata_map["classes"]), *zip(*found)]))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backbone", ["facebook/dinov2-small"])
-def test_onnx_on_real_photos(backbone, real_data, tmp_path, command):
+def test_onnx_on_real_photos(real_data, tmp_path, command):
     pytest.importorskip("onnxruntime")
     folders = sorted((real_data / "fruits360").iterdir())[:3]
     files = [file for folder in folders for file in sorted(folder.iterdir())[::8]]
-    model = um.FewShotClassifier(backbone).fit(files, [each.parent.name for each in files])
+    model = um.FewShotClassifier("timm/resnet18.a1_in1k", resize="crop").fit(
+        files, [each.parent.name for each in files]
+    )
     model.save(tmp_path / "model.pt", with_backbone=True)
     command("export", tmp_path / "model.pt", "--out", tmp_path / "model.onnx")
     images = [*photos(), *(np.array(Image.open(sorted(each.iterdir())[4])) for each in folders)]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -111,3 +112,18 @@ def test_checkpoints_with_states_and_classifiers_of_format_3():
         later / "classifier-own.pt", [teacher(), backbones["alfa"]], method=nearest_example
     )
     assert_close(model.predict_proba(images()), expected["own"], 1e-4)
+
+
+def staged_network():
+    torch.manual_seed(0)
+    return nn.Sequential(OrderedDict({f"layer{number}": nn.Conv2d(3, 3, 2) for number in (2, 3, 4)}))
+
+
+def test_classifiers_of_format_4_and_feature_classifiers_of_format_1():
+    later, expected = STORED.with_name("4"), json.loads((STORED.with_name("4") / "expected.json").read_text())
+    model = um.FewShotClassifier.load(later / "classifier-auto.pt", staged_network())
+    assert_close(model.predict_proba(images()), expected["auto"], 1e-4)
+    assert_close(model.familiarity(images()), expected["familiarity"], 1e-3)
+    assert model.add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
+    features = um.FeatureClassifier.load(STORED / "feature-classifier.pt")
+    assert_close(features.predict_proba(np.eye(4)), expected["features"], 1e-4)

@@ -32,7 +32,7 @@ class Head:
         device: And to this.
         teachers: How several teachers' features are combined.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> head = um.fit_head(torch.eye(3), ["a", "b", "c"])
         >>> head.predict_proba(torch.ones(5, 3)).shape
@@ -140,7 +140,7 @@ def fit_head(
     Returns:
         A `Head`, on the features' device.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> um.fit_head(torch.eye(3), [7, 8, 9], "ncc").predict(torch.eye(3)[1:]).tolist()
         [8, 9]

@@ -54,7 +54,7 @@ class Method(Trainable):
         **options: Values for its annotated class attributes, which are checked. They can also follow its name, as in
             `"mine:power=1"`.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> class Distances(um.Method):
         ...     power: float = 2.0

@@ -29,7 +29,7 @@ class Centroids(Scorer, kind="centroids"):
         scale: The bandwidth that the search chose.
         history: (steps + 1, d, d), if the fit kept it.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> um.Centroids(torch.eye(2))(torch.tensor([[3.0, 0.0]])).tolist()
         [[10.0, 0.0]]

@@ -23,7 +23,7 @@ class Task(NamedTuple):
         views: The widths of the last columns, which hold earlier layers for a method that sets `uses_views`.
         unlabelled: (m, d) or None, for a method that sets `uses_unlabelled`.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> um.Task(torch.tensor([[1.0], [3.0], [5.0]]), torch.tensor([0, 0, 1]), 2).means().tolist()
         [[2.0], [5.0]]
@@ -67,7 +67,7 @@ class Scorer:
 
     A subclass is a dataclass with a `__call__`. Its fields are tensors or plain values, so a classifier can store it.
 
-    Example:
+    Examples:
         >>> import dataclasses, torch, url_models as um
         >>> @dataclasses.dataclass
         ... class Products(um.Scorer):

@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
         step: Of the run.
         chance: That a task is from this domain.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> um.Lesson(torch.eye(2), torch.arange(2), torch.ones(1, 2), torch.tensor([0]), 2, domain=0).task().classes
         2

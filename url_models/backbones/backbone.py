@@ -34,7 +34,7 @@ class Backbone(nn.Module):
         states: What each method learned in `train`, by the method's name.
         companions: The other teachers, if that was on several.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> backbone = um.load_backbone("runs/alpha")
         >>> backbone.width(), list(backbone.trained_on)

@@ -34,7 +34,7 @@ def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Back
         A `Backbone` on the CPU, in eval mode. Of a run on several teachers, as `urt`'s is, that is the first, with the
         others as its `companions`.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> um.load_backbone("runs/alpha").embed(["new/photo.png"]).shape
         torch.Size([1, 128])

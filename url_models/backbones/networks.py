@@ -52,7 +52,7 @@ def build_network(architecture: str, image_size: int | None = None) -> nn.Module
     Returns:
         A module from (n, 3, h, w) to (n, d).
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> um.build_network("conv4")(torch.zeros(2, 3, 28, 28)).shape
         torch.Size([2, 128])

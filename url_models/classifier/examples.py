@@ -16,6 +16,7 @@ from url_models.backbones.backbone import Backbone, embed_each
 from url_models.backbones.checks import require_input_size
 from url_models.backbones.inputs import as_framing
 from url_models.backbones.stages import Viewing, gathered
+from url_models.classifier.duplicates import NEAR_IN_PIXELS, originals
 from url_models.data.domain import Pixels
 from url_models.data.images import read_image
 from url_models.data.preprocessing import batched
@@ -47,10 +48,10 @@ class Examples:
             aspects=[aspect for each in parts for aspect in each.aspects],
         )
 
-    def spaces(self) -> list[Tensor]:
-        """In which copies lie close: the features, and coarse pixels, which a backbone's quirks don't reach."""
-        features = torch.cat([functional.normalize(each) for each in self.features], 1)
-        return [features, functional.avg_pool2d(self.thumbnails.permute(0, 3, 1, 2).float(), 4).flatten(1).to(features)]
+    def originals(self, labels: Tensor) -> Tensor:
+        """As `duplicates.originals`, by coarse pixels. Saving an image again can move its features a long way."""
+        coarse = functional.avg_pool2d(self.thumbnails.permute(0, 3, 1, 2).float(), 4).flatten(1)
+        return originals(coarse.to(labels.device), labels, NEAR_IN_PIXELS)
 
     def thumbnail(self, row: int) -> Image.Image:
         """In the image's own shape."""

@@ -15,7 +15,7 @@ from url_models.adaptation.task import widened
 from url_models.backbones.loading import BackboneLike
 from url_models.choices import THRESHOLD
 from url_models.classifier import fitted, stored_method
-from url_models.classifier.duplicates import originals
+from url_models.classifier.duplicates import NEAR_IN_FEATURES, originals
 from url_models.classifier.fitted import Fitted
 from url_models.errors import UserError
 from url_models.files import Format, PathLike, user_path
@@ -42,7 +42,7 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         classes_: After `fit`, the labels, in the order of `predict_proba`'s columns.
         estimate_: After `fit`, the cross-validated accuracy, as in `FewShotClassifier`.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> model = um.FeatureClassifier().fit([[1.0, 0.1], [0.9, 0.0], [0.1, 1.0]], ["east", "east", "north"])
         >>> model.predict([[0.0, 2.0]]).tolist()
@@ -71,7 +71,7 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         rows = torch.from_numpy(np.array(X))
         pile = None if unlabelled is None else self._rows(unlabelled, rows.dtype)
         method, support, classes = prepared(rows, y, as_method(self.method), pile, self.trained)
-        copies = originals([rows], support.labels)
+        copies = originals(rows, support.labels, NEAR_IN_FEATURES)
         self._keep(Fitted.of(method, method.task_of(support), copies, classes), method, rows.dtype)
         return self
 

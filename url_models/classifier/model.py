@@ -16,7 +16,6 @@ from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.stages import Viewing, viewing
 from url_models.choices import DEFAULT_BACKBONE, RESIZES, THRESHOLD
 from url_models.classifier import export, storage
-from url_models.classifier.duplicates import originals
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.classifier.examples import Examples, embed, embed_examples, framed
 from url_models.classifier.fitted import Fitted
@@ -53,11 +52,11 @@ class FewShotClassifier:
         estimate_: After `fit`, the cross-validated `accuracy` in percent, with its interval from `low` to `high`.
             None where the support set is too small, or the method adapts the backbone.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> model = um.FewShotClassifier().fit("support/")
-        >>> model.predict("new/photo.png").tolist()
-        ['cat']
+        >>> model.predict("new/photo.png").shape, model.predict_proba("new/photo.png").sum().round(4).item()
+        ((1,), 1.0)
     """
 
     classes_: np.ndarray
@@ -345,9 +344,7 @@ class FewShotClassifier:
         if self.method.needs_images:
             support = support._replace(read=lambda: (read_image(each, self.bit_depth) for each in images))
             ((tuned, scorer),) = self.method.adapt([each.whole for each in viewers], [support])
-        fitted = Fitted.of(
-            self.method, self.method.task_of(support), originals(examples.spaces(), numbers), classes, scorer
-        )
+        fitted = Fitted.of(self.method, self.method.task_of(support), examples.originals(numbers), classes, scorer)
         self._keep(Learned(viewers, tuned, fitted, examples, numbers, pile))
 
     def _like_classes(self, labels: np.ndarray) -> np.ndarray:

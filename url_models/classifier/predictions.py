@@ -39,9 +39,9 @@ def write_predictions(
     Returns:
         How many rows were written.
 
-    Example:
+    Examples:
         >>> import url_models as um
-        >>> um.write_predictions(um.FewShotClassifier().fit("support/"), ["new/"], "predictions.csv")
+        >>> um.write_predictions(um.FewShotClassifier().fit("support/"), ["new/photo.png"], "predictions.csv")
         1
     """
     if unknown is not None:

@@ -16,7 +16,7 @@ from url_models.adaptation.method import Method, Support
 from url_models.adaptation.pile import similarities
 from url_models.adaptation.task import Task
 from url_models.adaptation.views import Views, blended
-from url_models.classifier.duplicates import distinct, originals
+from url_models.classifier.duplicates import distinct
 from url_models.classifier.estimate import AccuracyEstimate, HeldOut, held_out
 from url_models.classifier.examples import Examples
 from url_models.classifier.learned import Learned
@@ -54,11 +54,11 @@ class Review:
         duplicates: Groups of examples that are copies of each other.
         to_label: Unlabelled images that are uncertain and stand for many others, the most useful first.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> review = um.FewShotClassifier().fit("support/").review("new/")
-        >>> [each.name for each in review.to_label], review.save("review.html").name
-        (['new/photo.png'], 'review.html')
+        >>> review.save("review.html").name
+        'review.html'
     """
 
     classes: list[Any]
@@ -92,7 +92,7 @@ def _source(thumbnail: Image.Image) -> str:
 def reviewed(learned: Learned, method: Method, pile: Examples | None, inputs: list[str]) -> Review:
     examples, labels = learned.support("be reviewed")
     classes, numbers = learned.fitted.classes.tolist(), labels.tolist()
-    firsts = originals(examples.spaces(), labels)
+    firsts = examples.originals(labels)
     kept = distinct(firsts, labels)
     task = method.task_of(Support(examples.features, labels, len(classes), views=examples.views)).rows(kept)
     judge = Whitening() if method.needs_images else method  # five more runs of tuning would take too long

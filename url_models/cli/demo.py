@@ -26,6 +26,7 @@ def demo(
     """Teachers, distillation and evaluation on built-in data, offline."""
     from url_models.data import synthetic
     from url_models.outputs import claim
+    from url_models.training.keywords import RunOptions
 
     require_at_least(1, steps=steps, episodes=episodes)
     print(_ABOUT, end="\n\n", flush=True)
@@ -33,13 +34,14 @@ def demo(
         folder, domains = out or Path(scratch), synthetic.made_domains()
         claim(folder / "results.json", "results")
         claim(folder / "report.html", "report")
-        settings = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}
+        settings: RunOptions = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}
         teachers = []
         for domain in domains:
             note(f"Training a teacher on {len(domain.training_classes())} classes of {domain.name}")
             teachers.append(um.train(domain, folder / domain.name, **settings))
         note("Distilling the teachers into one backbone")
-        um.distill(domains, teachers, folder / "url", batch_size=48, **settings)
+        settings["batch_size"] = 48
+        um.distill(domains, teachers, folder / "url", **settings)
         tested, path = [*domains, synthetic.digits()], folder / "results.json"
         results = um.evaluate(
             folder / "url/best.pt", tested, "ncc,pa,mokd,auto", episodes=episodes, device=device, out=path

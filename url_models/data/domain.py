@@ -23,7 +23,7 @@ class ImageClass:
         size: How many images it has.
         group: An episode stays within one group, such as an alphabet.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> um.ImageClass("alpha", "train", 20, group="Greek").size
         20
@@ -49,7 +49,7 @@ class Domain:
         files: Those that it is read from, which no output may replace.
         labelled: False if its one class just holds all its images.
 
-    Example:
+    Examples:
         >>> import numpy as np, url_models as um
         >>> pixels = np.zeros((6, 8, 8, 3), np.uint8)
         >>> classes = [um.ImageClass("dark", "test", 4), um.ImageClass("darker", "test", 2)]

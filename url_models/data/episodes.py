@@ -26,7 +26,7 @@ class Episode:
         query: Image numbers.
         query_labels: Places in `classes`.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> (episode,) = um.sample_episodes("data/alpha", 1, ways=5, shots=2)
         >>> episode.support_labels.tolist()
@@ -156,7 +156,7 @@ def sample_episodes(
     Returns:
         A list of `Episode`s.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> (episode,) = um.sample_episodes("data/alpha", 1, ways=5, shots=2)
         >>> len(episode.classes), len(episode.support)

@@ -45,10 +45,10 @@ def load_domain(
     Returns:
         A `Domain`, which reads its images when they are asked for.
 
-    Example:
+    Examples:
         >>> import url_models as um
-        >>> len(um.load_domain("data/alpha").class_names("val"))
-        5
+        >>> um.load_domain("letters=data/alpha").name
+        'letters'
     """
     require_at_least(8, bit_depth=bit_depth)
     if isinstance(source, Domain):

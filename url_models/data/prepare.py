@@ -55,7 +55,7 @@ def prepare(
     Returns:
         The stores' paths.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> (store,) = um.prepare("data/alpha", "stores/alpha")
         >>> um.load_domain(store).name

@@ -26,7 +26,7 @@ class Diagnostics:
         scales: The bandwidth grid.
         power: The test power at each scale.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> found = um.diagnose(torch.randn(12, 8), torch.arange(12) % 3)
         >>> found.before.shape, found.power.shape
@@ -74,7 +74,7 @@ def diagnose(features: Features, labels: Any, **options: Any) -> Diagnostics:
     Returns:
         `Diagnostics`, whose `plot` draws them.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> found = um.diagnose(torch.randn(12, 8), torch.arange(12) % 3)
         >>> figure = found.plot("mokd.png")

@@ -80,7 +80,7 @@ def evaluate(
     Returns:
         The content of results.json. `["domains"][domain][method]` has `mean`, `ci95` and `episodes`, in percent.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> results = um.evaluate("runs/alpha", "data/beta", "ncc,auto", episodes=3)
         >>> len(results["domains"]["beta"]["auto"]["episodes"])

@@ -31,7 +31,7 @@ def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path
         out: A name that ends in `.tex`, `.csv` or `.md` gets the tables alone. Any other gets an HTML page.
         published: Adds the papers' figures for those of Meta-Dataset's domains that are there.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> results = um.evaluate("runs/alpha", "data/beta", "ncc", episodes=3)
         >>> um.report({"Teacher": results}, "table.tex").name

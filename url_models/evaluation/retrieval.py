@@ -61,7 +61,7 @@ def retrieve(
     Returns:
         A dict whose `["domains"][name]["recall"]` has the percentage for each k.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> len(um.retrieve("runs/alpha", "data/beta", ks=[1, 5])["domains"]["beta"]["recall"])
         2

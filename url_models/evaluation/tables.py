@@ -129,7 +129,7 @@ def format_results(results: RunsLike, *, published: bool = False) -> str:
         results: What `evaluate` returned or wrote, or several, as `report` takes them.
         published: Adds the papers' figures for those of Meta-Dataset's domains that are there.
 
-    Example:
+    Examples:
         >>> entry = {"mean": 50.0, "ci95": 1.0, "episodes": [49.0, 51.0]}
         >>> format_results({"format": 1, "domains": {"birds": {"ncc": entry}}}).splitlines()[-1]
         '| birds  | 50.0 ± 1.0 |'

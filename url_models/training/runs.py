@@ -76,7 +76,7 @@ def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Unp
     Returns:
         The backbone with its best weights, in eval mode, and with any state that the method learned.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> teacher = um.train("data/alpha", "runs/first", backbone="conv4", image_size=12, steps=2, val_episodes=1)
         >>> teacher.width()
@@ -129,7 +129,7 @@ def distill(
     Returns:
         The student with its best weights, in eval mode.
 
-    Example:
+    Examples:
         >>> import url_models as um
         >>> student = um.distill("data/alpha", "runs/alpha", "runs/student", steps=2, val_episodes=1)
         >>> list(student.trained_on)

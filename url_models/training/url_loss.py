@@ -41,7 +41,7 @@ class URLLoss(nn.Module):
         group: A process group. Each rank then passes its own rows, and under DistributedDataParallel the gradients
             equal one process's on the whole batch.
 
-    Example:
+    Examples:
         >>> import torch, url_models as um
         >>> features, logits = torch.randn(16, 8, requires_grad=True), torch.randn(16, 3)
         >>> loss = um.URLLoss(8, [32])

@@ -1,0 +1,34 @@
+site_name: fastkernels
+theme:
+  name: readthedocs
+  highlightjs: false  # which would come from another host
+hooks: [scripts/site_hooks.py]
+exclude_docs: requirements.txt
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            merge_init_into_class: true
+            docstring_section_style: list
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/cka-loss.md
+      - tutorials/compare-networks.md
+      - tutorials/your-photos.md
+  - Kernels: [api.md, analysis.md, performance.md, cuda.md]
+  - Few-shot learning: [few-shot.md, heads.md, accuracy.md, methods.md, data.md, training.md, evaluation.md, papers.md]
+  - Reference: [reference/fastkernels.md, reference/url_models.md, formats.md, limits.md]
+  - Inside: [derivations.md, architecture.md, development.md]
