@@ -21,7 +21,12 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             docstring_section_style: list
-            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            heading_level: 3
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_unknown_params: false
+              warn_missing_types: false
 nav:
   - Home: index.md
   - Tutorials:

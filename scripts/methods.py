@@ -22,7 +22,9 @@ NETWORK = {"backbone": "conv4", "image_size": 28}
 ON_FROZEN_MDL = ("cnaps", "cnaps:generator=autoregressive", "cnaps:norm=task", "simple-cnaps", "tri-m")
 FROM_SCRATCH = ("protonet-euclidean", "proto-maml", "alfa", "flute", "finetune-linear")
 ON_TEACHERS = ("urt", "sur")
-WITHOUT_TRAINING = [name for name, kind in METHODS.items() if kind.training is None and name not in ON_TEACHERS]
+WITHOUT_TRAINING = [
+    name for name, kind in METHODS.items() if kind.training is None and name not in (*ON_TEACHERS, "auto")
+]
 BASELINE = "MDL: ncc"
 
 

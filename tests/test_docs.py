@@ -79,7 +79,8 @@ def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
         assert names["found"].matrix.shape == (4, 7) and names["found"].matrix[0].argmax() == 0
     else:
         printed, model = capsys.readouterr().out, um.FewShotClassifier.load("larger.pt")
-        assert "Labels to check: 1. Groups of duplicates: 1." in printed and printed.endswith("flower\n")
+        assert "Groups of duplicates: 1." in printed and printed.endswith("flower\n")
+        assert "misfiled.png" in Path("review.html").read_text(encoding="utf-8")
         for pixels in (names["pixels"], *load_sample_images().images):
             probabilities, familiarity = names["session"].run(None, {"pixels": pixels[None]})
             np.testing.assert_allclose(probabilities, model.predict_proba(pixels), atol=1e-3)

@@ -17,7 +17,7 @@ from url_models.evaluation.results import merged
 def test_results_equal_fitting_each_episode_by_hand(folders, teachers, tmp_path, device):
     domain, backbone, reads = um.load_domain(folders[1]), um.load_backbone(teachers[0]).to(device), []
     counted = replace(domain, read=lambda numbers: domain.read(reads.append(each) or each for each in numbers))
-    methods = ["ncc", "pa", "mokd:gamma=1:search=both", "auto"]
+    methods = ["ncc", "pa", "mokd:gamma=1:search=both", "whitened"]
     um.evaluate(backbone, counted, ",".join(methods), episodes=6, out=tmp_path / "results.json")
     results, episodes = json.loads((tmp_path / "results.json").read_text()), um.sample_episodes(domain, 6)
     assert sorted(reads) == sorted({number for each in episodes for number in (*each.support, *each.query)})
@@ -29,6 +29,15 @@ def test_results_equal_fitting_each_episode_by_hand(folders, teachers, tmp_path,
         entry = results["domains"]["beta"][method]
         assert entry["episodes"] == pytest.approx(expected)
         assert (entry["mean"], entry["ci95"]) == pytest.approx((np.mean(expected), 1.96 * np.std(expected) / 6**0.5))
+
+
+def test_auto_in_evaluate_is_the_classifiers(folders, teachers):
+    domain, shape, expected = um.load_domain(folders[1]), {"episodes": 4, "shots": 2}, []
+    for each in um.sample_episodes(domain, **shape):
+        model = um.FewShotClassifier(teachers[0]).fit(domain.read(each.support), each.support_labels)
+        expected.append(100 * model.score(domain.read(each.query), each.query_labels))
+    found = um.evaluate(teachers[0], domain, "auto,whitened", **shape)["domains"]["beta"]
+    assert found["auto"]["episodes"] == pytest.approx(expected) and found["auto"]["mean"] > found["whitened"]["mean"]
 
 
 def test_seeds_curves_and_own_heads(folders, teachers):

@@ -138,11 +138,14 @@ def save_hub_model(family, folder, rename=str):
 
 
 def check_every_use(backbone, expected, tmp_path, monkeypatch):
-    """embed, fit, tsa and finetune."""
+    """embed, fit, auto, tsa and finetune."""
     assert_close(backbone.embed(IMAGES), expected, 1e-4)
     assert torch.equal(backbone.embed(IMAGES), backbone.embed(IMAGES))
-    probabilities = um.FewShotClassifier(backbone, "ncc").fit(IMAGES, LABELS).predict_proba(IMAGES)
+    probabilities = um.FewShotClassifier(backbone, "ncc", resize="backbone").fit(IMAGES, LABELS).predict_proba(IMAGES)
     assert_close(probabilities, um.fit_head(expected, LABELS, "ncc").predict_proba(expected), 1e-3)
+
+    default = um.FewShotClassifier(backbone).fit(IMAGES, LABELS)
+    assert default.predict(IMAGES).tolist() == list(LABELS)
 
     trained, descend = [], tuning._descend
 
@@ -154,7 +157,7 @@ def check_every_use(backbone, expected, tmp_path, monkeypatch):
     has_3x3 = any(isinstance(each, nn.Conv2d) and each.kernel_size == (3, 3) for each in backbone.modules())
     for method in ("finetune:steps=2:lr=1e-4", "tsa:steps=2"):
         try:
-            um.FewShotClassifier(backbone, method).fit(IMAGES, LABELS).save(tmp_path / "tuned.pt")
+            um.FewShotClassifier(backbone, method, resize="backbone").fit(IMAGES, LABELS).save(tmp_path / "tuned.pt")
         except um.UserError as error:
             assert "3×3" in str(error) and (not has_3x3 or "MobileNetV2" in str(backbone))  # which pads by itself
             continue
@@ -231,7 +234,8 @@ def test_a_classifier_of_format_1_keeps_its_pooling(tmp_path):
     first_tokens = model(**processor(IMAGES, return_tensors="pt")).last_hidden_state[:, 0].detach()
     head = um.fit_head(first_tokens, LABELS, "ncc")
     um.FewShotClassifier(tmp_path / "model", "ncc").fit(IMAGES, LABELS).save(path := tmp_path / "classifier.pt")
-    content = {key: each for key, each in torch.load(path).items() if key not in ("plain_pooling", "bit_depth")}
+    later_keys = ("plain_pooling", "bit_depth", "resize", "image_size", "support", "familiarity")
+    content = {key: each for key, each in torch.load(path).items() if key not in later_keys}
     torch.save(content | {"format": 1, "scorer": head.scorer.state()}, path)
     for _ in range(2):  # and when it is saved again
         loaded = um.FewShotClassifier.load(path)

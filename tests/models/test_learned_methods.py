@@ -77,7 +77,7 @@ def test_the_command_line_from_training_to_a_table(folders, teachers, tmp_path, 
     assert "urt" in table
     alone = um.evaluate(teachers, folders, "ncc", episodes=2)["domains"]["beta"]["ncc"]
     assert um.evaluate(tmp_path / "urt", folders, "ncc", episodes=2)["domains"]["beta"]["ncc"] == alone
-    helps = [" ".join(command(name, "--help").replace("│", " ").split()) for name in ("evaluate", "fit", "train")]
+    helps = [" ".join(command(name, "--help").split()).replace("- ", "-") for name in ("evaluate", "fit", "train")]
     assert all(name in text for text in helps[:2] for name in METHODS) and all(name in helps[2] for name in LEARNED)
 
 

@@ -25,6 +25,10 @@ QUICK = {
     "retrieve": "--backbone run --data store",
     "fit": "data/val --backbone run --out new",
     "predict": "model.pt data/val --out new",
+    "review": "model.pt --out new",
+    "add": "model.pt data/val --out new",
+    "score": "model.pt data/val",
+    "export": "model.pt --out new",
     "report": "results.txt --out new",
     "demo": "--steps 0",
 }

@@ -13,6 +13,7 @@ from tests.helpers import assert_close
 from url_models.adaptation import pile, scoring, views
 from url_models.adaptation.methods import as_method
 from url_models.adaptation.whitening import Scatter
+from url_models.backbones.huggingface import _ImageFeatures
 from url_models.backbones.stages import viewing
 from url_models.data.preprocessing import Preprocessing
 
@@ -41,6 +42,30 @@ def test_views_are_timms_own_intermediates_pooled(name, options, stages):
     maps = network.forward_intermediates(batch, indices=stages, intermediates_only=True)
     assert_close(torch.cat(found.views, 1), torch.cat(pooled(maps), 1), 1e-5)
     assert not any(each._forward_hooks for each in network.modules())
+
+
+SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 64, "patch_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "states"),
+    [
+        ("Dinov2WithRegisters", {"num_hidden_layers": 6, **SIZES}, [2, 4, 6]),
+        ("CLIPVision", {"num_hidden_layers": 3, **SIZES}, [1, 2, 3]),
+        ("ResNet", {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4}, [2, 3, 4]),
+        ("ConvNext", {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4}, [2, 3, 4]),
+        ("Swin", {"image_size": 64, "embed_dim": 24, "depths": [1] * 4, "window_size": 2}, [2, 3, 4]),
+    ],
+)
+def test_views_are_hugging_faces_own_hidden_states_pooled(family, options, states):
+    transformers = pytest.importorskip("transformers")
+    model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**options))
+    viewer, batch = viewer_of(_ImageFeatures(model), 64), torch.randn(2, 3, 64, 64)
+    maps = [model(batch, output_hidden_states=True).hidden_states[each] for each in states]
+    if maps[0].ndim == 3:
+        leading = {"Dinov2WithRegisters": 5, "CLIPVision": 1, "Swin": 0}[family]
+        maps = [each[:, leading:].mT.unflatten(2, (round((each.shape[1] - leading) ** 0.5), -1)) for each in maps]
+    assert_close(torch.cat(viewer.split(viewer(batch)).views, 1), torch.cat(pooled(maps), 1), 1e-5)
 
 
 @pytest.mark.parametrize("architecture", ["conv4", "resnet18", "meta-dataset-resnet18", "wide-resnet"])

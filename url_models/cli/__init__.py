@@ -15,7 +15,7 @@ from url_models.progress import Forgiving, note
 app = typer.Typer(
     help="Cross-domain few-shot classification with URL and MOKD.",
     no_args_is_help=True,
-    rich_markup_mode=None,  # plain help needs no further imports
+    rich_markup_mode=None,  # plain help comes sooner
     pretty_exceptions_enable=False,
 )
 for command in (
