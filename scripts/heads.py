@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
-import torch
-
 import url_models as um
 from url_models.evaluation.summary import paired_difference
 from url_models.evaluation.tables import Table
@@ -24,20 +22,6 @@ def first_alphabets(domain: um.Domain) -> um.Domain:
     return replace(
         domain, classes=[each if each.group in kept else replace(each, split="val") for each in domain.classes]
     )
-
-
-class Remembering(torch.nn.Module):
-    """A network that embeds no image twice, so that the second protocol costs little."""
-
-    def __init__(self, network: torch.nn.Module) -> None:
-        super().__init__()
-        self.network, self.known = network, {}
-
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        keys = [hash(image.numpy(force=True).tobytes()) for image in batch]
-        if new := [place for place, key in enumerate(keys) if key not in self.known]:
-            self.known.update(zip((keys[place] for place in new), self.network(batch[new]).clone(), strict=True))
-        return torch.stack([self.known[key] for key in keys])
 
 
 def table(title: str, results: dict) -> Table:
@@ -62,12 +46,8 @@ def main() -> None:
     omniglot = first_alphabets(um.load_domain(given.data / "omniglot"))
     domains = [omniglot, *(given.data / name for name in ("quickdraw", "fruits360", "fashion_mnist"))]
     for name in BACKBONES:
-        backbone = um.load_backbone(name)
-        backbone.network = Remembering(backbone.network)
-        for protocol, heads in (("standard", HEADS), ("1shot", ("ncc", "whitened"))):
-            out = given.out / f"{Path(name).name}-{protocol}.json"
-            results = um.evaluate(backbone, domains, heads, episodes=given.episodes, protocol=protocol, out=out)
-            print(table(f"{name}, {protocol}", results).markdown(), end="\n\n", flush=True)
+        results = um.evaluate(name, domains, HEADS, episodes=given.episodes, out=given.out / f"{Path(name).name}.json")
+        print(table(name, results).markdown(), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -168,7 +168,7 @@ def test_score(teachers, support):
         "path,label\nbee/00.png,a b\ncow/01.png,é\n",
         "\ufeffPath;Label;;\r\nbee\\00.png;a b;;\r\n;;;\r\ncow\\01.png;e\u0301;;",
         'bee/00.png, "a b"\rcow/01.png,é \r\r',
-        "sep=;\nid;label;file\n1;a b;bee/00.png\n2;é;cow/01.png\n",
+        "sep=;\nid;label;file\n1;a\xa0b;bee/00.png\n2;é;cow/01.png\n",
         "Bild\tArt\nbee/00.png\ta b\ncow/01.png\té\nbee/00.png\ta b\n",
     ],
 )

@@ -71,6 +71,13 @@ def test_a_subject_at_the_edge(tmp_path, resize, sees):
     assert (model.predict(images).tolist() == [0, 1]) == sees and (model.resize, model.image_size) == (resize, size)
 
 
+def test_preprocessing_of_your_own_is_kept():
+    corner = um.Backbone(nn.Flatten(), lambda images: Framing(4)(each[:4, :4] for each in images))
+    images = np.random.default_rng(0).integers(256, size=(4, 20, 20, 3), dtype=np.uint8)
+    expected = um.fit_head(corner.embed(images), [0, 1, 0, 1]).predict_proba(corner.embed(images))
+    assert_close(um.FewShotClassifier(corner).fit(images, [0, 1, 0, 1]).predict_proba(images), expected, 1e-5)
+
+
 def test_bytes_files_and_pickles(teachers, support):
     model, path = um.FewShotClassifier(teachers[0]).fit(support), support / "bee/00.png"
     expected, again = model.predict_proba(path), pickle.loads(pickle.dumps(model))

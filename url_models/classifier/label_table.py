@@ -31,7 +31,7 @@ def read_label_table(table: Path) -> list[tuple[Path, str]]:
         if not label:
             blank.append(line)
             continue
-        path, label = _found(name, table, line), unicodedata.normalize("NFC", label)
+        path, label = _found(name, table, line), unicodedata.normalize("NFC", label.replace("\xa0", " "))
         if labels.setdefault(path, label) != label:
             raise UserError(f"Line {line} of {table} calls {name} {label!r}, after {labels[path]!r}. Keep one of them.")
     if not labels:

@@ -13,6 +13,7 @@ from url_models.adaptation.method import Support
 from url_models.adaptation.methods import MethodLike, as_method
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones
+from url_models.backbones.loading import listed as listed_backbones
 from url_models.backbones.stages import Viewing, viewing
 from url_models.choices import DEFAULT_BACKBONE, RESIZES, THRESHOLD
 from url_models.classifier import export, storage
@@ -43,7 +44,7 @@ class FewShotClassifier:
         bit_depth: How many bits of 16-bit files are in use.
         resize: How an image goes into the backbone's square. `"squash"` and `"pad"` keep all of it, and `"crop"` keeps
             its middle. `"backbone"` is the backbone's own preprocessing, or your `transform`. The default is
-            `"squash"`, unless you give a `transform`.
+            `"squash"`, unless the preprocessing is your own.
         image_size: The square's side. By default, the one that the backbone was trained at.
         **options: The method's own.
 
@@ -83,9 +84,11 @@ class FewShotClassifier:
             raise UserError("The backbone's own preprocessing has its own size. Give another resize, or no image_size.")
         chosen, self.batch_size, self.bit_depth = as_method(method, **options), batch_size, bit_depth
         require_no_hindsight(chosen)
-        self.resize = "backbone" if transform and not (resize or image_size) else resize
+        sources = listed_backbones(backbone)
+        is_own = transform or any(isinstance(each, Backbone) and not each.origin for each in sources)  # preprocessing
+        self.resize = "backbone" if is_own and not (resize or image_size) else resize
         self.image_size = image_size
-        self.backbone, *self._other_backbones = as_backbones(backbone, transform, device)
+        self.backbone, *self._other_backbones = as_backbones(sources, transform, device)
         self.method = chosen.ready_for(self._framed())
         self._learned: Learned | None = None
         self._input_files: list[str] = []

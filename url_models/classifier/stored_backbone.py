@@ -42,6 +42,10 @@ def described(backbone: Backbone, with_backbone: bool) -> dict[str, Any]:
         "fingerprint": fingerprint(backbone.network),
         "probe": _probe(backbone),
     }
+    if with_backbone and backbone.origin.get("hub"):
+        raise UserError(
+            "A student that started from a Hugging Face model needs that model to load. Use export instead."
+        )
     if content["checkpoint"] or not (with_backbone or backbone.was_packed):
         return content
     if not content["pretrained"]:
