@@ -23,6 +23,8 @@ TARGETS = [
     *GPUS,
     *(f"{gpu}-panels" for gpu in GPUS),
 ]
+# The emulation is slow, so these files' second pass over it waits for --slow.
+MANY_CASES = {"test_golden.py", "test_statistics.py", "test_edge_cases.py"}
 
 
 def pytest_addoption(parser):
@@ -32,7 +34,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by these marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.name == "test_golden.py" and "emulated-panels" in item.name:
+        if item.path.name in MANY_CASES and "emulated-panels" in item.name:
             item.add_marker(pytest.mark.slow)
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))

@@ -59,6 +59,7 @@ def run(arguments, capsys):
     return stop.value.code or shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
 def test_any_value_of_any_option(work, capsys, name):
     hints = get_type_hints(next(each.callback for each in app.registered_commands if each.callback.__name__ == name))
@@ -106,6 +107,7 @@ def test_running_out_of_memory_is_one_line(work, capsys, monkeypatch):
     assert "Out of memory" in run(["report", "results.txt"], capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shown"), [("caf\udce9", r"caf\xe9"), ("a\x1b[2J\nb", r"a\x1b[2J\nb")], ids=["latin-1", "escape"]
 )

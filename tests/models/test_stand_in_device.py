@@ -122,6 +122,7 @@ def test_a_callers_heads(folders, teachers, card):
     assert found["ridge"] == um.evaluate(teachers[0], folders[1], [ridge], episodes=2)["domains"]["beta"]["ridge"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY_METHOD)
 def test_fit_and_predict(folders, backbone, tmp_path, command, card, name):
     support, model = folders[1] / "val", tmp_path / "classifier.pt"
