@@ -97,6 +97,7 @@ def layer_pairs(x: Layers, y: Layers, pairs: Sequence[tuple[int, int]] | None) -
     gaps = min(len(xs), len(ys)) - 1
 
     def at(layers: list[Any], step: int) -> Any:
+        """The layer nearest to step / gaps of the way along."""
         return layers[(2 * step * (len(layers) - 1) + gaps) // (2 * gaps) if gaps else -1]
 
     return [(at(xs, step), at(ys, step)) for step in range(gaps + 1)]
@@ -106,36 +107,50 @@ def paired_rows(
     x: Layers, y: Layers, mask: Masks, pool: Pool | None, skip_first: int, pairs: Sequence[tuple[int, int]] | None
 ) -> PairedRows:
     """For a loss: every shape is known beforehand, and nothing is read from a GPU or within a compiled graph."""
-    sides = list(zip(*layer_pairs(x, y, pairs), strict=True))
-    given, checks, masks = mask_pair(mask), [], []
-    for layers, own in zip(sides, given, strict=True):
-        if own is not None:
-            checks += [(((own == 0) | (own == 1)).all(), _NOT_A_MASK), (own.any(), "mask: it is false everywhere")]
-        tokens = next((each for each in layers if _has_tokens(each, pool)), None)
-        if tokens is not None and own is None and skip_first:
-            own = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
-        masks.append(None if own is None or tokens is None else (own != 0).to(tokens.device))
-    present = [each for each in masks if each is not None]
-    if mask is not None and not present:
+    sides, given = list(zip(*layer_pairs(x, y, pairs), strict=True)), mask_pair(mask)
+    masks = [_token_mask(layers, own, pool, skip_first) for layers, own in zip(sides, given, strict=True)]
+    if mask is not None and all(each is None for each in masks):
         raise ValueError(f"mask: expected (samples, tokens, width) to go with it, but got {tuple(sides[0][0].shape)}")
-    if pool == "tokens" and len(present) == 2 and given[0] is not given[1]:
-        if present[0].shape != present[1].shape:
-            raise ValueError(MASKS_DIFFER)
-        if given[0] is not None and given[1] is not None:
-            checks.append(((present[0] == present[1]).all(), MASKS_DIFFER))
-    masks = [each if each is None or not skip_first else each & (each.cumsum(1) > skip_first) for each in masks]
+    checks = _mask_checks(given, masks, pool)
+    if skip_first:
+        masks = [None if each is None else each & (each.cumsum(1) > skip_first) for each in masks]
+
     shape = next((each.shape[:2] for layers in sides for each in layers if _has_tokens(each, pool)), None)
-    rows = [
-        [_rows_of(name, each, own, pool, shape) for each in layers]
-        for name, layers, own in zip("xy", sides, masks, strict=True)
-    ]
-    flags = [each.flatten() if pool == "tokens" else each.any(1) for each in masks if each is not None]
-    counts = [len(each) for each in (*rows[0], *rows[1])]
+    xs = [_rows_of("x", each, masks[0], pool, shape) for each in sides[0]]
+    ys = [_rows_of("y", each, masks[1], pool, shape) for each in sides[1]]
+    counts = [len(each) for each in (*xs, *ys)]
     if any(each != counts[0] for each in counts):
         raise ValueError(f"x and y: expected the same rows from every layer, but got {counts}")
-    keep = flags[0] & flags[-1] if flags else None
-    with torch.autocast(rows[0][0].device.type, enabled=False):
-        return PairedRows(_stacked(rows[0], keep), _stacked(rows[1], keep), keep, _unread(checks))
+
+    is_real = [each.flatten() if pool == "tokens" else each.any(1) for each in masks if each is not None]
+    keep = is_real[0] & is_real[-1] if is_real else None  # a row must be real on each side that has a mask
+    with torch.autocast(xs[0].device.type, enabled=False):
+        return PairedRows(_stacked(xs, keep), _stacked(ys, keep), keep, _unread(checks))
+
+
+def _token_mask(layers: Sequence[Tensor], given: Tensor | None, pool: Pool | None, skip_first: int) -> Tensor | None:
+    """One side's mask, as booleans on its tokens' device. None where it has no tokens, or keeps them all."""
+    tokens = next((each for each in layers if _has_tokens(each, pool)), None)
+    if tokens is None:
+        return None
+    if given is None:
+        return tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if skip_first else None
+    return (given != 0).to(tokens.device)
+
+
+def _mask_checks(given: list[Any], masks: list[Tensor | None], pool: Pool | None) -> list[tuple[Tensor, str]]:
+    """What must hold of the masks' values, not yet read, each with its message."""
+    checks = []
+    for own in given:
+        if own is not None:
+            checks += [(((own == 0) | (own == 1)).all(), _NOT_A_MASK), (own.any(), "mask: it is false everywhere")]
+    first, second = masks
+    if pool == "tokens" and first is not None and second is not None and given[0] is not given[1]:
+        if first.shape != second.shape:
+            raise ValueError(MASKS_DIFFER)
+        if given[0] is not None and given[1] is not None:
+            checks.append(((first == second).all(), MASKS_DIFFER))
+    return checks
 
 
 def _has_tokens(layer: Tensor, pool: Pool | None) -> bool:

@@ -43,9 +43,8 @@ def _entries_at_once(like: Tensor) -> int:
 def _orders(n: int, count: int, at_once: int, generator: torch.Generator | None) -> Iterator[Tensor]:
     """On the CPU, so that a seed gives the same ones for every device."""
     for done in range(0, count, at_once):
-        yield torch.rand(min(at_once, count - done), n, generator=generator, dtype=torch.float64, device="cpu").argsort(
-            1
-        )
+        keys = torch.rand(min(at_once, count - done), n, generator=generator, dtype=torch.float64, device="cpu")
+        yield keys.argsort(1)
 
 
 def _exact_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
