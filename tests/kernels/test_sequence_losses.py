@@ -67,6 +67,13 @@ def test_a_pool_of_ones_own_and_a_mask_for_each_side():
     assert_close(found, 1 - fk.cka(*sums, unbiased=True), 1e-9)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_sample_that_is_empty_on_one_side_leaves_both(side):
+    (x, y), masks, loss = tokens(8, 6), [MASK, MASK], fk.CKALoss(pool="mean")
+    masks[side] = MASK.index_fill(0, torch.tensor([0]), False)
+    assert_close(loss(x, y, mask=masks), loss(x[1:], y[1:], mask=MASK[1:]), 1e-9)
+
+
 def test_attributes_of_samples_and_of_tokens():
     (x, y), labels, lengths = tokens(8, 6), torch.arange(8) % 3, MASK.sum(1)
     by_token, by_sample = fk.HSICLoss(pool="tokens"), fk.HSICLoss(pool="mean")
@@ -89,6 +96,24 @@ def test_lists_of_layers_are_one_native_call(monkeypatch):
         assert_close(found, [1 - fk.cka(student[i][MASK], teacher[j][MASK], unbiased=True) for i, j in places], 1e-9)
     flat = [[each[:, 0] for each in side] for side in (student, teacher[:3])]
     assert_close(fk.CKALoss()(*flat), 1 - torch.stack(list(map(fk.cka, *flat))).mean(), 1e-9)
+
+
+@pytest.mark.parametrize(("depth", "nearest"), [(5, [0, 1, 3, 4]), (6, [0, 2, 3, 5]), (12, [0, 4, 7, 11])])
+def test_even_pairing_takes_the_nearest_layer(depth, nearest):
+    short, long, loss = list(torch.randn(4, 8, 3)), list(torch.randn(depth, 8, 3)), fk.CKALoss(reduction="none")
+    expected = loss(short, [long[each] for each in nearest])
+    assert_close(loss(short, long), expected, 1e-5)
+    assert_close(loss(long, short), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("unbiased", "least"), [(True, 4), (False, 2)])
+def test_the_least_rows_still_count(unbiased, least):
+    (x, y), mask = tokens(8, 6), (torch.arange(48) < least).view(8, 6)
+    expected, loss = fk.hsic(x[mask], y[mask], unbiased=unbiased), fk.HSICLoss(unbiased=unbiased, pool="tokens")
+    assert abs(expected) > 1e-5
+    assert_close(loss(x, y, mask=mask), expected, 1e-9)
+    x, y = x.flatten(0, 1), y.flatten(0, 1)
+    assert_close(fk.HSICLoss(unbiased=unbiased)(x[: least + 1], y[: least + 1], [least, 1]), expected, 1e-9)
 
 
 def test_too_few_rows_drop_out():

@@ -57,6 +57,14 @@ def test_unknown_labels_keep_their_types():
         assert um.FeatureClassifier().fit(rows[:3], labels[:3]).familiarity(rows[3:]).min() > 0.05
 
 
+def test_the_estimate_is_of_the_support_set_alone():
+    centres, labels = 0.5 * torch.randn(5, 64), torch.arange(315) % 5
+    rows = centres[labels] + torch.randn(315, 64)
+    alone, helped = (um.FeatureClassifier().fit(rows[:15], labels[:15], unlabelled=each) for each in (None, rows[15:]))
+    assert helped.score(rows[15:], labels[15:]) > alone.score(rows[15:], labels[15:])
+    assert helped.estimate_ == alone.estimate_
+
+
 def test_wilsons_interval():
     assert with_interval(81, 263)[1:3] == pytest.approx((25.53, 36.62), abs=0.01)  # Newcombe (1998), table II
 

@@ -146,6 +146,17 @@ def test_what_export_refuses(teachers, support, tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["support"]
 
 
+def test_a_graph_that_disagrees_with_predict_is_not_written(support, tmp_path):
+    class Moody(nn.AdaptiveAvgPool2d):
+        def forward(self, images):
+            return super().forward(images + 0.5 if torch.compiler.is_exporting() else images)
+
+    (path := tmp_path / "a.pt2").write_text("an earlier export")
+    with pytest.raises(um.UserError, match="is off by"):
+        um.FewShotClassifier(Moody(2), "ncc", image_size=8).fit(support).export(path)
+    assert path.read_text() == "an earlier export"
+
+
 def test_a_timm_backbone_inside_the_file(support, tmp_path, monkeypatch):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))  # random

@@ -15,6 +15,7 @@ from tests.helpers import assert_close
 from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
 from url_models.training.optimisation import Optimisation
 from url_models.training.settings import resolve
+from url_models.training.validation import Validation
 
 
 @pytest.mark.parametrize("options", [{}, {"objective": "protonet"}, {"classifier": "cosine"}], ids=str)
@@ -76,6 +77,23 @@ def test_a_full_disk_then_resuming_gives_the_same_bits(folders, teachers, tmp_pa
     assert logged(tmp_path / "cut") == logged(tmp_path / "whole")
     loaded = um.load_backbone(tmp_path / "cut", network=own_network())
     assert_close(loaded(batch := torch.randn(2, 3, 12, 12)), expected(batch), 1e-5)
+
+
+@pytest.mark.parametrize(("keep", "step"), [("best", 1), ("majority", 2), ("last", 4)])
+def test_a_resumed_run_remembers_its_best(folders, tmp_path, monkeypatch, keep, step):
+    script = iter([(50.0, 50.0), (51.0, 10.0), None, (40.0, 5.0), (30.0, 4.0)])
+
+    def validate(*_):
+        if not (accuracies := next(script)):
+            raise KeyboardInterrupt
+        return dict(zip(("alpha", "beta"), accuracies, strict=True))
+
+    monkeypatch.setattr(Validation, "__call__", validate)
+    options = SMALL | {"steps": 4, "validate_every": 1, "keep": keep}
+    with pytest.raises(KeyboardInterrupt):
+        um.train(folders, tmp_path, **options)
+    um.train(folders, tmp_path, **options)
+    assert torch.load(tmp_path / "best.pt", weights_only=True)["step"] == step
 
 
 def test_changed_settings_are_refused_by_name(folders, teachers):

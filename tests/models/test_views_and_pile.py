@@ -97,6 +97,14 @@ def test_the_support_set_finds_the_useful_view(informative):
     assert scorer.weights.argmax() == informative and accuracy > 0.9 and abs(confidence.mean() - accuracy) < 0.1
 
 
+@pytest.mark.parametrize(("cosine", "share"), [(0.1, 0.25), (0.7, 0.49), (0.99, 0.85)])
+def test_at_one_shot_the_stages_gain_weight_as_the_classes_look_alike(cosine, share):
+    final = torch.linalg.cholesky(cosine + (1 - cosine) * torch.eye(5))  # unit rows, each two at that cosine
+    task = um.Task(torch.cat([-final, torch.randn(5, 24)], 1), torch.arange(5), 5, views=(4,) * 6)
+    weights = as_method("auto").fit(task).weights
+    assert weights[1:].sum() / weights.sum() == pytest.approx(share, abs=1e-4)
+
+
 def test_a_blend_is_the_sum_of_its_heads():
     task, query, _ = viewed_task(3)
     task = task._replace(views=(4, 44, 16, 16, 8, 8))  # narrower and wider than the rows are many
