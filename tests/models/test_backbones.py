@@ -112,7 +112,7 @@ def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, nam
     support_features, query_features = features.chunk(2)
     expected = um.fit_head(support_features, torch.arange(len(labels))).logits(query_features).softmax(1)
 
-    model = um.FewShotClassifier(name).fit(support, labels)
+    model = um.FewShotClassifier(name, "whitened", resize="backbone").fit(support, labels)
     assert model.backbone.width() == width
     torch.testing.assert_close(model.backbone.embed(support + query), features, atol=1e-4, rtol=0)
     model.save(tmp_path / "model.pt")
