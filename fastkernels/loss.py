@@ -82,9 +82,12 @@ class _DependenceLoss(nn.Module):
             self.pooling = pool
         sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma]
         self.paired = len(sigmas) != 1
+        if self.paired:
+            sigmas = sigma_pair(sigma)
         keep_setting(self, "scale", scale)
-        for name, value in zip(("sigma", "sigma_y"), sigma_pair(sigma) if self.paired else sigmas, strict=False):
-            keep_setting(self, name, value)
+        keep_setting(self, "sigma", sigmas[0])
+        if self.paired:
+            keep_setting(self, "sigma_y", sigmas[1])
 
     def forward(
         self,
