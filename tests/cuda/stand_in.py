@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -18,17 +19,20 @@ PACKAGES = ("fastkernels", "url_models")
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 READS |= {"nonzero", "unique", "bincount", "equal"}  # their result's size or value has to reach the host
 MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__", "to", "__deepcopy__"}
+# By address, which a weak reference keeps from reuse. In torch 2.9, an attribute set on a storage doesn't last.
+_marked_storages = {}
 
 
 def on_card(value):
     with torch._C.DisableTorchFunction():
-        return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_card", False)
+        return isinstance(value, Tensor) and value.untyped_storage()._cdata in _marked_storages
 
 
 def _mark(values):
     for each in tree_leaves(values):
         if isinstance(each, Tensor):
-            each.untyped_storage().on_card = True
+            reference = StorageWeakRef(each.untyped_storage())
+            _marked_storages[reference.cdata] = reference
     return values
 
 
@@ -40,6 +44,7 @@ def _as_device(value):
 class StandIn(TorchFunctionMode):
     def __init__(self):
         super().__init__()
+        _marked_storages.clear()
         self.reads = Counter()  # by the name of our innermost function
 
     def __torch_function__(self, function, types, arguments=(), options=None):

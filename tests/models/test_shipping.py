@@ -101,7 +101,8 @@ def test_pt2(teachers, support, tmp_path):
     program = torch.export.load(model.export(tmp_path / "model.pt2"), extra_files=extra).module()
     assert json.loads(extra["classes"]) == ["ant", "bee", "é"]
     for photo in photos():
-        np.testing.assert_allclose(program(torch.from_numpy(photo[None]))[0], model.predict_proba(photo), atol=1e-3)
+        with torch.no_grad():  # torch 2.9 loads every parameter as trainable
+            np.testing.assert_allclose(program(torch.from_numpy(photo[None]))[0], model.predict_proba(photo), atol=1e-3)
 
 
 WITHOUT_TORCH = """
