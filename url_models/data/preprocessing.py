@@ -43,7 +43,9 @@ class Preprocessing:
         if self.colours is None:
             return batch
         table = to_device(torch.tensor(self.colours, dtype=batch.dtype), batch.device)
-        return functional.conv2d(batch, table[:, :3, None, None], table[:, 3])
+        # As a 1 × 1 convolution, this would take a tenth as long as all of ResNet-18 on a CPU.
+        mixed = (table[:, :3] @ batch.flatten(2) + table[:, 3:]).view_as(batch)
+        return torch.empty_like(batch).copy_(mixed)  # in the batch's own memory layout
 
     def resized(self, images: Iterable[Pixels]) -> Tensor:
         """(n, 3, size, size) on the 0..255 scale. Small images of one shape go together, and large ones singly."""
