@@ -59,10 +59,9 @@ def test_python(example, as_a_user):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("transformers", "onnxruntime")
 @pytest.mark.parametrize("name", ["cka-loss", "compare-networks", "your-photos"])
 def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
-    if name == "your-photos":
-        pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     names = {}
     for language, text in re.findall(r"```(\w+)\n(.*?)```", PAGES[ROOT / f"docs/tutorials/{name}.md"], re.DOTALL):
@@ -147,6 +146,7 @@ def test_removing_an_attribute():
 
 
 @pytest.mark.slow
+@pytest.mark.needs("transformers")
 def test_distilling_text_and_comparing_the_result(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, *_, last = runpy.run_path(str(ROOT / "examples/distil_text.py"))["losses"]

@@ -99,6 +99,7 @@ def features_by_transformers(name, images):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("transformers")
 @pytest.mark.parametrize(
     ("name", "width", "features_by_library"),
     [("timm/resnet18.a1_in1k", 512, features_by_timm), ("facebook/dinov2-small", 384, features_by_transformers)],

@@ -16,6 +16,7 @@ from url_models.adaptation import tuning
 from url_models.backbones.networks import with_synchronised_batch_norm
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
+pytestmark = pytest.mark.needs("transformers")
 IMAGES = [Image.fromarray(each) for each in np.random.default_rng(0).integers(0, 256, (6, 50, 70, 3), np.uint8)]
 LABELS = list("abcabc")
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

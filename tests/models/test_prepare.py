@@ -45,7 +45,9 @@ SPECIFICATIONS = {
 
 @pytest.fixture
 def tf():
-    return pytest.importorskip("tensorflow", reason="needs the meta-dataset extra")
+    import tensorflow
+
+    return tensorflow
 
 
 def write_records(tf, folder, kind, size=12):
@@ -66,6 +68,7 @@ def write_records(tf, folder, kind, size=12):
     return np.stack(decoded)
 
 
+@pytest.mark.needs("tensorflow")
 def test_a_whole_records_folder(tf, tmp_path, command):
     expected = [write_records(tf, tmp_path / "records" / kind, kind) for kind in sorted(SPECIFICATIONS)]
     assert "url-models prepare" in command("train", "--data", tmp_path / "records", "--out", tmp_path / "x", fails=True)
@@ -78,6 +81,7 @@ def test_a_whole_records_folder(tf, tmp_path, command):
     assert domains[2].hierarchy == [["n0", "n1"], ["n2", "n3"]]
 
 
+@pytest.mark.needs("tensorflow")
 def test_resizing_is_meta_datasets(tf, tmp_path):
     pixels = write_records(tf, tmp_path / "big", "DatasetSpecification", 150)
     stored = all_pixels(um.load_domain(um.prepare(tmp_path / "big", tmp_path / "store")[0]))
@@ -85,6 +89,7 @@ def test_resizing_is_meta_datasets(tf, tmp_path):
     assert np.abs(stored - expected).max() < 0.51
 
 
+@pytest.mark.needs("tensorflow")
 def test_damaged_records_are_named_and_preparing_carries_on(tf, tmp_path):
     pixels = write_records(tf, records := tmp_path / "set", "DatasetSpecification")
     whole = (records / "2.tfrecords").read_bytes()

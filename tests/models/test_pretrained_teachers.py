@@ -110,6 +110,7 @@ def test_a_student_starts_from_its_published_weights_and_input(pile, teachers, p
     assert "random weights" in capsys.readouterr().err
 
 
+@pytest.mark.needs("transformers")
 def test_a_hub_student_and_teacher(pile, folders, tmp_path):
     import transformers
 

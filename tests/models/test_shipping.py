@@ -116,8 +116,8 @@ print(json.dumps([json.loads(session.get_modelmeta().custom_metadata_map["classe
 
 
 @pytest.mark.slow
+@pytest.mark.needs("onnxruntime")
 def test_onnx_on_real_photos(real_data, tmp_path, command):
-    pytest.importorskip("onnxruntime")
     folders = sorted((real_data / "fruits360").iterdir())[:3]
     files = [file for folder in folders for file in sorted(folder.iterdir())[::8]]
     model = um.FewShotClassifier("timm/resnet18.a1_in1k", resize="crop").fit(
@@ -171,8 +171,10 @@ def test_a_timm_backbone_inside_the_file(support, tmp_path, monkeypatch):
         um.FewShotClassifier(nn.AdaptiveAvgPool2d(2)).fit(support).save(tmp_path / "c.pt", with_backbone=True)
 
 
+@pytest.mark.needs("transformers")
 def test_a_hugging_face_backbone_inside_the_file(support, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
     transformers.ViTModel(transformers.ViTConfig(image_size=32, patch_size=8, **sizes)).save_pretrained(
         tmp_path / "vit"

@@ -57,8 +57,10 @@ SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "
         ("Swin", {"image_size": 64, "embed_dim": 24, "depths": [1] * 4, "window_size": 2}, [2, 3, 4]),
     ],
 )
+@pytest.mark.needs("transformers")
 def test_views_are_hugging_faces_own_hidden_states_pooled(family, options, states):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**options))
     viewer, batch = viewer_of(_ImageFeatures(model), 64), torch.randn(2, 3, 64, 64)
     maps = [model(batch, output_hidden_states=True).hidden_states[each] for each in states]
