@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import fastkernels as fk
 from fastkernels._native import engine
+from tests import native_builds
 from tests.cuda import emulator
 
 settings.register_profile(
@@ -19,6 +20,7 @@ settings.load_profile("seeded")
 GPUS = [f"gpu{number}-cuda" for number in range(torch.cuda.device_count())]
 TARGETS = [
     *engine.load_module("cpu").PATHS,
+    *native_builds.SOFTWARE_PATHS,
     "emulated-cuda",
     "emulated-panels",
     *GPUS,
@@ -35,7 +37,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by these marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.name in MANY_CASES and "emulated-panels" in item.name:
+        if (item.path.name in MANY_CASES and "emulated-panels" in item.name) or "software-pairs" in item.name:
             item.add_marker(pytest.mark.slow)
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))
@@ -79,6 +81,10 @@ def target(request, monkeypatch, poisoned):
         monkeypatch.setattr(engine, "LIBRARY_WORK", 0.0)
     if name.startswith("emulated"):
         request.getfixturevalue("emulated")
+    elif name in native_builds.SOFTWARE_PATHS:
+        monkeypatch.delenv("FASTKERNELS_CPU", raising=False)
+        monkeypatch.setattr(engine, "load_module", lambda device_type: native_builds.software_path(name))
+        monkeypatch.setattr(engine, "module_for", lambda device: native_builds.software_path(name))
     elif name not in GPUS:
         monkeypatch.setenv("FASTKERNELS_CPU", name)
     with torch.device(f"cuda:{GPUS.index(name)}" if name in GPUS else "cpu"):

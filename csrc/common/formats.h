@@ -31,6 +31,9 @@ FK_INLINE Void* advanced(Void* array, Format format, Index elements) {
 // Significant bits of bfloat16, and of both float16 and TF32.
 constexpr int kBFloat16Digits = 8, kFloat16Digits = 11;
 
+// A split product keeps 16 bits of each number, so its distances lose digits sooner than Real<float>::kNear allows.
+constexpr float kNearWhenSplit = 0x1p-7f;
+
 // The nearest float that has so many significant bits, with ties to even.
 template <class V>
 FK_INLINE V rounded_to(int digits, V value) {

@@ -1,7 +1,7 @@
 // Kernel functions of a squared distance D, for scalars and for vectors.
 //
 // Every statistic is unchanged by adding a constant to a kernel, and scales with it. So the tiles hold
-//     K' = gain · (k − shift),    shift = k(a typical D),    gain = 1 / (1 − k(about the mean D)),
+//     K' = gain · (k − shift),    shift = k(a typical D),    gain ≈ 1 / (1 − k(about the mean D)),
 // which is at most of order one at any bandwidth, and is evaluated without the cancellation of k − shift.
 // For the linear kernel the tile holds the Gram matrix in place of D, and for labels [same class].
 #pragma once
@@ -18,7 +18,7 @@ struct Real;
 template <>
 struct Real<float> {
   using Bits = std::int32_t;
-  static constexpr int kMantissa = 23, kBias = 127, kExpDegree = 7;
+  static constexpr int kMantissa = 23, kBias = 127;
   static constexpr float kEpsilon = 0x1p-23f, kHuge = 0x1p100f;
   // Below this share of the two squared norms, a distance from the Gram product has lost too many digits.
   static constexpr float kNear = 0x1p-10f;
@@ -27,7 +27,7 @@ struct Real<float> {
 template <>
 struct Real<double> {
   using Bits = std::int64_t;
-  static constexpr int kMantissa = 52, kBias = 1023, kExpDegree = 13;
+  static constexpr int kMantissa = 52, kBias = 1023;
   static constexpr double kEpsilon = 0x1p-52, kHuge = 0x1p1000, kNear = 0x1p-16;
 };
 
@@ -46,8 +46,9 @@ FK_INLINE V filled(T value) {
 template <class T>
 struct Radial {
   T rate, shift, gain;
-  T slope;       // ∂K'/∂D at D = 0
-  T complement;  // 1 − shift², for IMQ
+  T slope;                    // ∂K'/∂D at D = 0
+  T complement = 0;           // for IMQ: 1 − shift²
+  T cutoff = 0, rounder = 0;  // for RBF: the D from which k is zero, and the number that `evaluate` rounds with
 };
 
 template <class V>
@@ -55,27 +56,32 @@ struct KernelValue {
   V value, slope;  // K' and ∂K'/∂D
 };
 
-// (2^r − 1) / r by Taylor's series, for |r| ≤ ½.
+constexpr double kLn2 = 0.6931471805599453;
+
+// (2^r − 1) / r for |r| ≤ ½: for float the minimax polynomial, which is within 2.2e-8, and for double Taylor's.
 template <class T, int kDegree = 1, class V>
-FK_INLINE V exp2_series(V r, double coefficient = 0.6931471805599453) {
-  if constexpr (kDegree == Real<T>::kExpDegree) {
-    return filled<V>(static_cast<T>(coefficient));
+FK_INLINE V exp2_series(V r, [[maybe_unused]] double coefficient = kLn2) {
+  if constexpr (std::is_same_v<T, float>) {
+    const V tail = (r * 0.000154035122f + 0.00133907353f) * r + 0.00961823761f;
+    return ((tail * r + 0.0555035733f) * r + 0.240226492f) * r + 0.693147182f;
+  } else if constexpr (kDegree == 13) {
+    return filled<V>(coefficient);
   } else {
-    const double next = coefficient * 0.6931471805599453 / (kDegree + 1);
-    return exp2_series<T, kDegree + 1>(r, next) * r + static_cast<T>(coefficient);
+    return exp2_series<T, kDegree + 1>(r, coefficient * kLn2 / (kDegree + 1)) * r + coefficient;
   }
 }
 
 template <Kernel kKernel, class T, class V>
 FK_INLINE KernelValue<V> evaluate(const Radial<T>& radial, V entry) {
   if constexpr (kKernel == Kernel::rbf) {
-    // 2^t = power · (1 + excess). Adding `magic` rounds t and leaves its biased exponent in the low bits.
-    constexpr T magic = static_cast<T>((Index{3} << (Real<T>::kMantissa - 1)) + Real<T>::kBias);
-    const V t = greater(entry * radial.rate, filled<V>(static_cast<T>(-Real<T>::kBias)));
-    const V rounded = t + magic, r = t - (rounded - magic);
+    // gain · k = gain · 2^(rate · D) = power · (1 + excess). Adding `rounder` rounds the exponent to a whole number,
+    // and leaves the biased exponent of `power` in the low bits.
+    const V distance = lesser(entry, filled<V>(radial.cutoff));
+    const V rounded = distance * radial.rate + radial.rounder, r = distance * radial.rate - (rounded - radial.rounder);
     const V power = bits_as<V>(bits_as<typename Lanes<V>::Bits>(rounded) << Real<T>::kMantissa);
     const V excess = exp2_series<T>(r) * r;
-    return {(power * excess + (power - radial.shift)) * radial.gain, (power * excess + power) * radial.slope};
+    return {power * excess + (power - radial.shift * radial.gain),
+            (power * excess + power) * (radial.rate * static_cast<T>(kLn2))};
   } else if constexpr (kKernel == Kernel::imq) {
     // With ρ = √(1 + u): 1/ρ − c = (1 − c² − c²u) / (ρ + cρ²).
     const V u = lesser(entry * radial.rate, filled<V>(Real<T>::kHuge)), square = u + T{1};
@@ -98,21 +104,31 @@ FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double t
   const double inverse = lesser(1 / squared_bandwidth, static_cast<double>(Real<T>::kHuge));
   const double drop = drop_from_one(kernel, mean_distance * inverse).value;
   const T shift = static_cast<T>(1 - drop_from_one(kernel, typical_distance * inverse).value);
-  const T gain = static_cast<T>(drop * Real<T>::kHuge > 1 ? 1 / drop : 1);
-  const double rate = kernel == Kernel::rbf ? -inverse / (2 * 0.6931471805599453) : inverse;
-  return {static_cast<T>(rate), shift, gain, static_cast<T>(-inverse * gain / 2),
-          static_cast<T>((1.0 - shift) * (1.0 + shift))};
+  // The gain is a power of two, so that RBF gets it for nothing, in its exponent.
+  const int log_gain = drop * Real<T>::kHuge > 1 ? -ilogb(drop) : 0;
+  const double gain = ldexp(1.0, log_gain), rate = kernel == Kernel::rbf ? -inverse / (2 * kLn2) : inverse;
+  const int exponent_bias = Real<T>::kBias + log_gain;
+  Radial<T> radial{static_cast<T>(rate), shift, static_cast<T>(gain), static_cast<T>(-inverse * gain / 2)};
+  radial.complement = static_cast<T>((1.0 - shift) * (1.0 + shift));
+  radial.cutoff = static_cast<T>(exponent_bias / fabs(rate));
+  radial.rounder = static_cast<T>((Index{3} << (Real<T>::kMantissa - 1)) + exponent_bias);
+  return radial;
+}
+
+// Calls `body` with the kernel as a compile-time constant.
+template <class Body>
+inline __attribute__((always_inline)) void with_kernel(Kernel kernel, Body body) {
+  switch (kernel) {
+    case Kernel::rbf: return body(std::integral_constant<Kernel, Kernel::rbf>{});
+    case Kernel::imq: return body(std::integral_constant<Kernel, Kernel::imq>{});
+    case Kernel::linear: return body(std::integral_constant<Kernel, Kernel::linear>{});
+  }
 }
 
 // Calls `body` with the kernels of x and y as compile-time constants. Labels use the linear one.
 template <class Body>
 void with_kernels(Kernel kernel, bool labels, Body body) {
-  const std::integral_constant<Kernel, Kernel::rbf> rbf;
-  const std::integral_constant<Kernel, Kernel::imq> imq;
-  const std::integral_constant<Kernel, Kernel::linear> linear;
-  if (kernel == Kernel::linear) return body(linear, linear);
-  if (kernel == Kernel::rbf) return labels ? body(rbf, linear) : body(rbf, rbf);
-  return labels ? body(imq, linear) : body(imq, imq);
+  with_kernel(kernel, [&](auto x) { labels ? body(x, std::integral_constant<Kernel, Kernel::linear>{}) : body(x, x); });
 }
 
 }  // namespace fk::FK_PATH

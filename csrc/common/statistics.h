@@ -24,7 +24,7 @@ struct Estimator {
   FK_INLINE double hsic(double entries, double totals, double dot) const {
     return (entries + totals / m2 - 2 * dot / m1) / m0;
   }
-  FK_INLINE double centring(double total, double row) const { return total / (2 * m2) - row / m1; }
+  FK_INLINE double centring(double total, double row) const { return total * (0.5 / m2) - row * (1 / m1); }
 };
 
 // f and its derivatives in H(K', L'), H(K', K') and H(L', L').

@@ -71,7 +71,7 @@ FK_INLINE Term<T> make_term(const Dependence& call, Index problem, int number, I
       const double u = options.median[side] ? 1 / scale : 2 / scale;  // classes are at D = 2, their median
       const auto drop = drop_from_one(options.kernel, u);
       const bool linear = options.kernel == Kernel::linear;
-      term.radial[side] = {0, 0, 1, 0, 0};
+      term.radial[side] = {0, 0, 1, 0};
       term.unit[side] = linear ? 1 : drop.value;
       term.label_slope = linear || !(drop.slope * drop.value > 0) ? 0 : -u * drop.slope / drop.value;
       continue;
@@ -81,7 +81,7 @@ FK_INLINE Term<T> make_term(const Dependence& call, Index problem, int number, I
     term.finite = term.finite && spread.finite;
     if (options.kernel == Kernel::linear) {
       const T gain = static_cast<T>(spread.mean_norm > 0 ? 1 / spread.mean_norm : 1);
-      term.radial[side] = {0, static_cast<T>(spread.typical), gain, -gain / 2, 0};
+      term.radial[side] = {0, static_cast<T>(spread.typical), gain, -gain / 2};
       term.unit[side] = 1 / (gain * square);
       // Rounding moves an entry by ε |x_i| |x_j|. Its mean square is taken over i ≠ j, so one huge row counts once.
       const double products = (n * spread.mean_norm * spread.mean_norm - spread.mean_square_norm) / (n - 1);

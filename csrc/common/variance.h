@@ -21,7 +21,7 @@ FK_DEVICE void variance_from_products(Group group, const Dependence& call, Index
   group.each(count, [&](Index i) {
     const double products = rows.fold(kProductX, i) + rows.fold(kProductY, i);
     const double h = m * m * p[i] - m * products - n * a[i] * b[i] + term.total[1] * a[i] + term.total[0] * b[i];
-    total += p[i] = h / divisor;
+    total += p[i] = h * (1 / divisor);
   });
   const double mean = group.sum(total) / n, weight = cotangent<T>(call, problem, number, 1);
   const double scale = weight * units * units * 16 * m / (n * n * divisor);

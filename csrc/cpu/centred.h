@@ -5,28 +5,30 @@
 
 namespace fk::FK_PATH {
 
-template <Kernel kX, class T>
+template <class T>
 void write_centred(Team team, const Workspace<T>& space) {
   const Index n = space.slice.n;
   const auto out = Matrix<T>::row_major(space.call.centred, space.slice.start, n);
-  const Term<T>& term = space.terms[0];
   const T* u = space.rows(0).vector(kOffsetX);
   team.each(space.tiles.count(), [&](Index number) {
     const Tile tile = space.tiles[number];
-    const Radial<T> radial = term.radial[0];
     const T* x = space.sides[0].tile(tile, space.scratch(team, 0));
     T* centred = space.scratch(team, 1);
+    StripBuffer<T> k;
+    each_strip<T>(tile, [&](Strip<T> strip) {
+      space.evaluate(0, 0, strip, x, k);
+      T* rows = centred + strip.row * kTile;
+      strip.each_vector([&](int r, int c) {
+        store(rows + r * kTile + c, k(r, c) + (u[tile.row + strip.row + r] + load(u + tile.column + c)));
+      });
+      strip.clear_outside(rows);
+    });
+    tile.diagonal() ? mirror_upper(tile, centred) : transpose_tile(out, centred, tile);
     for (int r = 0; r < tile.rows; ++r) {
-      const Index i = tile.row + r;
-      T* row = out.at(i, tile.column);
-      for (int c = 0; c < tile.columns; c += kLanes<T>) {
-        const auto entry = evaluate<kX>(radial, load(x + r * kTile + c)).value + (u[i] + load(u + tile.column + c));
-        store(centred + r * kTile + c, entry);
-        store(row + c, entry, tile.columns - c);
-      }
-      if (tile.diagonal()) row[r] = centred_diagonal(space.call, term, space.sides[0].norms, u, i);
+      T* row = out.at(tile.row + r, tile.column);
+      for (int c = 0; c < tile.columns; c += kLanes<T>) store(row + c, load(centred + r * kTile + c), tile.columns - c);
+      if (tile.diagonal()) row[r] = centred_diagonal(space.call, space.terms[0], space.sides[0].norms, u, tile.row + r);
     }
-    if (!tile.diagonal()) transpose_tile(out, centred, tile);
   });
 }
 

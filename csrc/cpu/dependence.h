@@ -52,11 +52,9 @@ void solve_dependence(Team team, Workspace<T>& space) {
   });
   const bool finite = all_finite(space.terms, terms);
   if (finite) {
-    with_kernels(call.options.kernel, !call.input[1], [&](auto x, auto y) {
-      compute_statistics<x.value, y.value>(team, space);
-      if (wants_gradient(call)) compute_gradients<x.value, y.value>(team, space);
-      if (call.centred) write_centred<x.value>(team, space);
-    });
+    compute_statistics(team, space);
+    if (wants_gradient(call)) compute_gradients(team, space);
+    if (call.centred) write_centred(team, space);
   }
   team.once([&] {
     write_results(OneThread{}, call, slice.problem, space.terms, space.slopes, space.slots);

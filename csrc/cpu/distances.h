@@ -1,9 +1,10 @@
 // Stage 1: one side's symmetric tiles of squared distances. The linear kernel keeps the Gram matrix itself, and
-// labels have [same class].
+// labels have [same class]. A diagonal tile holds nothing under its blocks of lanes on the diagonal.
 #pragma once
 
 #include "common/terms.h"
 #include "cpu/gram.h"
+#include "cpu/strips.h"
 
 namespace fk::FK_PATH {
 
@@ -18,13 +19,14 @@ class Side : public Gram<T> {
   Spread spread;
 
   Side(Arena& arena, AnyMatrix<T> matrix, Index n, Index width, const Index* labels, Kernel kernel, bool keep)
-      : Gram<T>(arena, matrix, n, width, kernel, keep), labels(labels) {}
+      : Gram<T>(arena, matrix, n, width, kernel, keep), labels(labels), has_close_rows_(arena.take<bool>(1)) {}
 
   void prepare(Team team) {
     spread = {};
+    if (team.rank == 0) *has_close_rows_ = false;
     if (rows.width) {
       rows.prescale = 1;
-      this->paired = this->suits_pairs();
+      this->uncentred = this->suits_uncentred();
       measure(team);
       if (!(spread.mean_norm > 0x1p-40 && spread.mean_norm < 0x1p40)) rescale(team);
     }
@@ -44,15 +46,26 @@ class Side : public Gram<T> {
     return scratch;
   }
 
+  // Where a kept entry is.
+  const T* address(Pair pair) const {
+    const std::size_t i = pair.i, j = pair.j;
+    return kept + (triangle(j / kTile) + i / kTile) * kTileArea + i % kTile * kTile + j % kTile;
+  }
+
   // One entry. Unless tiles are kept, it may differ from theirs by rounding.
   T entry(Pair pair) const {
-    const std::size_t i = pair.i, j = pair.j;
-    if (kept) return kept[(triangle(j / kTile) + i / kTile) * kTileArea + i % kTile * kTile + j % kTile];
+    if (kept) return *address(pair);
     if (kernel == Kernel::linear) return rows.sum_columns(pair, rows.centred_product());
     return rows.sum_columns(pair, rows.squared_difference());
   }
 
+  // Whether some rows differ by too little for a split product to keep the digits that their gradient needs.
+  // It is known once every tile has been computed.
+  bool has_close_rows() const { return *has_close_rows_; }
+
  private:
+  bool* has_close_rows_;
+
   void measure(Team team) {
     Gram<T>::prepare(team);
     double total = 0, squares = 0;
@@ -65,49 +78,50 @@ class Side : public Gram<T> {
   void rescale(Team team) {
     const double largest = rows.largest_deviation();
     spread.finite = largest < INFINITY;
-    if (!spread.finite || (largest == 0 && !this->paired)) return;
+    if (!spread.finite || (largest == 0 && !this->uncentred)) return;
     rows.prescale = static_cast<T>(spread.prescale = prescale_for(largest));
-    this->paired = false;
+    this->uncentred = false;
     team.wait();  // all have read the norms
     measure(team);
     spread.finite = spread.mean_norm < INFINITY;
   }
 
   void compute(Tile tile, T* out) const {
-    if (!rows.width) return compare_labels(tile, out);
-    this->multiply(tile, out);
+    rows.width ? this->multiply(tile, out) : compare_labels(tile, out);
     finish(tile, out);
   }
 
   void compare_labels(Tile tile, T* out) const {
+    const int columns = labels ? tile.columns : 0;
     for (int r = 0; r < tile.rows; ++r, out += kTile) {
-      const int columns = labels ? tile.columns : 0;
       for (int c = 0; c < columns; ++c) out[c] = labels[tile.row + r] == labels[tile.column + c];
       std::fill(out + columns, out + round_up(tile.columns, lanes), T{0});
     }
   }
 
-  // From the Gram product's upper part to a whole tile of distances.
+  // From the Gram product to distances. Rows are cleared up to a whole strip, so that all of it is finite.
   void finish(Tile tile, T* out) const {
-    if (kernel != Kernel::linear) subtract_from_norms(tile, out);
-    for (int c = lanes; c < tile.columns && tile.diagonal(); c += lanes) {
-      for (int r = 0; r < c; r += lanes) {
-        transpose_block<T>([&](int lane) { return load(out + (r + lane) * kTile + c); },
-                           [&](int lane, V column) { store(out + (c + lane) * kTile + r, column); });
-      }
-    }
+    if (rows.width && kernel != Kernel::linear) subtract_from_norms(tile, out);
+    std::fill(out + tile.rows * kTile, out + round_up(tile.rows, lanes) * kTile, T{0});
   }
 
   void subtract_from_norms(Tile tile, T* out) const {
-    const T* column_norms = norms + tile.column;
+    const T *column_norms = norms + tile.column, near_share = this->splits ? kNearWhenSplit : Real<T>::kNear;
     for (int r = 0; r < tile.rows; ++r, out += kTile) {
       const T norm = norms[tile.row + r];
-      Index near[kTile + kNearAtOnce];
-      int count = 0;
-      for (int c = tile.diagonal() ? r / lanes * lanes : 0; c < tile.columns; c += lanes) {
+      const int first = tile.diagonal() ? r / lanes * lanes : 0;
+      V margin{};  // negative where some pair is near
+      for (int c = first; c < tile.columns; c += lanes) {
         const V both = norm + load(column_norms + c), distance = both - T{2} * load(out + c);
         store(out + c, distance);
-        for (unsigned bits = lanes_below<T>(distance, both * Real<T>::kNear); bits; bits &= bits - 1) {
+        margin = lesser(margin, distance - both * near_share);
+      }
+      if (!lanes_below<T>(margin, V{})) continue;
+      Index near[kTile + kNearAtOnce];
+      int count = 0;
+      for (int c = first; c < tile.columns; c += lanes) {
+        const V least = (norm + load(column_norms + c)) * near_share;
+        for (unsigned bits = lanes_below<T>(load(out + c), least); bits; bits &= bits - 1) {
           const int at = c + __builtin_ctz(bits);
           out[at] = 0;
           if (at < tile.columns && tile.column + at != tile.row + r) near[count++] = tile.column + at;
@@ -121,37 +135,20 @@ class Side : public Gram<T> {
 
   // The distances from row i to the rows `near`, in which the Gram product has lost too many digits.
   __attribute__((noinline)) void recompute(Index i, Index* near, int count, T* out, Index first_column) const {
+    const T close_share = rows.matrix.format == Format::bfloat16 ? 0x1p-16f : kNearWhenSplit;
     std::fill_n(near + count, kNearAtOnce - 1, near[count - 1]);
     for (const Index* others = near; others < near + count; others += kNearAtOnce) {
       T exact[kNearAtOnce];
       rows.template sum_columns<kNearAtOnce>(i, others, exact, rows.squared_difference());
-      for (int k = 0; k < kNearAtOnce; ++k) out[others[k] - first_column] = exact[k];
+      for (int k = 0; k < kNearAtOnce; ++k) {
+        out[others[k] - first_column] = exact[k];
+        if (this->splits && exact[k] > 0 && exact[k] < close_share * (norms[i] + norms[others[k]]) &&
+            !__atomic_load_n(has_close_rows_, __ATOMIC_RELAXED)) {
+          __atomic_store_n(has_close_rows_, true, __ATOMIC_RELAXED);
+        }
+      }
     }
   }
 };
-
-// Ones, but for zeros on the matrix's diagonal, beyond its last column and, with `upper`, below the diagonal.
-template <class T>
-class TileMask {
- public:
-  explicit TileMask(Tile tile, bool upper = false) {
-    for (int c = 0; c < kTile; ++c) inside_[c] = c < tile.columns;
-    std::fill_n(hole_, 2 * kTile, T{1});
-    if (tile.diagonal()) std::fill(hole_ + (upper ? 0 : kTile), hole_ + kTile + 1, T{0});
-  }
-  FK_INLINE Vector<T> operator()(int r, int c, Vector<T> value) const {
-    return value * (load(inside_ + c) * load(hole_ + kTile + c - r));
-  }
-
- private:
-  alignas(kVectorBytes) T inside_[kTile], hole_[2 * kTile];
-};
-
-// body(mask), where `mask(r, c, vector)` is a TileMask, or does nothing in a tile that needs none.
-template <class T, class Body>
-FK_INLINE void with_mask(Tile tile, bool upper, Body body) {
-  if (tile.diagonal() || tile.columns % kLanes<T>) return body(TileMask<T>(tile, upper));
-  body([](int, int, Vector<T> value) { return value; });
-}
 
 }  // namespace fk::FK_PATH

@@ -5,30 +5,55 @@
 
 namespace fk::FK_PATH {
 
-// One tile of X, as the product's operand.
+// The product WX of one side, a tile at a time.
 template <class T>
-void write_operand(const Side<T>& side, Index row, Index panel, T* out) {
-  side.rows.write_centred(row, panel, out);
-  if constexpr (kHasPairs<T>) {
-    if (side.paired) pair_rows(out, tile_extent(side.rows.n, row), tile_extent(side.rows.width, panel), out);
-  }
-}
+class Puller {
+ public:
+  const bool splits;
 
-// Sets or adds W·operand for a settled tile of W or, if `mirrored`, for its mirror image.
-template <class T>
-void pull(const Side<T>& side, Tile tile, bool mirrored, const T* weights, const T* operand, Index panel, T* out,
-          bool add) {
-  const int rows = mirrored ? tile.columns : tile.rows, depth = mirrored ? tile.rows : tile.columns;
-  const int columns = tile_extent(side.rows.width, panel);
-  if (side.paired) {
-    const T* transposed = weights + (mirrored ? 0 : kPairedMirror);
-    multiply_tile<true, kHasPairs<T>>(out, transposed, operand, rows, columns, blocks_of(depth, 2), add);
-  } else if (mirrored || tile.diagonal()) {
-    multiply_tile<true>(out, weights, operand, rows, columns, depth, add);
-  } else {
+  Puller(const Workspace<T>& space, int side) : splits(may_split(space, side)), own_(space.sides[side]) {}
+
+  // One tile of the centred X, in the form that `pull` takes.
+  void write_operand(Index row, Index panel, T* out) const {
+    if constexpr (kHasMatrixUnit<T>) {
+      if (splits) {
+        alignas(kVectorBytes) T centred[kTileArea];
+        own_.rows.write_centred(row, panel, centred);
+        const Unsplit tile{centred, kTile, tile_extent(own_.rows.n, row), tile_extent(own_.rows.width, panel)};
+        split_right(reinterpret_cast<Block*>(out), tile, own_.pieces());
+        return;
+      }
+    }
+    own_.rows.write_centred(row, panel, out);
+  }
+
+  // Sets or adds W·operand for a tile of W or, if `mirrored`, for its mirror image.
+  void pull(Tile tile, bool mirrored, const T* weights, T* operand, int columns, T* out, bool add) const {
+    const int rows = mirrored ? tile.columns : tile.rows, depth = mirrored ? tile.rows : tile.columns;
+    if constexpr (kHasMatrixUnit<T>) {
+      if (splits) {
+        const Split right{reinterpret_cast<Block*>(operand), depth, own_.pieces()};
+        return multiply_by_split(out, weights, mirrored, right, rows, columns, add);
+      }
+    }
+    if (mirrored || tile.diagonal()) return multiply_tile<true>(out, weights, operand, rows, columns, depth, add);
     multiply_tile<false>(out, weights, operand, rows, columns, depth, add);
   }
-}
+
+ private:
+  const Side<T>& own_;
+
+  // The terms of diag(W1) X − WX cancel between close rows, and throughout where the kernel is linear or so wide that
+  // it nearly is. Sixteen bits then serve only a bfloat16 gradient.
+  static bool may_split(const Workspace<T>& space, int side) {
+    const Side<T>& own = space.sides[side];
+    if (!own.splits || own.has_close_rows()) return false;
+    if (own.rows.matrix.format == Format::bfloat16) return true;
+    return own.kernel != Kernel::linear &&
+           std::all_of(space.terms, space.terms + space.call.options.terms,
+                       [&](const Term<T>& term) { return term.radial[side].gain <= 0x1p10; });
+  }
+};
 
 // One tile of the gradient, from the same tiles of the centred X and of WX.
 template <class T>
@@ -53,42 +78,46 @@ void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* cen
 template <class T>
 void multiply_kept_weights(Team team, const Workspace<T>& space, int side) {
   const Side<T>& own = space.sides[side];
+  const Puller<T> puller(space, side);
   const Index n = space.slice.n;
-  T *operands = space.operand_panel(team), *pulled = space.scratch(team, 0), *centred = space.scratch(team, 1);
+  T *operands = space.operand_panel(team), *pulled = space.scratch(team, 0);
   Index packed_panel = -1;
   each_tile(team, n, own.rows.width, [&](Tile out) {
     for (Index row = 0; row < n && out.column != packed_panel; row += kTile) {
-      write_operand(own, row, out.column, operands + row * kTile);
+      puller.write_operand(row, out.column, operands + row * kTile);
     }
     packed_panel = out.column;
     for (Index column = 0; column < n; column += kTile) {
       const Tile tile = space.tiles.at(lesser(out.row, column), greater(out.row, column));
-      pull(own, tile, column < out.row, own.kept + Triangle::offset(tile), operands + column * kTile, out.column,
-           pulled, column > 0);
+      puller.pull(tile, column < out.row, own.kept + Triangle::offset(tile), operands + column * kTile, out.columns,
+                  pulled, column > 0);
     }
-    if (own.paired) own.rows.write_centred(out.row, out.column, centred);
-    write_gradient(space, side, out, own.paired ? centred : operands + out.row * kTile, pulled);
+    T* centred = puller.splits ? space.scratch(team, 1) : operands + out.row * kTile;
+    if (puller.splits) own.rows.write_centred(out.row, out.column, centred);
+    write_gradient(space, side, out, centred, pulled);
   });
 }
 
 // W is recomputed, each tile once, and adds to the rows of both its bands. Bands form groups, and in round r the
 // groups a and b meet if a + b ≡ r. No two tasks of a round share a row, so sums need no atomics and have one order.
-template <Kernel kX, Kernel kY, class T>
+template <class T>
 void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side) {
   const Side<T>& own = space.sides[side];
   const Index n = space.slice.n, width = space.gradients[side].data ? own.rows.width : 0;
+  const Puller<T> puller(space, side);
   const auto pulled = Matrix<T>::panels(space.product_rows, n);
   const auto add_tile = [&](Tile tile, Index slot) {
-    T *weights = space.scratch(team, 2), *operand = space.scratch(team, 3);
-    weigh<kX, kY>(space, side, tile, space.sides[0].tile(tile, space.scratch(team, 0)),
-                  space.sides[1].tile(tile, space.scratch(team, 1)), weights, slot);
-    settle_weights(own, tile, weights, weights, space.weight_sums(side, 0));
+    T *weights = space.scratch(team, side), *operand = space.scratch(team, 2);
+    WeightTarget<T> targets[2] = {};
+    targets[side] = {weights, space.weight_sums(side, 0)};
+    weigh_tile(space, tile, space.sides[0].tile(tile, space.scratch(team, 0)),
+               space.sides[1].tile(tile, space.scratch(team, 1)), targets, slot);
     for (Index panel = 0; panel < width; panel += kTile) {
-      write_operand(own, tile.column, panel, operand);
-      pull(own, tile, false, weights, operand, panel, pulled.at(tile.row, panel), true);
+      puller.write_operand(tile.column, panel, operand);
+      puller.pull(tile, false, weights, operand, tile_extent(width, panel), pulled.at(tile.row, panel), true);
       if (tile.diagonal()) continue;
-      write_operand(own, tile.row, panel, operand);
-      pull(own, tile, true, weights, operand, panel, pulled.at(tile.column, panel), true);
+      puller.write_operand(tile.row, panel, operand);
+      puller.pull(tile, true, weights, operand, tile_extent(width, panel), pulled.at(tile.column, panel), true);
     }
   };
 
@@ -115,12 +144,12 @@ void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side)
   });
 }
 
-template <Kernel kX, Kernel kY, class T>
+template <class T>
 void compute_gradients(Team team, const Workspace<T>& space) {
-  if (space.keeps) overwrite_with_weights<kX, kY>(team, space);
+  if (space.keeps) overwrite_with_weights(team, space);
   for (int side = 0; side < 2; ++side) {
     if (space.keeps && space.gradients[side].data) multiply_kept_weights(team, space, side);
-    if (!space.keeps && wants_weights(space.call, side)) multiply_recomputed_weights<kX, kY>(team, space, side);
+    if (!space.keeps && wants_weights(space.call, side)) multiply_recomputed_weights(team, space, side);
   }
 }
 

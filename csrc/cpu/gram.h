@@ -1,7 +1,7 @@
 // Tiles of one side's Gram matrix, and its rows' squared norms, from a transposed copy of the rows.
 #pragma once
 
-#include "cpu/rows.h"
+#include "cpu/split_rows.h"
 
 namespace fk::FK_PATH {
 
@@ -19,10 +19,11 @@ struct Triangle {
   static Index offset(Tile tile) { return (triangle(tile.column / kTile) + tile.row / kTile) * kTileArea; }
 };
 
-// The copy holds one of three things:
+// The copy holds one of four things:
 // - for float and double, the centred rows;
 // - for halves, their bits as they came, which each product widens and centres a block at a time;
-// - with `paired`, bfloat16 in pairs for the processor's dot product. These can't be centred.
+// - for `uncentred` bfloat16, pairs for the processor's dot product;
+// - with `splits`, the operands of the matrix unit: one piece if `uncentred`, and otherwise two.
 // A `streamed` side has no copy. Each thread packs one panel at a time, and adds it to a Gram matrix of its own.
 template <class T>
 class Gram {
@@ -33,7 +34,7 @@ class Gram {
   Rows<T> rows;
   Triangle tiles;
   Kernel kernel;
-  bool streamed, paired = false;
+  bool streamed, splits, uncentred = false;
   T *norms, *kept;
   T* packed;  // set by the owner to packed_elements() of room, which is free again once tiles are kept
 
@@ -43,17 +44,19 @@ class Gram {
         kernel(kernel),
         // With few rows and many columns, a copy would cost as much as the product and leave the cache.
         streamed(keep && width >= 2048 && n <= 6 * kTile),
+        splits(kHasMatrixUnit<T> && is_worth_splitting(lesser(n, width))),
         norms(arena.take<T>(round_up(n, kTile))),
         kept(keep ? arena.take<T>(tiles.count() * kTileArea) : nullptr) {}
 
   Index packed_elements(int threads) const {
     if (streamed) return threads * stream_elements();
+    if (splits) return SplitRows::elements(rows.n, rows.width, 2);
     return Matrix<T>::elements(is_half(rows.matrix.format) ? blocks_of(rows.width, 2) : rows.width, rows.n);
   }
 
-  // Whether the processor has dot products for these rows, and their mean is small enough to go uncentred.
-  bool suits_pairs() const {
-    if (!kHasPairs<T> || rows.matrix.format != Format::bfloat16) return false;
+  // Whether the processor multiplies these rows as they came, and their mean is small enough to go uncentred.
+  bool suits_uncentred() const {
+    if (!(kHasPairs<T> || splits) || rows.matrix.format != Format::bfloat16) return false;
     int suitable = 0;
     for (int number = 0; number < kTypicalPairs; ++number) {
       const Pair pair = sample_pair(number, rows.n);
@@ -63,10 +66,13 @@ class Gram {
     return 2 * suitable > kTypicalPairs;
   }
 
+  int pieces() const { return uncentred ? 1 : 2; }
+
   // Finds the centre and the norms. A streamed side also leaves its whole product in the kept tiles.
   void prepare(Team team) {
-    if (paired) team.once([&] { std::fill_n(rows.centre, round_up(rows.width, kTile), T{0}); });
+    if (uncentred) team.once([&] { std::fill_n(rows.centre, round_up(rows.width, kTile), T{0}); });
     if (streamed) return stream(team);
+    if (splits) return split(team);
     team.each(blocks_of(depth(), kTile), [&](Index panel) {
       narrow() ? pack_bits(panel * kTile) : pack(panel * kTile, Matrix<T>::panels(packed, depth()), panel * kTile);
     });
@@ -75,6 +81,9 @@ class Gram {
 
   // On the diagonal, only the blocks of lanes on or above it.
   void multiply(Tile tile, T* out) const {
+    if constexpr (kHasMatrixUnit<T>) {
+      if (splits) return SplitRows(packed, rows.n, rows.width, pieces()).multiply(tile, out, false);
+    }
     alignas(kVectorBytes) Widened left, right;
     for (Index k = 0; k < depth(); k += kTile) {
       const T* a = block(k, tile.row, left);
@@ -85,9 +94,19 @@ class Gram {
  private:
   using Widened = T[std::is_same_v<T, float> ? kTileArea : 1];
 
-  Index depth() const { return paired ? blocks_of(rows.width, 2) : rows.width; }
-  bool narrow() const { return std::is_same_v<T, float> && is_half(rows.matrix.format) && !paired; }
-  Index stream_elements() const { return Matrix<T>::elements(kTile, rows.n) + tiles.count() * kTileArea; }
+  // A streamed side gives the matrix unit so many columns at once, in one piece, or half as many in two.
+  static constexpr int kStreamedDepth = 4 * kTile;
+
+  bool paired() const { return kHasPairs<T> && uncentred; }
+  Index depth() const { return paired() ? blocks_of(rows.width, 2) : rows.width; }
+  bool narrow() const { return std::is_same_v<T, float> && is_half(rows.matrix.format) && !uncentred; }
+
+  // Of one thread: its Gram matrix, and then its panel or, for the matrix unit, its norms and its columns.
+  Index stream_elements() const {
+    const Index slab = splits ? round_up(rows.n, kTile) + SplitRows::elements(rows.n, kStreamedDepth, 1)
+                              : Matrix<T>::elements(kTile, rows.n);
+    return tiles.count() * kTileArea + slab;
+  }
 
   template <class S>
   Matrix<S> narrow_copy() const {
@@ -95,9 +114,9 @@ class Gram {
   }
 
   void add_product(T* out, const T* a, const T* b, Tile tile, Index k, bool add) const {
-    (paired ? multiply_tile<true, kHasPairs<T>, T> : multiply_tile<true, false, T>)(out, a, b, tile.rows, tile.columns,
-                                                                                    tile_extent(depth(), k), add,
-                                                                                    tile.diagonal());
+    (paired() ? multiply_tile<true, kHasPairs<T>, T>
+              : multiply_tile<true, false, T>)(out, a, b, tile.rows, tile.columns, tile_extent(depth(), k), add,
+                                               tile.diagonal());
   }
 
   // Writes `read(row, c)`, a vector of the panel's columns, transposed from row `first` of `to`.
@@ -123,7 +142,7 @@ class Gram {
 
   void pack(Index panel, Matrix<T> to, Index first) const {
     if constexpr (kHasPairs<T>) {
-      if (paired) {
+      if (uncentred) {
         const BFloat16* top = rows.matrix.template as<BFloat16>().data + 2 * panel;
         const Index stride = rows.matrix.row_stride, columns = rows.width - 2 * panel;
         return transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
@@ -182,7 +201,7 @@ class Gram {
 #pragma GCC unroll 6
         for (int v = 0; v < kTile / lanes; ++v) {
           const V value = v * lanes < count ? load(operand + step * kTile + v * lanes) : V{};
-          sums[v] = paired ? multiply_add<kHasPairs<T>>(sums[v], value, value) : sums[v] + value * value;
+          sums[v] = paired() ? multiply_add<kHasPairs<T>>(sums[v], value, value) : sums[v] + value * value;
         }
       }
       for (int v = 0; v < kTile / lanes; ++v) totals[v] += sums[v];
@@ -190,20 +209,54 @@ class Gram {
     for (int c = 0; c < kTile; c += lanes) store(norms + first + c, totals[c / lanes]);
   }
 
+  void split(Team team) const {
+    if constexpr (kHasMatrixUnit<T>) {
+      team.each(uncentred ? 0 : blocks_of(rows.width, kTile),
+                [&](Index panel) { rows.find_centre(panel * kTile, kernel == Kernel::linear); });
+      team.each(tiles.side(), [&](Index block) {
+        std::fill_n(norms + block * kTile, kTile, T{0});
+        SplitRows(packed, rows.n, rows.width, pieces()).fill(rows, block * kTile, 0, norms);
+      });
+    }
+  }
+
+  // The Gram matrix of the columns from `begin` to `end`.
+  void stream_panels(Team team, T* gram, Index begin, Index end) const {
+    const auto slab = Matrix<T>::panels(gram + tiles.count() * kTileArea, kTile);
+    for (Index panel = begin; panel < end && !team.stopping(); panel += kTile) {
+      pack(panel, slab, 0);
+      for (Index number = 0; number < tiles.count(); ++number) {
+        const Tile tile = tiles[number];
+        add_product(gram + number * kTileArea, slab.at(0, tile.row), slab.at(0, tile.column), tile, panel,
+                    panel > begin);
+      }
+    }
+  }
+
+  // The same on the matrix unit.
+  void stream_split(Team team, T* gram, Index begin, Index end) const {
+    if constexpr (kHasMatrixUnit<T>) {
+      T *own_norms = gram + tiles.count() * kTileArea, *room = std::fill_n(own_norms, round_up(rows.n, kTile), T{0});
+      for (Index first = begin; first < end && !team.stopping(); first += kStreamedDepth / pieces()) {
+        const Index count = lesser<Index>(kStreamedDepth / pieces(), end - first);
+        for (Index panel = first; panel < first + count && !uncentred; panel += kTile) {
+          rows.find_centre(panel, kernel == Kernel::linear);
+        }
+        const SplitRows slab(room, rows.n, count, pieces());
+        for (Index row = 0; row < rows.n; row += kTile) slab.fill(rows, row, first, own_norms);
+        for (Index number = 0; number < tiles.count(); ++number)
+          slab.multiply(tiles[number], gram + number * kTileArea, first > begin);
+      }
+      for (Index i = 0; i < rows.n; ++i) gram[Triangle::offset({i, i, 1, 1}) + i % kTile * (kTile + 1)] = own_norms[i];
+    }
+  }
+
   void stream(Team team) const {
     const Index panels = blocks_of(depth(), kTile), parts = lesser<Index>(team.size, panels);
     const auto gram_of = [&](Index part) { return packed + part * stream_elements(); };
     team.each(parts, [&](Index part) {
-      const auto slab = Matrix<T>::panels(gram_of(part) + tiles.count() * kTileArea, kTile);
-      const Index begin = panels * part / parts * kTile, end = panels * (part + 1) / parts * kTile;
-      for (Index panel = begin; panel < end && !team.stopping(); panel += kTile) {
-        pack(panel, slab, 0);
-        for (Index number = 0; number < tiles.count(); ++number) {
-          const Tile tile = tiles[number];
-          add_product(gram_of(part) + number * kTileArea, slab.at(0, tile.row), slab.at(0, tile.column), tile, panel,
-                      panel > begin);
-        }
-      }
+      const Index begin = panels * part / parts * kTile, end = lesser(depth(), panels * (part + 1) / parts * kTile);
+      splits ? stream_split(team, gram_of(part), begin, end) : stream_panels(team, gram_of(part), begin, end);
     });
     team.each(tiles.count(), [&](Index number) {
       const Tile tile = tiles[number];

@@ -17,11 +17,12 @@ class Interruption {
  public:
   explicit Interruption(const std::function<bool()>& interrupted) : interrupted_(interrupted) {}
 
-  // For the caller's thread alone.
-  void poll(Index next_barrier) {
-    if (barrier() || Clock::now() < due_) return;
+  // For the caller's thread alone. Returns whether it was time to ask.
+  bool poll(Index next_barrier) {
+    if (barrier() || Clock::now() < due_) return false;
     if (interrupted_()) __atomic_store_n(&barrier_, next_barrier, __ATOMIC_RELAXED);
     due_ = Clock::now() + kPeriod;
+    return true;
   }
 
   // The barrier's number, or 0 while the call goes on.

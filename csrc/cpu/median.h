@@ -34,7 +34,7 @@ class Median {
     const double balanced = std::cbrt(static_cast<double>(pairs) * pairs) / 2;
     samples_ = pairs <= kMostUnsampled ? 0 : lesser(most, static_cast<Index>(balanced));
     capacity_ = lesser(most, samples_ ? static_cast<Index>(8 * pairs / std::sqrt(samples_)) : pairs);
-    keys_ = arena.take<Key>(greater(samples_, capacity_));
+    keys_ = arena.take<Key>(greater(2 * samples_, capacity_));
     shared_ = arena.take<Shared>(1);
   }
 
@@ -60,7 +60,8 @@ class Median {
       } else if (higher < counts.above_low - counts.inside) {
         return bits_as<T>(high);
       } else if (counts.inside <= capacity_) {
-        team.once([&] { shared_->median = select(counts.inside, counts.above_low - 1 - higher, low, high); });
+        team.once(
+            [&] { shared_->median = select(keys_, counts.inside, counts.above_low - 1 - higher, low, high, keys_); });
         return bits_as<T>(shared_->median);
       } else {
         low = floor = low + 1, ceiling = high - 1;
@@ -91,46 +92,91 @@ class Median {
 
  private:
   Index samples_, capacity_;
-  Key* keys_;  // the sample, and later what the bracket holds
+  Key* keys_;  // the sample and as much room again, and later what the bracket holds
   Shared* shared_;
 
   static Key infinity() { return bits_as<Key>(T{INFINITY}); }
 
-  // How many of the first `count` keys are at most `limit`.
-  Index count_up_to(Index count, Key limit) const {
+  static Index count_up_to(const Key* keys, Index count, Key limit) {
     Keys above{};
     Index at = 0;
-    for (; at + lanes <= count; at += lanes) above = load(keys_ + at) > limit ? above + 1 : above;
-    return count - sum_lanes<Key>(above) -
-           std::count_if(keys_ + at, keys_ + count, [=](Key key) { return key > limit; });
+    for (; at + lanes <= count; at += lanes) count_above(above, load(keys + at), limit);
+    return count - sum_lanes<Key>(above) - std::count_if(keys + at, keys + count, [=](Key key) { return key > limit; });
   }
 
   // The key of this rank, known to lie from `low` to `high`. Bisection has no branch on the data to mispredict.
-  Key select(Index count, Index rank, Key low, Key high) const {
-    while (low < high) {
-      const Key middle = low + (high - low) / 2;
-      const bool enough = count_up_to(count, middle) > rank;
-      high = enough ? middle : high;
-      low = enough ? low : middle + 1;
+  // Every few steps, the keys that are still in range move to `room`, which may be where they are.
+  static Key select(const Key* keys, Index count, Index rank, Key low, Key high, Key* room) {
+    for (;;) {
+      for (int step = 0; step < 4; ++step) {
+        if (low == high) return low;
+        const Key middle = low + (high - low) / 2;
+        const bool enough = count_up_to(keys, count, middle) > rank;
+        high = enough ? middle : high;
+        low = enough ? low : middle + 1;
+      }
+      const Index below = count_up_to(keys, count, low - 1);
+      Key* end = room;
+      Index at = 0;
+      for (; at + lanes <= count; at += lanes) end = append_between(end, load(keys + at), low - 1, high + 1);
+      for (; at < count; ++at) {
+        const Key key = *end = keys[at];
+        end += low <= key && key <= high;
+      }
+      keys = room, count = end - room, rank -= below;
     }
-    return low;
+  }
+
+  static FK_INLINE Key* append_between(Key* to, Keys keys, Key low, Key high) {
+    return append_lanes(to, keys,
+                        lanes_below<Key>(filled<Keys>(low), keys) & lanes_below<Key>(keys, filled<Keys>(high)));
   }
 
   void bracket_by_sample(Team team, const Side<T>& side) const {
     constexpr Index run = 256;
     team.each(blocks_of(samples_, run), [&](Index task) {
-      for (Index at = task * run; at < lesser(samples_, (task + 1) * run); ++at) {
-        keys_[at] = bits_as<Key>(side.entry(sample_pair(at, side.tiles.n)));
+      const Index first = task * run, count = lesser(samples_ - first, run);
+      Pair pairs[run];
+      for (Index at = 0; at < count; ++at) {
+        pairs[at] = sample_pair(first + at, side.tiles.n);
+        if (side.kept) __builtin_prefetch(side.address(pairs[at]));
       }
+      for (Index at = 0; at < count; ++at) keys_[first + at] = bits_as<Key>(side.entry(pairs[at]));
     });
     team.once([&] {
-      const Index zeros = count_up_to(samples_, 0);
+      const Index zeros = count_up_to(keys_, samples_, 0);
       const BracketRanks ranks(samples_ - zeros);
-      const Key low = ranks.low < 0 ? 1 : select(samples_, zeros + ranks.low, 1, infinity());
-      const Key high =
-          zeros + ranks.high >= samples_ ? infinity() : select(samples_, zeros + ranks.high, low, infinity());
+      const auto ranked = [&](Index rank, Key least) {
+        return select(keys_, samples_, zeros + rank, least, infinity(), keys_ + samples_);
+      };
+      const Key low = ranks.low < 0 ? 1 : ranked(ranks.low, 1);
+      const Key high = zeros + ranks.high >= samples_ ? infinity() : ranked(ranks.high, low);
       *shared_ = {low, high, 0, {}, INT64_MAX};
     });
+  }
+
+  static Counts count_tile(Tile tile, const T* distances, Key* collected, Key low, Key high) {
+    Keys positive{}, from_low{}, above_low{}, above_high{};
+    Key* end = collected;
+    StripBuffer<T> masked;
+    each_strip<T>(tile, [&](Strip<T> strip) {
+      const auto count = [&](Vector<T> distance) {
+        const Keys keys = bits_as<Keys>(distance);
+        count_above(positive, keys, Key{0});
+        count_above(from_low, keys, low - 1);
+        count_above(above_low, keys, low);
+        count_above(above_high, keys, high);
+        end = append_between(end, keys, low, high);
+      };
+      if (!tile.diagonal() && tile.columns % lanes == 0) {
+        return strip.each_vector([&](int r, int c) { count(strip.read(distances, r, c)); });
+      }
+      strip.each_vector([&](int r, int c) { store(masked.data + r * kTile + c, strip.read(distances, r, c)); });
+      strip.clear_outside(masked.data);
+      strip.each_vector([&](int r, int c) { count(masked(r, c)); });
+    });
+    return {sum_lanes<Key>(positive), sum_lanes<Key>(from_low), sum_lanes<Key>(above_low), sum_lanes<Key>(above_high),
+            end - collected};
   }
 
   // Keys strictly between `low` and `high` are collected, so ties at either end take no room. Their order varies from
@@ -139,29 +185,15 @@ class Median {
     team.each(side.tiles.count(), [&](Index number) {
       const Tile tile = side.tiles[number];
       const T* distances = side.tile(tile, scratch);
-      Keys positive{}, from_low{}, above_low{}, above_high{};
-      Key* end = collected;
-      with_mask<T>(tile, true, [&](const auto& mask) {
-        for (int r = 0; r < tile.rows; ++r) {
-          for (int c = tile.diagonal() ? r / lanes * lanes : 0; c < tile.columns; c += lanes) {
-            const Keys keys = bits_as<Keys>(mask(r, c, load(distances + r * kTile + c)));
-            positive = keys > 0 ? positive + 1 : positive;
-            from_low = keys >= low ? from_low + 1 : from_low;
-            above_low = keys > low ? above_low + 1 : above_low;
-            above_high = keys > high ? above_high + 1 : above_high;
-            end = append_lanes(end, keys,
-                               lanes_below<Key>(filled<Keys>(low), keys) & lanes_below<Key>(keys, filled<Keys>(high)));
-          }
-        }
-      });
+      const Counts found = count_tile(tile, distances, collected, low, high);
       const auto add = [](Index& total, Index more) { return __atomic_fetch_add(&total, more, __ATOMIC_RELAXED); };
       Counts& counts = shared_->counts;
-      add(counts.positive, sum_lanes<Key>(positive));
-      add(counts.from_low, sum_lanes<Key>(from_low));
-      add(counts.above_low, sum_lanes<Key>(above_low));
-      add(counts.above_high, sum_lanes<Key>(above_high));
-      const Index place = add(counts.inside, end - collected);
-      if (place + (end - collected) <= capacity_) std::copy(collected, end, keys_ + place);
+      add(counts.positive, found.positive);
+      add(counts.from_low, found.from_low);
+      add(counts.above_low, found.above_low);
+      add(counts.above_high, found.above_high);
+      const Index place = add(counts.inside, found.inside);
+      if (place + found.inside <= capacity_) std::copy_n(collected, found.inside, keys_ + place);
     });
   }
 };

@@ -10,6 +10,12 @@ FK_DECLARE_ENTRIES(avx2)
 FK_DECLARE_ENTRIES(avx512)
 FK_DECLARE_ENTRIES(avx512bf16)
 #endif
+#ifdef FK_AMX_PATH
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+FK_DECLARE_ENTRIES(amx)
+#endif
 
 namespace {
 
@@ -18,7 +24,18 @@ struct Path {
   fk::Entries entries;
 };
 
-// Those that this processor can run, fastest first.
+#ifdef FK_AMX_PATH
+// Whether the processor has AMX for bfloat16, and Linux lets this process use its registers.
+bool has_matrix_unit() {
+  constexpr unsigned kTilesAndBFloat16 = 1u << 24 | 1u << 22;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, features;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &features) && (features & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+// Those that this processor can run. The first is the default.
 std::vector<Path> find_paths() {
   std::vector<Path> paths;
 #ifdef FK_X86_PATHS
@@ -31,6 +48,10 @@ std::vector<Path> find_paths() {
       const auto place = __builtin_cpu_is("amd") ? paths.begin() : paths.end();
       paths.insert(place, {"avx512bf16", {fk::avx512bf16::dependence, fk::avx512bf16::projection}});
     }
+#ifdef FK_AMX_PATH
+    // It has run only against the software model of its instructions, so it is not first.
+    if (has_matrix_unit()) paths.push_back({"amx", {fk::amx::dependence, fk::amx::projection}});
+#endif
   }
   if (avx2) paths.push_back({"avx2", {fk::avx2::dependence, fk::avx2::projection}});
 #endif

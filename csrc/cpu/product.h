@@ -1,7 +1,7 @@
 // Matrix products on 96×96 tiles.
 #pragma once
 
-#include "cpu/halves.h"
+#include "cpu/split.h"
 #include "cpu/team.h"
 
 namespace fk::FK_PATH {
@@ -10,7 +10,9 @@ namespace fk::FK_PATH {
 // every path, and a strip of 96 of its rows stays in a 32 KB first-level cache.
 constexpr int kTile = 96, kTileArea = kTile * kTile;
 constexpr int kMicroRows = kRegisters / 4, kMicroVectors = 3;
-constexpr int kPadding = 16;  // workspace rows and columns reach a multiple of this, so edges need no masks
+// Workspace rows and columns reach a multiple of this, so edges need no masks.
+constexpr int kPadding = kHasMatrixUnit<float> ? kSplitLines : 16;
+constexpr int kTileBlocks = kTileArea * sizeof(float) / sizeof(Block);  // a tile split in two pieces takes as much room
 
 // Columns come in panels of kTile. A caller's row-major matrix is the case of panels side by side.
 template <class T>
@@ -33,6 +35,9 @@ struct Matrix {
 };
 
 FK_INLINE int tile_extent(Index count, Index first) { return static_cast<int>(lesser<Index>(kTile, count - first)); }
+
+// Splitting an operand pays only where each of its numbers is used this often.
+FK_INLINE bool is_worth_splitting(Index lines) { return lines >= 32; }
 
 template <class T, bool kTransposed, bool kPaired, int kVectors>
 FK_INLINE void multiply_registers(T* c, const T* a, const T* b, int depth, bool add) {
@@ -88,12 +93,30 @@ struct Tile {
   bool diagonal() const { return row == column; }
 };
 
+// c = a·b, or aᵀ·b, on the matrix unit. The tile a is split here, and b has been.
+inline void multiply_by_split(float* c, const float* a, bool transposed, Split b, int rows, int columns, bool add) {
+  Block room[kTileBlocks];
+  const int depth = static_cast<int>(b.depth);
+  const Split left =
+      transposed ? split_right(room, {a, kTile, depth, rows}, 2, true) : split_left(room, {a, kTile, rows, depth});
+  multiply_split(c, kTile, left, b, rows, columns, add);
+}
+
 // One tile of a·b, or aᵀ·b, over the whole depth.
 template <bool kTransposed, class T>
 void multiply_deep(T* c, const Matrix<T>& a, const Matrix<T>& b, Tile tile, Index depth) {
   for (Index k = 0; k < depth; k += kTile) {
-    multiply_tile<kTransposed>(c, kTransposed ? a.at(k, tile.row) : a.at(tile.row, k), b.at(k, tile.column), tile.rows,
-                               tile.columns, tile_extent(depth, k), k > 0);
+    const T *left = kTransposed ? a.at(k, tile.row) : a.at(tile.row, k), *right = b.at(k, tile.column);
+    const int steps = tile_extent(depth, k);
+    if constexpr (kHasMatrixUnit<T>) {
+      if (is_worth_splitting(lesser(tile.rows, tile.columns)) && is_worth_splitting(steps)) {
+        Block room[kTileBlocks];
+        multiply_by_split(c, left, kTransposed, split_right(room, {right, kTile, steps, tile.columns}, 2), tile.rows,
+                          tile.columns, k > 0);
+        continue;
+      }
+    }
+    multiply_tile<kTransposed>(c, left, right, tile.rows, tile.columns, steps, k > 0);
   }
 }
 
@@ -110,17 +133,6 @@ template <bool kTransposed, class T>
 void multiply(Team team, Matrix<T> c, Matrix<T> a, Matrix<T> b, Index rows, Index columns, Index depth) {
   each_tile(team, rows, columns,
             [&](Tile tile) { multiply_deep<kTransposed>(c.at(tile.row, tile.column), a, b, tile, depth); });
-}
-
-// Transposes the block of lanes whose rows are `read(r)`, into `write(c, vector)`.
-template <class T, class Read, class Write>
-FK_INLINE void transpose_block(Read read, Write write) {
-  Vector<T> block[kLanes<T>];
-#pragma GCC unroll 16
-  for (int r = 0; r < kLanes<T>; ++r) block[r] = read(r);
-  transpose<T>(block);
-#pragma GCC unroll 16
-  for (int c = 0; c < kLanes<T>; ++c) write(c, block[c]);
 }
 
 // Copies one tile of `from`, which is padded, to its mirror position in `to`, which need not be.

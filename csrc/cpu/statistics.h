@@ -5,33 +5,6 @@
 
 namespace fk::FK_PATH {
 
-// Adds kCount quantities over a tile's entries above the diagonal to its rows' and its columns' sums. Within a tile
-// they are carried in T, and across tiles in double. `entry(r, c, mask, to_row, to_column)` adds one vector's share.
-template <class T, int kCount, class Entry>
-FK_INLINE void sum_tile(Tile tile, double* const (&sums)[kCount], Entry entry) {
-  using V = Vector<T>;
-  constexpr int lanes = kLanes<T>;
-  V columns[kTile / lanes][kCount] = {};
-  with_mask<T>(tile, true, [&](const auto& mask) {
-    for (int first = 0; first < tile.rows; first += lanes) {
-      V rows[kCount][lanes];
-      for (int r = first; r < first + lanes; ++r) {
-        V row[kCount] = {};
-        for (int c = tile.diagonal() ? first : 0; c < tile.columns && r < tile.rows; c += lanes) {
-          entry(r, c, mask, row, columns[c / lanes]);
-        }
-        for (int which = 0; which < kCount; ++which) rows[which][r - first] = row[which];
-      }
-      for (int which = 0; which < kCount; ++which) {
-        add_lanes<T>(sums[which] + tile.row + first, sum_each<T>(rows[which]));
-      }
-    }
-  });
-  for (int c = 0; c < tile.columns; c += lanes) {
-    for (int which = 0; which < kCount; ++which) add_lanes<T>(sums[which] + tile.column + c, columns[c / lanes][which]);
-  }
-}
-
 // Clears the sums `first` to `last`, then calls body(tile, x's entries, y's entries, term, part).
 template <class T, class Body>
 FK_INLINE void sweep(Team team, const Workspace<T>& space, Sum first, Sum last, Body body) {
@@ -46,20 +19,19 @@ FK_INLINE void sweep(Team team, const Workspace<T>& space, Sum first, Sum last, 
   });
 }
 
-template <Kernel kX, Kernel kY, class T>
+template <class T>
 void sum_rows(Team team, const Workspace<T>& space) {
-  using V = Vector<T>;
   sweep(team, space, kSumX, kSquaresY, [&](Tile tile, const T* x, const T* y, int term, Index part) {
-    const Radial<T> x_radial = space.terms[term].radial[0], y_radial = space.terms[term].radial[1];
     const TermRows<T> rows = space.rows(term);
-    double* const sums[] = {rows.sum(kSumX, part), rows.sum(kSumY, part), rows.sum(kSumCross, part)};
-    V x_squares{}, y_squares{};
-    sum_tile<T>(tile, sums, [&](int r, int c, const auto& mask, V* row, V* column) {
-      const V k = mask(r, c, evaluate<kX>(x_radial, load(x + r * kTile + c)).value);
-      const V l = mask(r, c, evaluate<kY>(y_radial, load(y + r * kTile + c)).value);
-      row[0] += k, row[1] += l, row[2] += k * l;
-      column[0] += k, column[1] += l, column[2] += k * l;
-      x_squares += k * k, y_squares += l * l;
+    RowSums<T> a(tile, rows.sum(kSumX, part)), b(tile, rows.sum(kSumY, part)), p(tile, rows.sum(kSumCross, part));
+    Vector<T> x_squares{}, y_squares{};
+    StripBuffer<T> k, l;
+    each_strip<T>(tile, [&](Strip<T> strip) {
+      space.evaluate(term, 0, strip, x, k);
+      space.evaluate(term, 1, strip, y, l);
+      a.add_with_squares(strip, k, x_squares);
+      b.add_with_squares(strip, l, y_squares);
+      p.add(strip, [&](int r, int c) { return k(r, c) * l(r, c); });
     });
     // Only the totals of the squares matter, so one row takes the whole tile's.
     rows.sum(kSquaresX, part)[tile.row] += 2.0 * sum_lanes<T>(x_squares);
@@ -78,9 +50,8 @@ FK_INLINE void each_class(const Workspace<T>& space, Body body) {
 }
 
 // With labels, b counts a row's classmates and La sums a over them. So one sweep gives the variance all it needs.
-template <Kernel kX, class T>
+template <class T>
 void sum_rows_and_products(Team team, const Workspace<T>& space) {
-  using V = Vector<T>;
   T* b = space.rows(0).vector(kRowY);
   team.once([&] {
     const Index* labels = space.sides[1].labels;
@@ -91,16 +62,15 @@ void sum_rows_and_products(Team team, const Workspace<T>& space) {
     });
   });
   sweep(team, space, kSumX, kProductY, [&](Tile tile, const T* x, const T* same, int term, Index part) {
-    const Radial<T> radial = space.terms[term].radial[0];
     const TermRows<T> rows = space.rows(term);
-    double* const sums[] = {rows.sum(kSumX, part), rows.sum(kSumCross, part), rows.sum(kProductX, part)};
-    const T *row_b = b + tile.row, *column_b = b + tile.column;
-    V squares{};
-    sum_tile<T>(tile, sums, [&](int r, int c, const auto& mask, V* row, V* column) {
-      const V k = mask(r, c, evaluate<kX>(radial, load(x + r * kTile + c)).value), l = load(same + r * kTile + c);
-      row[0] += k, row[1] += k * l, row[2] += k * load(column_b + c);
-      column[0] += k, column[1] += k * l, column[2] += k * row_b[r];
-      squares += k * k;
+    RowSums<T> a(tile, rows.sum(kSumX, part)), p(tile, rows.sum(kSumCross, part)), kb(tile, rows.sum(kProductX, part));
+    Vector<T> squares{};
+    StripBuffer<T> k;
+    each_strip<T>(tile, [&](Strip<T> strip) {
+      space.evaluate(term, 0, strip, x, k);
+      a.add_with_squares(strip, k, squares);
+      p.add(strip, [&](int r, int c) { return k(r, c) * load(strip.of(same) + r * kTile + c); });
+      kb.add_product(strip, k, b);
     });
     rows.sum(kSquaresX, part)[tile.row] += 2.0 * sum_lanes<T>(squares);
   });
@@ -118,24 +88,22 @@ void sum_rows_and_products(Team team, const Workspace<T>& space) {
 }
 
 // K'·(one row vector) and L'·(another).
-template <Kernel kX, Kernel kY, class T>
+template <class T>
 void multiply_rows(Team team, const Workspace<T>& space, RowVector for_x, RowVector for_y) {
-  using V = Vector<T>;
   sweep(team, space, kProductX, kProductY, [&](Tile tile, const T* x, const T* y, int term, Index part) {
-    const Radial<T> x_radial = space.terms[term].radial[0], y_radial = space.terms[term].radial[1];
     const TermRows<T> rows = space.rows(term);
-    const T *u = rows.vector(for_x), *v = rows.vector(for_y);
-    double* const sums[] = {rows.sum(kProductX, part), rows.sum(kProductY, part)};
-    sum_tile<T>(tile, sums, [&](int r, int c, const auto& mask, V* row, V* column) {
-      const V k = mask(r, c, evaluate<kX>(x_radial, load(x + r * kTile + c)).value);
-      const V l = mask(r, c, evaluate<kY>(y_radial, load(y + r * kTile + c)).value);
-      row[0] += k * load(u + tile.column + c), row[1] += l * load(v + tile.column + c);
-      column[0] += k * u[tile.row + r], column[1] += l * v[tile.row + r];
-    });
+    StripBuffer<T> kernel;
+    for (int side = 0; side < 2; ++side) {
+      RowSums<T> products(tile, rows.sum(kProductX + side, part));
+      each_strip<T>(tile, [&](Strip<T> strip) {
+        space.evaluate(term, side, strip, side ? y : x, kernel);
+        products.add_product(strip, kernel, rows.vector(side ? for_y : for_x));
+      });
+    }
   });
 }
 
-template <Kernel kX, Kernel kY, class T>
+template <class T>
 void compute_statistics(Team team, const Workspace<T>& space) {
   const Dependence& call = space.call;
   const Index problem = space.slice.problem, n = space.slice.n;
@@ -144,17 +112,17 @@ void compute_statistics(Team team, const Workspace<T>& space) {
               [&](Index term) { body(static_cast<int>(term), space.rows(term), space.terms[term]); });
   };
   const bool one_sweep = call.labels && call.options.statistic == Statistic::variance;
-  one_sweep ? sum_rows_and_products<kX>(team, space) : sum_rows<kX, kY>(team, space);
+  one_sweep ? sum_rows_and_products(team, space) : sum_rows(team, space);
   each_term([&](int number, TermRows<T> rows, Term<T>& term) {
     statistics_from_sums(OneThread{}, call, problem, number, n, space.sides[0].norms, space.sides[1].norms, rows, term);
   });
   if (call.options.statistic != Statistic::variance) return;
-  if (!one_sweep) multiply_rows<kX, kY>(team, space, kRowY, kRowX);
+  if (!one_sweep) multiply_rows(team, space, kRowY, kRowX);
   each_term([&](int number, TermRows<T> rows, Term<T>& term) {
     variance_from_products(OneThread{}, call, problem, number, n, rows, term);
   });
   if (!wants_gradient(call)) return;
-  multiply_rows<kX, kY>(team, space, kInfluence, kInfluence);
+  multiply_rows(team, space, kInfluence, kInfluence);
   each_term([&](int, TermRows<T> rows, Term<T>& term) { offsets_from_products(OneThread{}, n, rows, term); });
 }
 

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "cpu/interruption.h"
-#include "cpu/vector.h"
+#include "cpu/matrix_unit.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -30,7 +30,7 @@ struct Team {
 
   // Whether the call is being abandoned. A long task then returns early, and the next barrier throws.
   bool stopping() const {
-    if (polls) interruption->poll(queues[0].waits + 1);
+    if (polls && interruption->poll(queues[0].waits + 1)) MatrixUnitInUse::renew();  // a signal's handler may use torch
     return interruption->barrier() != 0;
   }
 
@@ -120,6 +120,7 @@ void run_batch(const Batch& batch, const Runtime& runtime, Work work, Make make,
 #pragma omp parallel num_threads(threads)
   {
     [[maybe_unused]] const FlushDenormals flush;
+    const MatrixUnitInUse matrix_unit;
 #ifdef _OPENMP
     const int rank = omp_get_thread_num(), size = omp_get_num_threads();
 #else

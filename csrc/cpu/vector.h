@@ -122,6 +122,17 @@ FK_INLINE void transpose(Vector<T> (&rows)[kLanes<T>]) {
   if constexpr (kBit > 1) transpose<T, kBit / 2>(rows);
 }
 
+// Transposes the block of lanes whose rows are `read(r)`, into `write(c, vector)`.
+template <class T, class Read, class Write>
+FK_INLINE void transpose_block(Read read, Write write) {
+  Vector<T> block[kLanes<T>];
+#pragma GCC unroll 16
+  for (int r = 0; r < kLanes<T>; ++r) block[r] = read(r);
+  transpose<T>(block);
+#pragma GCC unroll 16
+  for (int c = 0; c < kLanes<T>; ++c) write(c, block[c]);
+}
+
 // Lane r of the result is the sum of rows[r]: three operations a row, where a sum by itself takes eight.
 template <class T, int kBit = kLanes<T> / 2>
 FK_INLINE Vector<T> sum_each(Vector<T> (&rows)[kLanes<T>]) {
@@ -161,6 +172,27 @@ FK_INLINE unsigned lanes_below(Vector<T> a, Vector<T> b) {
 #endif
 }
 
+// Adds one to each lane of `counts` in which the key is above the limit.
+template <class Key>
+FK_INLINE void count_above(Vector<Key>& counts, Vector<Key> keys, Key limit) {
+#if defined(__AVX512F__)
+  counts = keys > limit ? counts + 1 : counts;
+#else
+  counts -= keys > limit;  // true is −1
+#endif
+}
+
+// For each set of eight lanes, the numbers of its members in turn, a byte each.
+struct LaneLists {
+  std::uint64_t of[256] = {};
+
+  constexpr LaneLists() {
+    for (int set = 0; set < 256; ++set) {
+      for (int lane = 7; lane >= 0; --lane) of[set] = set >> lane & 1 ? of[set] << 8 | lane : of[set];
+    }
+  }
+};
+
 // Appends the lanes whose bits are set, and returns the new end. It may write a whole vector's length.
 template <class Key>
 FK_INLINE Key* append_lanes(Key* to, Vector<Key> keys, unsigned bits) {
@@ -169,6 +201,14 @@ FK_INLINE Key* append_lanes(Key* to, Vector<Key> keys, unsigned bits) {
   if constexpr (sizeof(Key) == 8) store(to, Vector<Key>(_mm512_maskz_compress_epi64(bits, __m512i(keys))));
   return to + __builtin_popcount(bits);
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(Key) == 4) {
+    static constexpr LaneLists kLists;
+    const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kLists.of[bits]));
+    store(to, Vector<Key>(_mm256_permutevar8x32_epi32(__m256i(keys), order)));
+    return to + __builtin_popcount(bits);
+  }
+#endif
   for (int lane = 0; lane < kLanes<Key> && bits; ++lane) {
     *to = keys[lane];
     to += bits >> lane & 1;

@@ -6,7 +6,7 @@
 
 namespace fk::FK_PATH {
 
-constexpr int kScratchTiles = 4;            // per thread: distances and weights, for each side
+constexpr int kScratchTiles = 3;            // per thread: each side's distances, and an operand
 constexpr Index kMostSumBytes = 256 << 20;  // row sums come in a part per thread, up to this size
 
 template <class T>
@@ -67,6 +67,13 @@ struct Workspace {
   T* scratch(Team team, int tile) const { return scratch_tiles + (team.rank * kScratchTiles + tile) * kTileArea; }
   T* operand_panel(Team team) const { return product_rows + team.rank * tiles.side() * kTileArea; }
 
+  // A strip of one side's kernel in one term, into one buffer, or into two with its slopes.
+  template <class... Buffers>
+  FK_INLINE void evaluate(int term, int side, Strip<T> strip, const T* entries, Buffers&... out) const {
+    const Kernel kernel = call.input[side] ? call.options.kernel : Kernel::linear;
+    evaluate_strip(kernel, terms[term].radial[side], strip, entries, out...);
+  }
+
   // body(tile, x's entries, y's entries) for one part's tiles.
   template <class Body>
   FK_INLINE void each_tile_of(Team team, Index part, Body body) const {
@@ -83,13 +90,5 @@ struct Workspace {
                    call.options.kernel, keeps);
   }
 };
-
-// Adds a vector to as many doubles.
-template <class T>
-FK_INLINE void add_lanes(double* to, Vector<T> values) {
-  T parts[kLanes<T>];
-  store(parts, values);
-  for (int lane = 0; lane < kLanes<T>; ++lane) to[lane] += parts[lane];
-}
 
 }  // namespace fk::FK_PATH

@@ -3,6 +3,7 @@
 import importlib
 import os
 import threading
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -74,9 +75,12 @@ def allows_tf32() -> bool:
 
 
 def cpu_path() -> str:
-    """The vector instructions in use: the best that the processor has, or those named by FASTKERNELS_CPU."""
+    """The instructions in use: the processor's default ones, or those named by FASTKERNELS_CPU."""
     paths: tuple[str, ...] = load_module("cpu").PATHS
     chosen = os.environ.get("FASTKERNELS_CPU") or paths[0]
+    if chosen == "amx" and chosen not in paths:  # one setting may serve machines of several kinds
+        warnings.warn(f"FASTKERNELS_CPU: using {paths[0]}, since the processor, Linux or the build lacks amx", stacklevel=1)
+        return paths[0]
     if chosen not in paths:
         raise ValueError(f"FASTKERNELS_CPU: expected one of {', '.join(paths)} on this processor, but got {chosen!r}")
     return chosen

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastkernels import reference
 from fastkernels._inputs.arguments import HALVES, Problem, result_dtype
-from fastkernels._native import torch_state
+from fastkernels._native import class_sums, torch_state
 
 _HEAVY_ROWS = 16
 _CHUNK_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
@@ -24,10 +24,12 @@ def applies(problem: Problem) -> bool:
     x, y, factors, request, used = problem
     if request.kernel != "linear" or request.statistic not in ("cka", "hsic"):
         return False
-    if factors is not None or used is not None or not y.is_floating_point():
+    if factors is not None or used is not None:
         return False
     # Below this, torch's several passes cost more than the fused tiles do.
     smallest = x.shape[-2] if request.sizes is None else min(request.sizes)
+    if not y.is_floating_point():
+        return smallest >= 1024 + (4 * x.shape[-1] if request.statistic == "cka" else 0)
     return smallest >= 512 + 4 * (x.shape[-1] + y.shape[-1])
 
 
@@ -58,19 +60,27 @@ def dependence(problem: Problem) -> Tensor:
     x, y, _, request, _ = problem
     if request.sizes is not None:
         return torch.stack([dependence(each) for each in reference.split(problem)])
-    pairs = [(0, 1), (0, 0), (1, 1)] if request.statistic == "cka" else [(0, 1)]
-    n, frames = x.shape[-2], [_find_frame(x), _find_frame(y)]
+    is_cka = request.statistic == "cka"
     with torch.autocast(x.device.type, enabled=False):
-        if request.unbiased:
-            heavy, is_light = _set_apart([x, y], frames)
-            sums = _sum_chunks(x, y, is_light, frames, pairs)
-            values = [_unbiased(each, heavy[p], heavy[q], n) for each, (p, q) in zip(sums, pairs, strict=True)]
+        if y.is_floating_point():
+            values = _hsics(x, y, [(0, 1), (0, 0), (1, 1)] if is_cka else [(0, 1)], request.unbiased)
         else:
-            values = [_biased(each, n) for each in _sum_chunks(x, y, None, frames, pairs)]
-    if request.statistic == "cka":
-        return reference.normalised(*values).to(result_dtype(x))
-    units = (frames[0].unit.double() * frames[1].unit.double()).square()[..., 0, 0]
-    return (units * values[0]).to(result_dtype(x))
+            cross, label_self = class_sums.hsics(x, y, _find_frame(x).centre, _chunk_rows(x, x), request.unbiased)
+            values = [cross, *_hsics(x, x[..., :1], [(0, 0)], request.unbiased), label_self] if is_cka else [cross]
+    return (reference.normalised(*values) if is_cka else len(request.scales) * values[0]).to(result_dtype(x))
+
+
+def _hsics(x: Tensor, y: Tensor, pairs: list[tuple[int, int]], unbiased: bool) -> list[Tensor]:
+    """Of each pair of sides, where 0 is x and 1 is y."""
+    n, frames = x.shape[-2], [_find_frame(x), _find_frame(y)]
+    if unbiased:
+        heavy, is_light = _set_apart([x, y], frames)
+        sums = _sum_chunks(x, y, is_light, frames, pairs)
+        values = [_unbiased(each, heavy[p], heavy[q], n) for each, (p, q) in zip(sums, pairs, strict=True)]
+    else:
+        values = [_biased(each, n) for each in _sum_chunks(x, y, None, frames, pairs)]
+    squared_units = [frame.unit.double().square()[..., 0, 0] for frame in frames]
+    return [value * squared_units[p] * squared_units[q] for value, (p, q) in zip(values, pairs, strict=True)]
 
 
 def _find_frame(x: Tensor) -> _Frame:

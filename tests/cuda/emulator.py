@@ -1,63 +1,26 @@
 """Builds csrc/cuda with the host compiler, and puts it where the CPU module would be."""
 
 import ctypes
-import hashlib
-import importlib.util
 import os
 import re
 import subprocess
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from fastkernels._native import engine
+from tests import native_builds
+from tests.native_builds import ROOT
 
-ROOT = Path(__file__).parents[2]
 HEADERS = Path(__file__).parent / "emulation"
-COMPILER = os.environ.get("CXX", "g++")
 SANITIZERS = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0", "-g1")
 
 
-def _compile(source, sources, flags):
-    """An object file, kept under a hash of all that goes into it."""
-    inputs = sorted([*(sources / "common").iterdir(), *(sources / "cuda").iterdir(), *HEADERS.iterdir()])
-    if source.name == "module.cpp":
-        inputs = [source, sources / "common/bindings.h", sources / "common/problem.h"]
-    key = repr((flags, COMPILER, sysconfig.get_config_var("EXT_SUFFIX"), [path.read_bytes() for path in inputs]))
-    target = ROOT / "build/emulation" / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        pybind11 = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
-        includes = [HEADERS, sources, Path(pybind11.origin).parent / "include", sysconfig.get_path("include")]
-        command = [COMPILER, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none", *flags]
-        command += [
-            "-DFK_PATH=gpu",
-            '-DFK_ARCHITECTURES="host"',
-            '-DFK_TOOLKIT="none"',
-            *(f"-I{folder}" for folder in includes),
-        ]
-        _make(target, [*command, "-x", "c++", "-c", source])
-    return target
-
-
-def _make(target, command):
-    """Tests run in several processes, so a file appears only once it is whole."""
-    partial = target.with_suffix(f".{os.getpid()}.partial")
-    subprocess.run([*command, "-o", partial], check=True)
-    partial.rename(target)
-
-
 def build(sources=ROOT / "csrc", flags=()):
-    with ThreadPoolExecutor() as pool:
-        bindings = pool.submit(_compile, sources / "cuda/module.cpp", sources, ())
-        kernels = _compile(sources / "cuda/entry.cu", sources, ("-O1", *flags))
-    library = kernels.with_name(f"{kernels.stem}-{bindings.result().stem}.so")
-    if not library.exists():
-        _make(library, [COMPILER, "-shared", *flags, kernels, bindings.result()])
-    return library
+    names = ("-DFK_PATH=gpu", '-DFK_ARCHITECTURES="host"', '-DFK_TOOLKIT="none"')
+    shared_flags = ("-fcf-protection=none", f"-I{HEADERS}", *names)
+    return native_builds.build(sources / "cuda/entry.cu", shared_flags, ("-O1", *flags), HEADERS.iterdir())
 
 
 class Launch(NamedTuple):
@@ -69,9 +32,7 @@ class Emulator:
     """The emulated module. Each call names a device and a stream, which every launch checks."""
 
     def __init__(self, library):
-        spec = importlib.util.spec_from_file_location("emulated._fastkernels_cuda", library)
-        self.module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.module)
+        self.module = native_builds.load("emulated._fastkernels_cuda", library)
         self.path, self.library = library, ctypes.CDLL(str(library))
 
     def variable(self, name):

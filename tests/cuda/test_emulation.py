@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastkernels as fk
+from tests import native_builds
 from tests.cuda import emulator
 from tests.cuda.every_kernel import run_all
 from tests.helpers import related, with_gradients
@@ -47,13 +48,13 @@ def run_tests_with(library, selection, sanitized):
     environment = {**os.environ, "EMULATED_LIBRARY": str(library)}
     if sanitized:
         runtimes = [
-            subprocess.check_output([emulator.COMPILER, f"-print-file-name={name}"], text=True).strip()
+            subprocess.check_output([native_builds.COMPILER, f"-print-file-name={name}"], text=True).strip()
             for name in ("libasan.so", "libstdc++.so")
         ]
         environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", "tests/kernels", "tests/cuda"]
     return subprocess.run(
-        [*command, "-k", selection], cwd=emulator.ROOT, env=environment, capture_output=True, text=True, check=False
+        [*command, "-k", selection], cwd=native_builds.ROOT, env=environment, capture_output=True, text=True, check=False
     )
 
 
@@ -73,7 +74,7 @@ def test_under_address_sanitizer():
     ids=["barrier", "off-by-one"],
 )
 def test_a_planted_fault_is_caught(tmp_path, right, wrong, sanitized, sign):
-    sources = shutil.copytree(emulator.ROOT / "csrc", tmp_path / "csrc")
+    sources = shutil.copytree(native_builds.ROOT / "csrc", tmp_path / "csrc")
     product = sources / "cuda/product.cuh"
     assert right in product.read_text()
     product.write_text(product.read_text().replace(right, wrong))

@@ -1,12 +1,5 @@
 """Half input, against the float64 reference on the same rounded input."""
 
-import importlib.util
-import os
-import subprocess
-import sysconfig
-from pathlib import Path
-
-import pybind11
 import pytest
 import torch
 
@@ -92,32 +85,3 @@ def test_no_float32_copy(n, d, kernel):
         fk.cka(x, y, kernel=kernel).backward()
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     assert max(sizes) == x.nbytes  # the gradient
-
-
-@pytest.fixture(scope="module")
-def software_pairs(tmp_path_factory):
-    """The code of the path `avx512bf16`, with its one instruction spelled out so that any processor runs it."""
-    sources, library = Path(__file__).parents[2] / "csrc", tmp_path_factory.mktemp("pairs") / "module.so"
-    flags = ["-std=c++17", "-O1", "-fPIC", "-shared", "-fopenmp", "-DFK_PATH=baseline", "-DFK_SOFTWARE_PAIRS"]
-    includes = [f"-I{folder}" for folder in (sources, pybind11.get_include(), sysconfig.get_path("include"))]
-    files = [sources / "cpu/entry.cpp", sources / "cpu/module.cpp"]
-    subprocess.run([os.environ.get("CXX", "g++"), *flags, *includes, *files, "-o", library], check=True)
-    spec = importlib.util.spec_from_file_location("pairs._fastkernels_cpu", library)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.mark.slow
-def test_bfloat16_dot_products(software_pairs, poisoned, tiles, monkeypatch):
-    x, y = (each.relu().bfloat16() for each in related(301, 1027, 130))
-    widened = with_gradients(fk.cka, x, y)[1]
-    monkeypatch.setattr(engine, "load_module", lambda device_type: software_pairs)
-    monkeypatch.setattr(engine, "module_for", lambda device: software_pairs)
-    for name in FEATURES:
-        check_features(torch.bfloat16, name)
-    for function in FUNCTIONS.values():
-        assert_accurate(function, x, y)
-        assert_accurate(function, x[:40, :5], y[:40].float())
-    assert engine.cpu_path() == "baseline"
-    assert not torch.equal(with_gradients(fk.cka, x, y)[1], widened)

@@ -1,0 +1,65 @@
+"""Linear HSIC with labels from each class's sum of rows: O(n·d) work where the tiles would take O(n²·d).
+
+With S_c the sum of class c's n_c rows, A_c the sum of their squared norms, and S and A the totals, the Gram matrix
+less its diagonal has Σ K∘L = Σ|S_c|² − A and 1ᵀK1 = |S|² − A, and (K1)·(L1) = Σ (n_c − 1)(S_c·S − A_c).
+These cancel where classes are very unequal, so all of it is in float64.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fastkernels._native import torch_state
+
+
+def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """HSIC of x with the labels, and of the labels with themselves. `centre`, (..., 1, d), is any point among x."""
+    n, is_eager = x.shape[-2], torch_state.is_plain_eager(x, labels)
+    ordered, order = labels.sort(-1)
+    ranks = (ordered.diff(dim=-1, prepend=ordered[..., :1]) != 0).cumsum(-1)
+    classes = torch.zeros_like(ranks).scatter(-1, order, ranks)
+    if is_eager and x.device.type == "cpu" and x.numel():
+        room = int(classes.max()) + 1
+    else:  # counting the classes would wait for the device, so there is room for one in each row
+        room = chunk_rows = n
+    totals = x.new_zeros((), dtype=torch.float64)
+    for chunk in zip(x.split(max(chunk_rows, room), -2), classes.split(max(chunk_rows, room), -1), strict=True):
+        if is_eager and chunk_rows < n and torch.is_grad_enabled():  # or backward would keep a float64 copy of x
+            totals = totals + checkpoint(_sum_classes, *chunk, centre, room, use_reentrant=False, preserve_rng_state=False)
+        else:
+            totals = totals + _sum_classes(*chunk, centre, room)
+    sums, squares, sizes = totals[..., :-2], totals[..., -2], totals[..., -1].detach()
+    total = sums.sum(-2, keepdim=True)
+
+    classmates = sizes - 1 if unbiased else sizes
+    pairs = (sizes * classmates).sum(-1)
+    label_self = _estimate(pairs, pairs**2, (sizes * classmates**2).sum(-1), n, unbiased)
+    varies = label_self > 64 * torch.finfo(torch.float64).eps * pairs / n**2
+    if unbiased:
+        entries, everything = (each.square().sum((-2, -1)) - squares.sum(-1) for each in (sums, total))
+        cross = _estimate(entries, everything * pairs, (classmates * ((sums * total).sum(-1) - squares)).sum(-1), n, True)
+    else:
+        cross = (sums - sizes[..., None] * total / n).square().sum((-2, -1)) / (n - 1) ** 2
+    return cross * varies, label_self * varies
+
+
+def _estimate(entries: Tensor, totals: Tensor, rows: Tensor, n: int, unbiased: bool) -> Tensor:
+    """HSIC from Σ K∘L, 1ᵀK1 · 1ᵀL1 and (K1)·(L1)."""
+    if unbiased:
+        return (entries + totals / ((n - 1) * (n - 2)) - 2 * rows / (n - 2)) / (n * (n - 3))
+    return (entries + totals / n**2 - 2 * rows / n) / (n - 1) ** 2
+
+
+def _sum_classes(x: Tensor, classes: Tensor, centre: Tensor, room: int) -> Tensor:
+    """(..., room, d + 2): S_c, A_c and n_c."""
+    rows, batch = x.double() - centre, x.shape[:-2]
+    places = (classes + room * torch.arange(math.prod(batch), device=x.device).reshape(*batch, 1)).flatten()
+    norms = (rows * rows).sum(-1, keepdim=True)
+    parts = []
+    for part in (rows.flatten(0, -2), torch.cat([norms, torch.ones_like(norms)], -1).flatten(0, -2)):
+        zeros = part.new_zeros(math.prod(batch) * room, part.shape[1])
+        # On a GPU, `index_add` sums in an order that varies from run to run.
+        parts.append(zeros.index_add(0, places, part) if x.is_cpu else zeros.index_put((places,), part, accumulate=True))
+    return torch.cat(parts, -1).unflatten(0, (*batch, room))
