@@ -1,12 +1,13 @@
-# `demo`, `test`, `bench`, `lint` and `docs` set up $(VENV) themselves. `check-gpu` uses $(PYTHON) as it is, offline.
+# `demo`, `test`, `bench`, `lint` and `docs` set up $(VENV) themselves. The `gpu-` targets use $(PYTHON) as it is, offline.
 PYTHON ?= python3
 VENV ?= .venv
+FIGURES ?= build/gpu
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 NATIVE := $(wildcard csrc/*/* tests/cuda/emulation/*)
 GPU := PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON)
 
-.PHONY: demo test bench lint docs check-gpu
+.PHONY: demo test bench lint docs gpu-build gpu-test gpu-sanitize gpu-bench check-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python -m url_models demo --out demo
@@ -29,17 +30,31 @@ docs: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --requirement docs/requirements.txt
 	$(BIN)/python -m mkdocs build --strict
 
+gpu-build: build/gpu/built
+	$(GPU) -m fastkernels
+
+gpu-test: build/gpu/built
+	$(GPU) -m pytest -q tests -k "gpu0 or test_gpu" $(ARGS)
+
+# Each tool runs even if an earlier one fails.
+gpu-sanitize: build/gpu/built
+	status=0; for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(CURDIR)/build/gpu timeout 130 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 --kernel-name kns=2fk $(PYTHON) -m tests.cuda.every_kernel cuda \
+	    || { echo "$$tool ended with status $$?"; status=1; }; done; exit $$status
+
+gpu-bench: build/gpu/built
+	$(GPU) -m pytest -q bench/ -k cuda:0 --no-compile --minutes 5 --figures $(FIGURES) $(ARGS)
+
 check-gpu:
+	$(MAKE) --keep-going --jobs=1 gpu-build gpu-test gpu-sanitize gpu-bench
+
+build/gpu/built: $(SOURCES)
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	FASTKERNELS_CUDA=1 TORCH_CUDA_ARCH_LIST=$$($(PYTHON) -c "import torch; print(*{'%d.%d' % \
 	  torch.cuda.get_device_capability(each) for each in range(torch.cuda.device_count())})" | tr ' ' ';') \
 	  $(PYTHON) setup.py --quiet build_ext --build-lib build/gpu
-	$(GPU) -m fastkernels
-	$(GPU) -m pytest -q -k "gpu0 or test_gpu"
-	for tool in memcheck racecheck synccheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(CURDIR)/build/gpu compute-sanitizer --tool $$tool \
-	    --error-exitcode 1 --kernel-name kns=2fk $(PYTHON) -m tests.cuda.every_kernel cuda || exit 1; done
-	$(GPU) -m pytest -q bench/ -k cuda --no-compile --figures build/gpu
+	touch $@
 
 $(VENV)/installed: $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

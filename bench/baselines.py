@@ -41,9 +41,14 @@ def centred(kernel):
     return kernel - means - (means - means.mean())[:, None]
 
 
+def dot(a, b):
+    """BLAS counts elements in 32 bits."""
+    return a @ b if len(a) < 2**31 else sum(map(torch.dot, a.split(2**30), b.split(2**30)))
+
+
 def cka(x, y):
     k, l = centred(rbf(x)).flatten(), centred(rbf(y)).flatten()
-    return k @ l / ((k @ k) * (l @ l)).sqrt()
+    return dot(k, l) / (dot(k, k) * dot(l, l)).sqrt()
 
 
 def batched_exponents(x):
@@ -185,6 +190,11 @@ def mmd(rows, m, scales):
     sums = sides.T @ kernel @ sides
     within = (sums[0, 0] - m * len(scales)) / (m * (m - 1)) + (sums[1, 1] - n * len(scales)) / (n * (n - 1))
     return within - 2 * sums[0, 1] / (m * n)
+
+
+def linear_mmd(x, y):
+    (x_variance, x_mean), (y_variance, y_mean) = torch.var_mean(x, 0), torch.var_mean(y, 0)
+    return (x_mean - y_mean).square().sum() - x_variance.sum() / len(x) - y_variance.sum() / len(y)
 
 
 def permutation_test(x, y, permutations):

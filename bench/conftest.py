@@ -1,6 +1,7 @@
 import copy
 import math
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +12,32 @@ import fastkernels as fk
 from bench import table, timing
 
 RECORDS = []  # pytest-benchmark's own
+STARTED = time.monotonic()
 BASELINES = ("eager", "compiled", "batched", "widened")
 
 
 def pytest_addoption(parser):
     parser.addoption("--figures", type=Path, help="a folder for the table and its plot")
     parser.addoption("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.addoption("--minutes", type=float, default=math.inf, help="start no row after so many")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "headline" not in item.keywords)
+
+
+def pytest_runtest_setup(item):
+    if time.monotonic() - STARTED > 60 * item.config.getoption("--minutes", math.inf):
+        pytest.skip("past --minutes")
+
+
+def rows_so_far():
+    return table.rows_from([each.as_dict(include_data=False) for each in RECORDS if each])
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if rows := table.rows_from([each.as_dict(include_data=False) for each in RECORDS if each]):
+    if rows := rows_so_far():
         terminalreporter.section("fastkernels against PyTorch")
         terminalreporter.write_line(table.render(rows))
         if folder := config.getoption("--figures", None):
@@ -58,23 +74,27 @@ def precision(request, device):
 
 
 @pytest.fixture
-def open_row(benchmark, device):
+def open_row(benchmark, device, request):
     """Gives a benchmark for each contender, in the row's group. `facts` are kept with ours, for the table."""
 
-    def open_row(work, names, baselines=BASELINES, flops=None, **facts):
+    def open_row(work, names, baselines=BASELINES, flops=None, dtype=torch.float32, **facts):
         benchmark.group = work if device.type == "cpu" else f"{work} [{device}]"
         benchmarks = {name: benchmark if name == "ours" else copy.copy(benchmark) for name in names}
         for name, each in benchmarks.items():
             each.name, each.fullname = f"{each.name}: {name}", f"{each.fullname}: {name}"
             each.extra_info = {"contender": name, "baseline": name in baselines}
-        facts |= {"hardware": table.hardware(device), "rate": timing.product_rate(device), "flops": flops}
+        facts |= {"hardware": table.hardware(device), "rate": timing.product_rate(device, dtype), "flops": flops}
+        facts["format"] = str(dtype).removeprefix("torch.")
         benchmark.extra_info |= facts
         opened.extend(benchmarks.values())
         return benchmarks
 
     opened = []
     yield open_row
-    RECORDS.extend(each.stats for each in opened)
+    if all(each.stats for each in opened):
+        RECORDS.extend(each.stats for each in opened)
+    if (folder := request.config.getoption("--figures", None)) and RECORDS:  # a run that is cut short keeps its rows
+        table.write_table(rows_so_far(), folder)
 
 
 @pytest.fixture

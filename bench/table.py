@@ -1,5 +1,6 @@
 """The benchmarks' one table and its plot, from pytest-benchmark's records: `python -m bench.table RUN.json DIR`."""
 
+import importlib.util
 import json
 import platform
 import re
@@ -12,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from fastkernels._native import engine
-from url_models.evaluation.tables import MISSING, Table
 
+MISSING = "–"
 HEADER = ["Work", "Ours, ms", "Baseline, ms", "Ratio", "Floor / ours", "Peak MB", "Error", "Others, ms"]
 
 
@@ -77,12 +78,17 @@ def hardware(device):
 
 
 def render(rows):
-    rates = defaultdict(float)  # the best of the whole run
+    rates = defaultdict(lambda: defaultdict(float))  # the best of the whole run, for each machine and format
     for facts in (row.ours.facts for row in rows):
-        rates[facts["hardware"]] = max(rates[facts["hardware"]], facts["rate"])
-    title = [f"{name}, {rate / 1e9:,.0f} GFLOP/s at best" for name, rate in rates.items()]
-    cells = [row.cells(rates[row.ours.facts["hardware"]]) for row in rows]
-    return Table("; ".join([*title, f"torch {torch.__version__}"]), HEADER, cells, []).markdown()
+        best = rates[facts["hardware"]]
+        best[facts["format"]] = max(best[facts["format"]], facts["rate"])
+    title = [
+        f"{name}, at best " + " and ".join(f"{rate / 1e9:,.0f} GFLOP/s in {each}" for each, rate in best.items())
+        for name, best in rates.items()
+    ]
+    cells = [row.cells(rates[row.ours.facts["hardware"]][row.ours.facts["format"]]) for row in rows]
+    lines = [f"| {' | '.join(each)} |" for each in (HEADER, ["---", *["--:"] * (len(HEADER) - 2), "---"], *cells)]
+    return "\n".join(["; ".join([*title, f"torch {torch.__version__}"]), "", *lines])
 
 
 def plot(rows, path):
@@ -108,10 +114,15 @@ def plot(rows, path):
     figure.savefig(path, dpi=110)
 
 
-def write_figures(rows, folder):
+def write_table(rows, folder):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "performance.md").write_text(render(rows) + "\n", encoding="utf-8")
-    plot(rows, folder / "performance.png")
+
+
+def write_figures(rows, folder):
+    write_table(rows, folder)
+    if importlib.util.find_spec("matplotlib") and any("sweep" in row.ours.facts for row in rows):
+        plot(rows, folder / "performance.png")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ import io
 
 import pytest
 import torch
+from torch import nn
 
 import fastkernels as fk
-import url_models as um
 from bench import baselines
 from bench.inputs import exactly
 
@@ -25,9 +25,17 @@ def test_matrix(device, compare, kernel, n, d):
     compare(f"8×8 layers, {kernel}, n = {n:,}, d = {d:,}", contenders, **options, budget=1.5)
 
 
+def conv4():
+    blocks = [
+        [nn.Conv2d(width, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)]
+        for width in (3, 64, 64, 64)
+    ]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
 def test_whole_models(device, compare):
     other = pytest.importorskip("cka", reason="pytorch-cka is not installed")
-    a, b = (um.build_network("conv4").to(device).eval() for _ in range(2))
+    a, b = (conv4().to(device).eval() for _ in range(2))
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(512, 3, 28, 28)), 128)
     layers = ["3", "7", "11", "15"]
 
@@ -38,7 +46,12 @@ def test_whole_models(device, compare):
     def ours():
         fk.compare_models(a, b, loader, layers_a=layers, layers_b=layers, kernel="linear")
 
-    contenders = {"ours": ours, "pytorch-cka": theirs}
+    @torch.no_grad()
+    def networks():
+        for (images,) in loader:
+            a(images.to(device)), b(images.to(device))
+
+    contenders = {"ours": ours, "pytorch-cka": theirs, "the networks alone": networks}
     compare("Two conv4s, 4×4 layers, linear, 512 images", contenders, baselines=["pytorch-cka"], memory=False)
 
 

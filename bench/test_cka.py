@@ -42,6 +42,7 @@ def keops_cka():
     return cka
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize("n", [448, 2048])
 def test_cka(device, compare, compiled, n):
     x, y = features(n, 512, device)
@@ -54,6 +55,7 @@ def test_cka(device, compare, compiled, n):
     compare(f"CKA, n = {n:,}", contenders, exact=exact, flops=flops, sweep=(str(device), 512, n), budget=5)
 
 
+@pytest.mark.headline
 def test_url_step(device, compare, compiled):
     x, y = features(sum(URL_SIZES), 512, device)
 

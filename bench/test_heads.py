@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 import fastkernels as fk
-import url_models as um
 from bench import baselines
 from bench.inputs import exactly, task
 
@@ -18,10 +17,18 @@ def mokd_flops(n):
     return 40 * (4 * n * D * D + 3 * n * n * D)
 
 
-def fitted(method):
-    return lambda x, labels: um.fit_head(x, labels, method).weight
+def mokd(x, labels):
+    scale = fk.search_bandwidth(functional.normalize(x, dim=-1), labels).scale
+    return fk.fit_projection(x, labels, scale_zy=scale).weight
 
 
+CENTROID_HEADS = {
+    "PA": lambda x, labels: fk.fit_projection(x, labels, loss="centroid", lr=1.0).weight,
+    "CoPA": lambda x, labels: fk.fit_copa(x, labels).weight,
+}
+
+
+@pytest.mark.headline
 def test_search(device, compare, compiled):
     x, labels = task(375, 25, device)
     z = functional.normalize(x)
@@ -33,19 +40,20 @@ def test_search(device, compare, compiled):
     compare("Search, 15 scales, n = 375", contenders, exact=exact, flops=375 * 375 * D, budget=5)
 
 
+@pytest.mark.headline
 @pytest.mark.parametrize(("n", "classes"), [(375, 25), (25, 5)])
 def test_mokd_episode(device, compare, compiled, n, classes):
     x, labels = task(n, classes, device)
     baselines.upper_triangle(n, x.device)
     contenders = {
-        "ours": partial(fitted("mokd"), x, labels),
+        "ours": partial(mokd, x, labels),
         "eager": lambda: baselines.mokd(x, labels),
         "literal": lambda: baselines.mokd(x, labels, baselines.literal_mokd_loss, baselines.literal_search),
     }
     if compiled:
         loss = compiled(baselines.mokd_loss)
         contenders["compiled"] = lambda: baselines.mokd(x, labels, loss)
-    exact = exactly(fitted("mokd"), x, labels)
+    exact = exactly(mokd, x, labels)
     compare(
         f"MOKD episode, n = {n}",
         contenders,
@@ -59,7 +67,7 @@ def test_mokd_episode(device, compare, compiled, n, classes):
 @pytest.mark.parametrize(("name", "flops"), [("PA", 40 * 4 * 375 * D * D), ("CoPA", 50 * 4 * (375 + 25) * D * D)])
 def test_centroid_episode(device, compare, compiled, name, flops):
     x, labels = task(375, 25, device)
-    ours, plain = fitted(name.lower()), getattr(baselines, name.lower())
+    ours, plain = CENTROID_HEADS[name], getattr(baselines, name.lower())
     contenders = {"ours": partial(ours, x, labels), "eager": lambda: plain(x, labels)}
     if compiled:
         loss = compiled(getattr(baselines, f"{name.lower()}_loss"))
@@ -74,17 +82,13 @@ def test_many_mokd_episodes(device, compare, precision):
     tasks = [task(375, 25, device) for _ in range(count)]
     x, labels = (torch.stack(each) for each in zip(*tasks, strict=True))
 
-    def ours(x, labels):
-        scale = fk.search_bandwidth(functional.normalize(x, dim=2), labels).scale
-        return fk.fit_projection(x, labels, scale_zy=scale).weight
-
     compare(
         f"{count} MOKD episodes at once, n = 375, {precision.name}",
         {
-            "ours": lambda: ours(x, labels),
+            "ours": lambda: mokd(x, labels),
             "batched": lambda: baselines.batched_mokd(x, labels),
         },
-        exact=exactly(ours, x, labels),
+        exact=exactly(mokd, x, labels),
         start=torch.eye(D, device=device),
         bounds=precision.bounds,
         flops=count * mokd_flops(375),

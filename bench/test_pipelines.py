@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+pytest.importorskip("tests.url_models_dependencies")
+
 import url_models as um
 from bench import baselines
 from url_models.data.preprocessing import Preprocessing

@@ -1,13 +1,17 @@
 """CKA as it is trained with: in half precision, on tensor cores, and inside a transformer's step."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import fastkernels as fk
-from bench import baselines
+from bench import baselines, timing
 from bench.inputs import exact_gradient, exactly, features, gradient
+from fastkernels._native import engine
 
 
 def relu_features(n, d, device, dtype):
@@ -15,31 +19,73 @@ def relu_features(n, d, device, dtype):
     return x.relu().to(dtype).requires_grad_(), (x + torch.randn_like(x)).relu().to(dtype)
 
 
-@pytest.mark.parametrize("precision", ["bfloat16"], indirect=True)
-@pytest.mark.parametrize(("n", "d"), [(448, 4096), (64, 65_536), (2048, 512)])
-def test_half_input(device, compare, precision, n, d):
+def on_cpu_path(name, work, device):
+    """The same work on another of this processor's paths, or None."""
+    if device.type != "cpu" or name not in engine.load_module("cpu").PATHS or name == engine.cpu_path():
+        return None
+    return mock.patch.dict(os.environ, FASTKERNELS_CPU=name)(work)
+
+
+ROWS = {
+    "": lambda x: x,
+    ", large mean": lambda x: x + 10,  # a mean cosine of 0.99, as a transformer's states may have
+    ", two tight clusters": lambda x: 0.03 * x + x[torch.arange(len(x)) % 2],
+}
+
+
+@pytest.mark.headline
+@pytest.mark.parametrize(
+    ("precision", "n", "d", "rows"),
+    [
+        ("bfloat16", 2048, 4096, ""),
+        ("bfloat16", 2048, 4096, ", large mean"),
+        ("float32", 2048, 4096, ""),
+        ("bfloat16", 448, 4096, ""),
+        ("bfloat16", 2048, 512, ""),
+        ("bfloat16", 96, 50_000, ""),
+        ("bfloat16", 64, 65_536, ""),
+        ("bfloat16", 64, 65_536, ", two tight clusters"),
+    ],
+    indirect=["precision"],
+)
+def test_wide_input(device, compare, precision, n, d, rows):
     """Where a processor has no bfloat16 products, PyTorch does better to widen its input than to autocast."""
-    x, y = relu_features(n, d, device, precision.dtype)
-    eager = precision.autocast(device)(baselines.cka)
+    x, y = (ROWS[rows](each.detach()).to(precision.dtype) for each in relu_features(n, d, device, torch.float32))
+    is_half, ours = precision.dtype == torch.bfloat16, gradient(fk.cka, x.requires_grad_(), y)
+    # Without bfloat16 products, autocast takes a minute at the largest size.
+    eager = (
+        precision.autocast(device)(baselines.cka)
+        if not is_half or n * n * d < 2**32 or timing.has_matrix_unit(device)
+        else None
+    )
     contenders = {
-        "ours": gradient(fk.cka, x, y),
+        "ours": ours,
         "eager": gradient(eager, x, y),
-        "widened": gradient(lambda x, y: baselines.cka(x.float(), y.float()), x, y),
-        "ours in float32": gradient(fk.cka, x.detach().float().requires_grad_(), y.float()),
+        "widened": gradient(lambda x, y: baselines.cka(x.float(), y.float()), x, y) if is_half else None,
+        **{f"ours on {name}": on_cpu_path(name, ours, device) for name in ("amx", "avx512")},
     }
     with torch.no_grad():
-        ours, theirs = (abs(function(x, y).double() / exactly(fk.cka, x, y) - 1) for function in (fk.cka, eager))
-    assert ours < 1e-4
-    options = {"exact": exact_gradient(fk.cka, x, y), "bounds": precision.bounds, "flops": 4 * n * n * d}
-    benchmarks = compare(f"CKA, bfloat16, n = {n:,}, d = {d:,}", contenders, **options, budget=2)
-    benchmarks["ours"].extra_info["remark"] = (
-        f"error of the value {ours:.0e}; eager's {theirs:.0e}, and of its gradient "
-        f"{benchmarks['eager'].extra_info['error']:.0e}"
+        exact = exactly(fk.cka, x, y)
+        errors = {
+            name: abs(each(x, y).double() / exact - 1) for name, each in (("ours", fk.cka), ("eager", eager)) if each
+        }
+    assert errors["ours"] < 1e-4
+    compare(
+        f"CKA, {precision.name}, n = {n:,}, d = {d:,}{rows}",
+        contenders,
+        exact=exact_gradient(fk.cka, x, y),
+        bounds=precision.bounds,
+        flops=4 * n * n * d,
+        dtype=precision.dtype,
+        remark="error of the value: " + ", ".join(f"{name} {error:.0e}" for name, error in errors.items()),
+        budget=2,
     )
 
 
 @pytest.mark.parametrize("precision", ["float32", "TF32", "bfloat16"], indirect=True)
-@pytest.mark.parametrize(("n", "d"), [(16_384, 512), (50_000, 512), (256, 200_000)])
+@pytest.mark.parametrize(
+    ("n", "d"), [pytest.param(4096, 4096, marks=pytest.mark.headline), (16_384, 512), (50_000, 512), (256, 200_000)]
+)
 def test_large_on_a_gpu(device, compare, precision, n, d):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
@@ -47,7 +93,7 @@ def test_large_on_a_gpu(device, compare, precision, n, d):
     fits = 32 * n * n < torch.cuda.get_device_properties(device).total_memory  # eager's matrices and median's indices
     eager = precision.autocast(device)(baselines.cka) if fits else None
     contenders = {"ours": gradient(fk.cka, x, y), "eager": gradient(eager, x, y)}
-    compare(f"CKA, {precision.name}, n = {n:,}, d = {d:,}", contenders, flops=4 * n * n * d)
+    compare(f"CKA, {precision.name}, n = {n:,}, d = {d:,}", contenders, flops=4 * n * n * d, dtype=precision.dtype)
     baselines.forget_triangles()
 
 

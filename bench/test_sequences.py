@@ -26,6 +26,21 @@ def test_mmd(device, compare, compiled):
     compare("MMD, 512 + 512 rows, 5 scales", contenders, exact=exact_gradient(ours, rows, y), flops=3 * 1024**2 * 512)
 
 
+def test_linear_mmd(device, compare):
+    x, y = features(50_000, 64, device)
+
+    def ours(x, y):
+        return fk.mmd(x, y, kernel="linear")
+
+    contenders = {"ours": gradient(ours, x, y), "eager": gradient(baselines.linear_mmd, x, y)}
+    compare(
+        "Linear MMD, 50,000 + 50,000 rows, d = 64",
+        contenders,
+        exact=exact_gradient(baselines.linear_mmd, x, y),
+        budget=1,
+    )
+
+
 def test_padded_tokens(device, compare):
     """The baseline selects the real tokens, which a compiled graph can't, and which waits for a GPU."""
     x, y = (each.detach().view(4, 16, 64, 256) for each in features(4096, 256, device))

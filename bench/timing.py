@@ -41,14 +41,29 @@ def take_turns(benchmarks, contenders, device, budget, warm=()):
                 benchmarks[name].stats.update(seconds_for(contenders[name], device))
 
 
-def product_rate(device):
-    """FLOP/s now: the best of torch's product and our own Gram product, over a few tries."""
+def product_rate(device, dtype):
+    """FLOP/s now, for input of this format: the best of torch's products and our own, over a few tries.
+
+    A matrix unit serves float32 too, by split products, at a third of its rate.
+    """
     n = 8192 if device.type == "cuda" else 1024
-    x, out = torch.randn(n, n, device=device), torch.empty(n, n, device=device)
-    rates = [2 * n**3 / seconds_for(lambda: torch.mm(x, x.T, out=out), device) for _ in range(5)]
-    x, labels = torch.randn(768, 4096, device=device), torch.arange(768, device=device) % 2
+
+    def torch_rate(dtype):
+        x, out = torch.randn(n, n, device=device, dtype=dtype), torch.empty(n, n, device=device, dtype=dtype)
+        return max(2 * n**3 / seconds_for(lambda: torch.mm(x, x.T, out=out), device) for _ in range(5))
+
+    rates = [torch_rate(torch.float32)]
+    if has_matrix_unit(device):
+        rates.append(torch_rate(torch.bfloat16) / (1 if dtype == torch.bfloat16 else 3))
+    x, labels = torch.randn(768, 4096, device=device, dtype=dtype), torch.arange(768, device=device) % 2
     rates += [x.numel() * len(x) / seconds_for(lambda: fk.hsic(x, labels, kernel="linear"), device) for _ in range(5)]
     return max(rates)
+
+
+def has_matrix_unit(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return "amx" in engine.load_module("cpu").PATHS
 
 
 def peak_bytes(work, device):

@@ -9,8 +9,12 @@ from torch.nn import functional
 from fastkernels._inputs.arguments import Problem, Request, result_dtype
 
 
+def widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def widened(x: Tensor) -> Tensor:
-    return x.to(torch.float32 if x.device.type == "mps" else torch.float64) if x.is_floating_point() else x
+    return x.to(widest(x.device)) if x.is_floating_point() else x
 
 
 def centred_rows(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastkernels import reference
 from fastkernels._inputs.arguments import KERNELS, Number, as_rows, make_problem, require_choice, result_dtype
 from fastkernels._inputs.arrays import Data, as_features, is_array
 from fastkernels._native import contracts
@@ -40,8 +41,8 @@ def _summed_over_scales(
 ) -> Tensor:
     rows, labels, m, n = pooled_samples(x, y, 2 if unbiased else 1)
     dtype, total = result_dtype(rows), m + n
-    if max(m, n) > _MOST_IMBALANCE * min(m, n) and rows.device.type != "mps":
-        rows = rows.double()
+    if max(m, n) > _MOST_IMBALANCE * min(m, n):
+        rows = reference.widened(rows)
     problem = make_problem(
         "hsic",
         rows,

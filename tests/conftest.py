@@ -53,6 +53,25 @@ def native_and_seeded():
         yield
 
 
+def drawing_on_the_cpu(draw):
+    """A GPU's generator gives other numbers for the same seed, which no tolerance here has been checked on."""
+
+    def drawn(*arguments, device=None, requires_grad=False, **options):
+        like = arguments[0] if arguments and isinstance(arguments[0], torch.Tensor) else torch.empty(0)
+        return draw(*arguments, device="cpu", **options).to(device or like.device).requires_grad_(requires_grad)
+
+    return drawn
+
+
+@pytest.fixture(autouse=bool(GPUS))
+def as_on_the_cpu(request, monkeypatch):
+    """A test on a GPU gets the inputs that it has on the CPU, and convolutions in full float32."""
+    if "gpu" in request.node.name:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        for name in ("randn", "rand", "randint", "randperm", "randn_like", "rand_like"):
+            monkeypatch.setattr(torch, name, drawing_on_the_cpu(getattr(torch, name)))
+
+
 @pytest.fixture
 def poisoned(monkeypatch):
     """Workspaces and outputs start as NaN, so reading what was never written shows."""

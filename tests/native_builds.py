@@ -22,7 +22,9 @@ SOFTWARE_PATHS = {
 
 
 def _compile(source, headers, flags):
-    key = repr((flags, COMPILER, sysconfig.get_config_var("EXT_SUFFIX"), [path.read_bytes() for path in [source, *headers]]))
+    key = repr(
+        (flags, COMPILER, sysconfig.get_config_var("EXT_SUFFIX"), [path.read_bytes() for path in [source, *headers]])
+    )
     target = ROOT / "build/emulation" / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o"
     pybind11 = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
     includes = [source.parents[1], Path(pybind11.origin).parent / "include", sysconfig.get_path("include")]
@@ -47,7 +49,9 @@ def build(entry, shared_flags, flags, more_headers=()):
     bindings_headers = [common / "bindings.h", common / "problem.h", *entry.parent.glob("permutations.h")]
     with ThreadPoolExecutor() as pool:
         bindings = pool.submit(_compile, entry.with_name("module.cpp"), bindings_headers, shared_flags)
-        kernels = _compile(entry, sorted([*common.iterdir(), *entry.parent.iterdir(), *more_headers]), (*shared_flags, *flags))
+        kernels = _compile(
+            entry, sorted([*common.iterdir(), *entry.parent.iterdir(), *more_headers]), (*shared_flags, *flags)
+        )
     library = kernels.with_name(f"{kernels.stem}-{bindings.result().stem}.so")
     return _make(library, [COMPILER, "-shared", *shared_flags, *flags, kernels, bindings.result()])
 

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+pytest.importorskip("tests.url_models_dependencies")
+
 import typer
 from sklearn.datasets import load_sample_images
 

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from url_models.errors import UserError, first_line
 
 Item = TypeVar("Item")
 DeviceLike = str | torch.device | None
+# Processes finish their shares of an evaluation far apart, and NCCL's own limit is ten minutes.
+# Torchrun stops the others at once if one fails.
+_LONGEST_WAIT = timedelta(days=7)
 
 
 def choose_device(device: DeviceLike = None) -> torch.device:
@@ -26,15 +30,29 @@ def choose_device(device: DeviceLike = None) -> torch.device:
             chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         probe = torch.zeros(1, device=chosen)
         probe.cpu()  # which the meta device can't do
-        return probe.device
     except Exception as error:  # each of torch's backends has its own way to be absent
         raise UserError(f"Can't use the device {str(device)!r}: {first_line(error)}. Try 'cpu'.") from error
+    try:
+        return probe.double().device
+    except (TypeError, RuntimeError) as error:  # as on Apple's GPUs
+        raise UserError(f"The device {str(device)!r} has no float64, which the heads need. Use 'cpu'.") from error
 
 
 def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """From the host, without waiting for a GPU's earlier work."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Torch allows cuDNN to round float32 by default, which moves probabilities by up to 2e-3."""
+    switches: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    with ExitStack() as restore:
+        for switch in switches:
+            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
+        yield
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
@@ -66,7 +84,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_WAIT)
     try:
         yield
     finally:

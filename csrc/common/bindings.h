@@ -17,7 +17,7 @@
 
 namespace fk {
 
-constexpr int kInterfaceVersion = 3;  // equals fastkernels.engine.INTERFACE_VERSION
+constexpr int kInterfaceVersion = 4;  // equals fastkernels.engine.INTERFACE_VERSION
 
 struct Entries {
   void (*dependence)(const Dependence&, const Batch&, const Runtime&);
@@ -89,6 +89,7 @@ class Fields {
     runtime.device = get<int>("device");
     runtime.stream = get<void*>("stream");
     runtime.library_work = get<double>("library_work");
+    runtime.tensor_cores = get<bool>("tensor_cores");
     runtime.tf32 = get<bool>("tf32");
     runtime.allocate = [&host](std::size_t bytes) {
       pybind11::gil_scoped_acquire lock;

@@ -28,8 +28,7 @@ FK_INLINE Void* advanced(Void* array, Format format, Index elements) {
   return array ? const_cast<char*>(static_cast<const char*>(array)) + elements * bytes_of(format) : nullptr;
 }
 
-// Significant bits of bfloat16, and of both float16 and TF32.
-constexpr int kBFloat16Digits = 8, kFloat16Digits = 11;
+constexpr int kBFloat16Digits = 8, kFloat16Digits = 11;  // significant bits
 
 // A split product keeps 16 bits of each number, so its distances lose digits sooner than Real<float>::kNear allows.
 constexpr float kNearWhenSplit = 0x1p-7f;
@@ -41,6 +40,16 @@ FK_INLINE V rounded_to(int digits, V value) {
   const int dropped = 24 - digits;
   const Bits bits = value == value ? bits_as<Bits>(value) : filled<Bits>(0x7fc00000);  // other NaNs could carry
   return bits_as<V>((bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) & -(1 << dropped));
+}
+
+// A centre of halves gets no more digits than they have. Its further ones would be in every row's low piece, and a
+// split product would lose them alike in every pair.
+template <class T, class V>
+FK_INLINE V centre_in(Format format, V centre) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (is_half(format)) return rounded_to(format == Format::bfloat16 ? kBFloat16Digits : kFloat16Digits, centre);
+  }
+  return centre;
 }
 
 // From the low 16 bits, by integer steps, so that flushing denormals does not touch it.

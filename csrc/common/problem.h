@@ -118,7 +118,8 @@ struct Runtime {
   void* stream;
   std::function<void(const Product&)> multiply;  // queues a product on the stream, through the caller's library
   double library_work;                           // multiply-adds from which a product goes there
-  bool tf32;                                     // the library rounds float operands to 11 significant bits
+  bool tensor_cores;                             // the library multiplies bfloat16 on them, into float
+  bool tf32;                                     // the caller allows float products to keep only 11 significant bits
 };
 
 }  // namespace fk

@@ -10,12 +10,18 @@ struct Pair {
   Index i, j;  // i < j
 };
 
-// Uniform over all pairs, by the SplitMix64 hash (Steele, Lea and Flood 2014).
+constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15u;
+
+// SplitMix64's hash (Steele, Lea and Flood 2014).
+FK_INLINE std::uint64_t scrambled(std::uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111ebu;
+  return bits ^ bits >> 31;
+}
+
+// Uniform over all pairs.
 FK_INLINE Pair sample_pair(Index number, Index n) {
-  std::uint64_t hash = (number + 1) * 0x9e3779b97f4a7c15u;
-  hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9u;
-  hash = (hash ^ hash >> 27) * 0x94d049bb133111ebu;
-  hash ^= hash >> 31;
+  const std::uint64_t hash = scrambled((number + 1) * kGoldenRatio);
   const Index first = (hash >> 32) * n >> 32, other = (hash & 0xffffffff) * (n - 1) >> 32;
   return other < first ? Pair{other, first} : Pair{first, other + 1};
 }
@@ -60,12 +66,6 @@ struct TrimmedSum {
     most = greater(most, deviation);
   }
 };
-
-// Halves are multiplied uncentred only where |x_i|² + |x_j|² is mostly within this multiple of D_ij. Wide rows are
-// allowed less, since their distances differ less from one another.
-FK_INLINE double most_cancellation(Kernel kernel, Index width) {
-  return kernel == Kernel::linear || width > 4096 ? 3 : 8;
-}
 
 // The median of all lies between these ranks of `count` sampled values, but for one time in 16,000: they are four
 // standard deviations out. A rank outside the sample means no bound on that side.

@@ -50,9 +50,6 @@ struct TermRows {
 
   FK_INLINE double fold(int which, Index row) const {
     double total = 0;
-#ifdef __CUDA_ARCH__  // unrolled, five of these at once would spill registers
-#pragma unroll 1
-#endif
     for (int part = 0; part < parts; ++part) total += sum(which, part)[row];
     return total;
   }

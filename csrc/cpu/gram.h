@@ -19,6 +19,12 @@ struct Triangle {
   static Index offset(Tile tile) { return (triangle(tile.column / kTile) + tile.row / kTile) * kTileArea; }
 };
 
+// Halves are multiplied uncentred only where |x_i|² + |x_j|² is mostly within this multiple of D_ij. Wide rows are
+// allowed less, since their distances differ less from one another.
+FK_INLINE double most_cancellation(Kernel kernel, Index width) {
+  return kernel == Kernel::linear || width > 4096 ? 3 : 8;
+}
+
 // The copy holds one of four things:
 // - for float and double, the centred rows;
 // - for halves, their bits as they came, which each product widens and centres a block at a time;

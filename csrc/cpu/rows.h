@@ -62,7 +62,8 @@ struct Rows {
         }
       }
       for (int c = 0; c < columns; c += lanes) {
-        store(centre + panel + c, origin[c / lanes] + deviations[c / lanes].sum / static_cast<T>(n));
+        store(centre + panel + c,
+              centre_in<T>(matrix.format, origin[c / lanes] + deviations[c / lanes].sum / static_cast<T>(n)));
       }
     });
   }

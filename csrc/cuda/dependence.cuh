@@ -53,7 +53,7 @@ void solve_terms(const Runtime& runtime, const Workspace<T>& space, const Group&
   if (wants_gradient(call)) {
     each_stored([&](const Panel& stored) {
       launch(runtime, write_weights<kX, kY, T>, stored.tiles, space, stored);
-      for (const Panel& panel : space.keeps ? panels : std::vector<Panel>{stored}) pull_panel(runtime, space, panel);
+      pull_panel(runtime, space, stored);
     });
   }
   if (!call.gradient[0] && !call.gradient[1]) launch(runtime, finish_problems<T>, space.table.total.problem, space);

@@ -43,20 +43,22 @@ FK_KERNEL finish_problems(FK_ARGUMENT Workspace<T> space) {
 }
 
 // The panel's share of one tile of WX.
-template <class T>
+template <class T, class Element>
 FK_DEVICE Fragment<T> pull_tile(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
-                                const Input<T>& x) {
+                                const Input<T, Element>& x) {
   Fragment<T> pulled{};
-  if (space.state(band.problem, side).library) {
-    const T* product = space.pulled + band.first_row * x.width;
-    const T unscale = 1 / weight_scale(space, band.problem, side);
-    each_inside(band.row(), band.way * kTile, band.n, x.width,
-                [&](int r, int c, Index i, Index k) { pulled(r, c) = product[i * x.width + k] * unscale; });
+  if (space.library[side]) {
+    const Index width = space.operands[side].padded_width(), column = band.way * kTile + fragment_column();
+    const T* corner = space.pulled + ((band.first_band + band.band) * kTile + fragment_row()) * width + column;
+#pragma unroll
+    for (int r = 0; r < kQuad; ++r) {
+      if (column < width) pulled.rows[r] = *reinterpret_cast<const Quad<T>*>(corner + r * width);
+    }
     return pulled;
   }
   const T* tiles = space.tiles[side] + space.place(band, panel, 0, 0) * kTileArea;
   const int own = static_cast<int>(band.band), bands = static_cast<int>(band.bands());
-  const InputLines<T, false> columns(x, band.way * kTile);
+  const auto columns = centred_lines<false>(x, band.way * kTile);
   const Index end = lesser(band.n, band.end_column * kTile);
   add_product(pulled, WeightLines<T, false>{tiles, own, bands}, columns, panel.first_row(), lesser(end, band.row()));
   if (band.row() < end) add_product(pulled, WeightLines<T, true>{tiles, own, bands}, columns, band.row(), end);
@@ -80,14 +82,11 @@ FK_DEVICE Quad<T> sum_weights(const Workspace<T>& space, const Panel& panel, con
 
 // A block adds the panel's share to one tile of the gradient. No later panel touches this one's own bands, so those
 // are complete, and are written out.
-template <class T>
-FK_TILE_KERNEL(T)
-write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool finishes) {
-  const PanelBand band(space.table, panel, blocks_of(space.call.width[side], kTile));
-  const Input<T> x = space.input(band, side);
+template <class T, class Element>
+FK_DEVICE void add_share(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
+                         const Input<T, Element>& x) {
   Fragment<T> shares = pull_tile(space, panel, band, side, x);
   const Quad<T> totals = sum_weights(space, panel, band, side);
-  const T* centred = space.centred[side];  // as the library saw it
   T* unfinished = space.unfinished[side];
   const auto each_element = [&](auto body) {
     each_inside(band.row(), band.way * kTile, band.n, x.width,
@@ -96,14 +95,25 @@ write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool finis
   // All loads come before any store, which the compiler would have to assume changes them.
   each_element([&](int r, int c, Index i, Index k, Index at) {
     const T before = panel.first_band ? unfinished[at] : T{0};
-    shares(r, c) = before + (totals.at[r] * (centred ? centred[at] : x.centred(i, k)) - shares(r, c));
+    shares(r, c) = before + (totals.at[r] * x.centred(i, k) - shares(r, c));
   });
   const T scale = all_finite(space.terms_of(band), space.call.options.terms) ? 4 * x.prescale : T{NAN};
-  const Format format = gradient_format(x.format);
   each_element([&](int r, int c, Index, Index, Index at) {
-    if (band.band < panel.end_band) return store_element(space.call.gradient[side], format, at, shares(r, c) * scale);
-    unfinished[at] = shares(r, c);
+    if (band.band >= panel.end_band) {
+      unfinished[at] = shares(r, c);
+    } else if constexpr (std::is_same_v<Element, BFloat16>) {
+      static_cast<BFloat16*>(space.call.gradient[side])[at] = nearest_bfloat16(shares(r, c) * scale);
+    } else {
+      static_cast<T*>(space.call.gradient[side])[at] = shares(r, c) * scale;
+    }
   });
+}
+
+template <class T>
+FK_TILE_KERNEL(T)
+write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool finishes) {
+  const PanelBand band(space.table, panel, blocks_of(space.call.width[side], kTile));
+  space.with_input(band, side, [&](auto x) { add_share(space, panel, band, side, x); });
   if (finishes && band.band == panel.first_band && band.way == 0) finish_problem(space, band);
 }
 

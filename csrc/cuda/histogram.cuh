@@ -74,7 +74,7 @@ class Counter {
   }
 
   FK_DEVICE void add(const UpperTile& tile, const Fragment<T>& distances) const {
-    using Key = typename Input<T>::Bits;
+    using Key = std::make_unsigned_t<typename Real<T>::Bits>;
     BlockBins& own = shared<BlockBins>();
     const Key low = static_cast<Key>(search_.low), span = static_cast<Key>(search_.end - search_.low);
     const int shift = search_.shift;

@@ -1,4 +1,4 @@
-// One side of one problem, in whatever format it came. Products see (x − centre) · prescale, formed as they load it.
+// One side of one problem. Its format is a type, so that a loop's loads have no branch between them.
 #pragma once
 
 #include "common/samples.h"
@@ -6,66 +6,36 @@
 
 namespace fk::FK_PATH {
 
-// Of a value that float16 holds exactly, or that is too small to matter.
-FK_DEVICE std::uint16_t to_float16(float value) {
-#ifdef __CUDA_ARCH__
-  std::uint16_t bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-#else
-  const float size = std::abs(value);
-  const int bits = size < 0x1p-14f ? static_cast<int>(std::nearbyint(size * 0x1p24f))
-                                   : (bits_as<std::int32_t>(size) >> 13) - ((127 - 15) << 10);
-  return static_cast<std::uint16_t>(bits | (value < 0) << 15);
-#endif
+template <class T>
+FK_DEVICE T widened(T value) {
+  return value;
 }
 
-FK_DEVICE float from_half(Format format, std::uint32_t bits) {
-  if (format == Format::bfloat16) return bits_as<float>(bits << 16);
+FK_DEVICE float widened(BFloat16 half) { return bits_as<float>(std::uint32_t{half.bits} << 16); }
+
+FK_DEVICE float widened(Float16 half) {
 #ifdef __CUDA_ARCH__
   float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<std::uint16_t>(bits)));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits));
   return value;
 #else
-  return from_float16<float>(static_cast<std::int32_t>(bits));
+  return from_float16<float>(std::int32_t{half.bits});
 #endif
 }
 
-// Rounds to the array's format.
-template <class T>
-FK_DEVICE void store_element(void* array, Format format, Index at, T value) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (is_half(format)) {
-      static_cast<std::uint16_t*>(array)[at] = format == Format::float16
-                                                   ? to_float16(value)
-                                                   : bits_as<std::uint32_t>(rounded_to(kBFloat16Digits, value)) >> 16;
-      return;
-    }
-  }
-  static_cast<T*>(array)[at] = value;
+FK_DEVICE BFloat16 nearest_bfloat16(float value) {
+  return {static_cast<std::uint16_t>(bits_as<std::uint32_t>(rounded_to(kBFloat16Digits, value)) >> 16)};
 }
 
-template <class T>
+template <class T, class Element>
 struct Input {
-  using Bits = std::make_unsigned_t<typename Real<T>::Bits>;
-  const void* data;
-  const T* centre;  // null for none
+  const Element* data;
+  const T* centre;
   Index n, width;
   T prescale;
-  Format format;
 
-  FK_DEVICE bool narrow() const { return std::is_same_v<T, float> && is_half(format); }
-
-  FK_DEVICE Bits bits(Index at) const {
-    return narrow() ? static_cast<const std::uint16_t*>(data)[at] : static_cast<const Bits*>(data)[at];
-  }
-  FK_DEVICE T decode(Bits raw) const {
-    return narrow() ? from_half(format, static_cast<std::uint32_t>(raw)) : bits_as<T>(raw);
-  }
-
-  FK_DEVICE T at(Index i, Index k) const { return decode(bits(i * width + k)); }
-  FK_DEVICE T centre_of(Index k) const { return centre ? centre[k] : T{0}; }
-  FK_DEVICE T centred(Index i, Index k) const { return (at(i, k) - centre_of(k)) * prescale; }
+  FK_DEVICE T at(Index i, Index k) const { return widened(data[i * width + k]); }
+  FK_DEVICE T centred(Index i, Index k) const { return (at(i, k) - centre[k]) * prescale; }
 
   // These two are for a whole warp. The distance comes from the rows' difference, so it loses no digits.
   FK_DEVICE T distance(Pair pair) const {
@@ -83,26 +53,46 @@ struct Input {
   }
 };
 
-// A Source of the centred input: 64 of its rows if kByRow, and otherwise 64 of its columns.
-template <class T, bool kByRow>
-struct InputLines {
+// A Source of (x − centre) · prescale: 64 of its rows if kByRow, and otherwise 64 of its columns.
+template <bool kByRow, class T, class Element>
+struct CentredLines {
   struct Raw {
-    typename Input<T>::Bits bits;
+    Element element;
     T centre;
   };
   static constexpr bool kAlongDepth = kByRow;
-  const Input<T>& input;
-  Index first;
-  int last;
+  Lines<Element, kByRow> lines;
+  const T* centre;
+  T prescale;
 
-  FK_DEVICE InputLines(const Input<T>& input, Index first)
-      : input(input), first(first), last(last_line(first, kByRow ? input.n : input.width)) {}
+  FK_DEVICE CentredLines(const Input<T, Element>& x, Index first)
+      : lines(x.data, x.width, first, kByRow ? x.n : x.width),
+        centre(x.centre + (kByRow ? 0 : first)),
+        prescale(x.prescale) {}
 
   FK_DEVICE Raw fetch(int line, Index k) const {
-    const Index own = first + lesser(line, last), column = kByRow ? k : own;
-    return {input.bits((kByRow ? own : k) * input.width + column), input.centre_of(column)};
+    return {lines.fetch(line, k), centre[kByRow ? k : lesser(line, lines.last)]};
   }
-  FK_DEVICE T decode(Raw raw) const { return (input.decode(raw.bits) - raw.centre) * input.prescale; }
+  FK_DEVICE T decode(Raw raw) const { return (widened(raw.element) - raw.centre) * prescale; }
+};
+
+template <bool kByRow, class T, class Element>
+FK_DEVICE CentredLines<kByRow, T, Element> centred_lines(const Input<T, Element>& x, Index first) {
+  return {x, first};
+}
+
+// A Source of 64 rows of x · prescale, which is exact, for their differences.
+template <class T, class Element>
+struct ScaledRows : Lines<Element, true> {
+  T prescale;
+
+  FK_DEVICE ScaledRows(const Input<T, Element>& x, Index first)
+      : Lines<Element, true>(x.data, x.width, first, x.n), prescale(x.prescale) {}
+
+  // Deviations are of order one, so only a constant column can reach the limit.
+  FK_DEVICE T decode(Element raw) const {
+    return std::fmin(std::fmax(widened(raw) * prescale, -Real<T>::kHuge), Real<T>::kHuge);
+  }
 };
 
 }  // namespace fk::FK_PATH

@@ -40,7 +40,7 @@ FK_KERNEL bracket_medians(FK_ARGUMENT Workspace<T> space) {
   if (state.search.done) return;
   T* sample = space.sample + side * space.samples;
   const Index number = block() / space.sides * kWarps + warp();
-  const T distance = space.input(slice, side).distance(sample_pair(number, slice.n));
+  const T distance = space.with_input(slice, side, [&](auto x) { return x.distance(sample_pair(number, slice.n)); });
   if (lane() == 0 && number < space.samples) sample[number] = distance;
   if (!arrives_last(state.ticket, 1, blocks_of(space.samples, kWarps))) return;
 
@@ -62,7 +62,7 @@ FK_KERNEL bracket_medians(FK_ARGUMENT Workspace<T> space) {
 template <bool kStored, class T>
 FK_DEVICE Fragment<T> distances_of(const Workspace<T>& space, const Panel& panel, const UpperTile& tile, int side) {
   if constexpr (kStored) return entries_of(space, tile, panel, side, tile.band, tile.column_band);
-  return distances_from(own_gram(space.input(tile, side), tile, 0, space.call.width[side]), space, tile, side);
+  return off_diagonal(own_distances(space, tile, side, 0, space.call.width[side]), tile);
 }
 
 // One more pass over the whole group. A block takes a run of one side's tiles, so that it flushes its counts seldom.

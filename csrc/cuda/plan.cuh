@@ -47,10 +47,12 @@ struct Group {
 };
 
 // The library multiplies a panel's whole rectangle, so taller panels waste more below the diagonal.
-constexpr Index kMostPanelBands = 32, kLeastPanelBands = 8;
+// Shorter ones take more calls through Python.
+constexpr Index kMostPanelBands = 32, kLeastPanelBands = 16;
 
 inline std::vector<Group> plan_groups(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const Index tile_bytes = (call.input[1] ? 2 : 1) * kTileArea * (call.format[0] == Format::float64 ? 8 : 4);
+  const int real_bytes = call.format[0] == Format::float64 ? 8 : 4;
+  const Index tile_bytes = (call.input[1] ? 2 : 1) * kTileArea * real_bytes;
   const Index most_tiles = runtime.tile_budget / tile_bytes;
   const auto tiles_of = [](Index n) { return triangle(blocks_of(n, kTile)); };
   const auto is_large = [&](Index count, double n, Index width) {
@@ -70,7 +72,9 @@ inline std::vector<Group> plan_groups(const Dependence& call, const Batch& batch
     const bool x_large = is_large(count, n, call.width[0]), y_large = is_large(count, n, call.width[1]);
     if (!keeps || x_large || y_large) {
       const Index wanted = std::clamp(blocks_of(bands, 8), kLeastPanelBands, kMostPanelBands);
-      const Index panel_bands = keeps ? wanted : std::clamp<Index>(most_tiles / bands, 1, wanted);
+      const Index with_strip =
+          tile_bytes + kTileArea * greater(6, real_bytes);  // and the library's copy of a tile of W
+      const Index panel_bands = keeps ? wanted : std::clamp<Index>(runtime.tile_budget / with_strip / bands, 1, wanted);
       groups.push_back({{{n}, count}, origin, keeps, {x_large, y_large}, lesser(panel_bands, bands)});
       open_tiles = -1;
     } else if (open_tiles < 0 || open_tiles + count * tiles > most_tiles) {

@@ -132,9 +132,10 @@ struct Lines {
   FK_DEVICE T decode(Raw raw) const { return raw; }
 };
 
-// Adds the dot products of a's lines with b's, over the depths from `begin` to `end`. The next slab is fetched into
-// registers while this one is multiplied. Ends with a barrier after the last read of a and b.
-template <class T, class A, class B>
+// Adds the dot products of a's lines with b's, or with kDistances their squared distances, over the depths from
+// `begin` to `end`. The next slab is fetched into registers while this one is multiplied. Ends with a barrier after
+// the last read of a and b.
+template <bool kDistances = false, class T, class A, class B>
 FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, Index begin, Index end) {
   Slabs<T>& slabs = shared<Slabs<T>>();
   Operand<T, A> left_operand{a, {}};
@@ -150,7 +151,10 @@ FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, Index begi
 #pragma unroll
     for (int k = 0; k < kSlabDepth<T>; ++k) {
       const Quad<T> left = slabs.of[0][k][thread() / kRowLanes], right = slabs.of[1][k][thread() % kRowLanes];
-      each_entry([&](int r, int c) { sums(r, c) += left.at[r] * right.at[c]; });
+      each_entry([&](int r, int c) {
+        const T difference = left.at[r] - right.at[c];
+        sums(r, c) += kDistances ? difference * difference : left.at[r] * right.at[c];
+      });
     }
     __syncthreads();  // the slabs are free
   }

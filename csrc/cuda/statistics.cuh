@@ -1,7 +1,7 @@
 // Stage 3: row sums of the kernels, and the statistics from them.
 //
 // A block takes one term and part of a band. It keeps that part's sums in registers while it sweeps, and alone writes
-// them, so there are no floating atomics and every run gives the same bits.
+// them, so there are no floating atomics and every run gives the same bits. The last block of a band folds its parts.
 #pragma once
 
 #include "cuda/workspace.cuh"
@@ -64,10 +64,19 @@ sum_rows(FK_ARGUMENT Workspace<T> space, Panel panel) {
       if (fragment_column() == 0 && i < band.n) *total = panel.first_band ? *total + sum : sum;
     }
   }
-  const Index blocks = (band.bands() - panel.first_band) * space.parts;
-  if (panel.last && arrives_last(space.term_tickets[band.problem * terms + number], 1, blocks)) {
-    reduce_rows<kPass>(space, band, number);
+  if (band.band >= panel.end_band) return;  // later panels add to these rows
+  if (space.parts > 1) {
+    if (!arrives_last(space.band_tickets[(band.first_band + band.band) * terms + number], 1, space.parts)) return;
+    WholeBlock{}.each(count * kTile, [&](Index task) {
+      const Index i = band.row() + task % kTile;
+      if (i >= band.n) return;
+      double total = 0;
+      for (int other = 0; other < space.parts; ++other) total += rows.sum(first + task / kTile, other)[i];
+      rows.sum(first + task / kTile)[i] = total;
+    });
   }
+  if (arrives_last(space.term_tickets[band.problem * terms + number], 1, band.bands()))
+    reduce_rows<kPass>(space, band, number);
 }
 
 template <Pass kPass, Kernel kX, Kernel kY, class T>

@@ -44,29 +44,13 @@ FK_DEVICE Fragment<T> weigh_tile(const Workspace<T>& space, const UpperTile& til
 template <class T>
 struct ColumnSums {
   T of[kRowLanes][kTile];
-  unsigned largest;
 };
 
-// Stores a tile of W and its sums. For the library W is rounded first: with sums of the same rounded W, the rows'
-// mean still cancels in the gradient.
+// Stores a tile of W and its sums.
 template <class T>
-FK_DEVICE void store_weights(const Workspace<T>& space, const UpperTile& tile, Index place, int side,
-                             Fragment<T> weights) {
-  SideState& state = space.state(tile.problem, side);
+FK_DEVICE void store_weights(const Workspace<T>& space, Index place, int side, const Fragment<T>& weights) {
   ColumnSums<T>& columns = shared<ColumnSums<T>>();
-  const int digits = state.library ? space.library_digits(side) : 0;
-  if (thread() == 0) columns.largest = 0;
   __syncthreads();  // the other side's readers are done
-  if constexpr (std::is_same_v<T, float>) {
-    if (digits) {
-      unsigned largest = 0;
-      each_entry([&](int r, int c) {
-        weights(r, c) = rounded_to(digits, weights(r, c));
-        largest = greater(largest, bits_as<unsigned>(std::abs(weights(r, c))));
-      });
-      atomicMax(&columns.largest, largest);
-    }
-  }
   store_tile(space.tiles[side] + place * kTileArea, weights);
   T* sums = space.weight_sums[side] + place * 2 * kTile;
 #pragma unroll
@@ -81,9 +65,6 @@ FK_DEVICE void store_weights(const Workspace<T>& space, const UpperTile& tile, I
   T along_column = 0;
   for (int part = 0; part < kRowLanes; ++part) along_column += columns.of[part][thread()];
   sums[kTile + thread()] = along_column;
-  if (thread() == 0 && space.call.format[side] == Format::float16) {
-    atomicMax(&state.largest_weight, bits_as<Count>(static_cast<double>(bits_as<float>(columns.largest))));
-  }
 }
 
 // y has weights only where it has x's kernel, so the sides can swap.
@@ -98,7 +79,7 @@ write_weights(FK_ARGUMENT Workspace<T> space, Panel panel) {
   for (int side = 0; side < space.sides; ++side) {
     if (wants_weights(space.call, side)) {
       const Fragment<T> weights = weigh_tile<kX, kY>(space, tile, place, side, own, other);
-      if (space.call.gradient[side]) store_weights(space, tile, place, side, weights);
+      if (space.call.gradient[side]) store_weights(space, place, side, weights);
     }
     const Fragment<T> swapped = own;
     own = other, other = swapped;

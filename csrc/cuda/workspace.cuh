@@ -5,6 +5,7 @@
 
 #include "common/variance.h"
 #include "cuda/input.cuh"
+#include "cuda/operands.cuh"
 #include "cuda/plan.cuh"
 
 namespace fk::FK_PATH {
@@ -29,11 +30,8 @@ struct Search {
 // One side of one problem. All zero at the start.
 struct SideState {
   Count largest_deviation;  // a double's bits, which order as it does, with NaN last
-  Count largest_weight;     // likewise
   Count ticket;
   double prescale, mean_norm, mean_square_norm;
-  bool library;    // its products serve. It is off for halves whose mean is too large, which our own product centres
-  bool uncentred;  // halves, as the library multiplies them
   Search search;
 };
 
@@ -79,21 +77,24 @@ struct Workspace {
   Table table;
   Index first_problem;  // in the whole batch
   int sides;            // 1 where y is labels
-  bool keeps, tf32, library[2];
+  bool keeps, library[2];
   int parts;     // of the row sums: blocks that share a band
   int splits;    // of our own Gram product: blocks that share a tile's depth
   int bin_bits;  // of a side's histogram
   Index stored_tiles, samples;
+  Index slab_bands;  // of kept W, that the library multiplies at once
 
   Cleared cleared;
   SideState* states;
-  Count *bins, *problem_tickets, *term_tickets, *split_tickets;
+  Count *bins, *problem_tickets, *term_tickets, *band_tickets, *split_tickets;
+  Count* row_hashes;      // (sides, N), where the library multiplies
   double *sums, *slopes;  // slopes are (stored tiles, S, 2)
 
   T *centre[2], *norms[2], *norm_parts[2], *tiles[2];
   T* weight_sums[2];  // (stored tiles, 2, 64): along each tile's rows, and along its columns
   T* unfinished[2];   // the gradient's sum over the panels so far
-  T* centred[2];      // the library's operand, where the input is not halves
+  Operands<T> operands[2];
+  bool* own_tiles;  // (a panel's tiles, sides): those with too many near pairs for the library's product
   T *split_tiles, *vectors, *sample;
   T *strip, *pulled;  // the library's: a panel of the Gram matrix or of W, and W times X
   Term<T>* terms;
@@ -104,7 +105,6 @@ struct Workspace {
         first_problem(group.origin.problem),
         sides(whole.input[1] ? 2 : 1),
         keeps(group.keeps),
-        tf32(runtime.tf32 && std::is_same_v<T, float>),
         library{group.library[0], group.library[1]} {
     const Slice& total = table.total;
     const std::vector<Panel> panels = group.panels();
@@ -120,31 +120,35 @@ struct Workspace {
 
     take_cleared(arena, panels[0]);
     for (int side = 0; side < 2; ++side) {
-      const Index width = call.width[side], elements = total.first_row * width;
-      centre[side] = arena.take<T>(total.problem * width);
+      operands[side] = Operands<T>::take(arena, call, side, library[side] * total.first_band, runtime);
+      centre[side] = arena.take<T>(total.problem * call.width[side]);
       norms[side] = arena.take<T>(total.first_row);
-      norm_parts[side] = arena.take<T>(2 * depth_chunks(side) * total.first_row);
+      norm_parts[side] = arena.take<T>(operands[side].chunks * total.first_row);
       tiles[side] = arena.take<T>(side < sides ? stored_tiles * kTileArea : 0);
       weight_sums[side] = arena.take<T>(call.gradient[side] ? stored_tiles * 2 * kTile : 0);
-      unfinished[side] = arena.take<T>(call.gradient[side] && panels.size() > 1 ? elements : 0);
-      centred[side] = library[side] && !is_half(call.format[side]) ? arena.take<T>(elements) : nullptr;
+      unfinished[side] = arena.take<T>(call.gradient[side] && !keeps ? total.first_row * call.width[side] : 0);
     }
+    own_tiles = arena.take<bool>(panels[0].tiles * sides);
     split_tiles = arena.take<T>(splits > 1 ? panels[0].tiles * sides * splits * kTileArea : 0);
     sums = arena.take<double>(parts * count * kSums * total.first_row);
     vectors = arena.take<T>(count * kRowVectors * total.first_row);
     sample = arena.take<T>(sides * samples);
     terms = arena.take<Term<T>>(total.problem * count);
 
-    Index strips = 0, pulled_width = 0;
+    const Index band_bytes = total.first_band * kTileArea * 3 * sizeof(BFloat16);  // of W, in every problem
+    slab_bands = std::clamp(keeps ? runtime.tile_budget / 8 / band_bytes : 0, group.panel_bands, table.most_bands);
+    Index strip_bytes = 0, pulled_width = 0;
     for (int side = 0; side < 2; ++side) {
-      if (library[side]) strips = greater(strips, total.problem * depth_chunks(side));
-      if (library[side] && call.gradient[side]) pulled_width = greater(pulled_width, call.width[side]);
+      if (!library[side]) continue;
+      strip_bytes =
+          greater<Index>(strip_bytes, total.problem * operands[side].chunks * strip_elements(panels[0]) * sizeof(T));
+      if (!call.gradient[side]) continue;
+      strip_bytes = greater(strip_bytes, slab_bands * total.first_band * kTileArea * operands[side].weight_bytes());
+      pulled_width = greater(pulled_width, operands[side].padded_width());
     }
-    strip = arena.take<T>(strips * strip_elements(panels[0]));
-    pulled = arena.take<T>(total.first_row * pulled_width);
+    strip = reinterpret_cast<T*>(arena.take<char>(strip_bytes));
+    pulled = arena.take<T>(total.first_band * kTile * pulled_width);
   }
-
-  FK_INLINE Index depth_chunks(int side) const { return blocks_of(call.width[side], kMostDepth); }
 
   // A strip is the rectangle of a panel's bands, from its first diagonal tile to the last column.
   FK_INLINE Index strip_width(const Panel& panel) const { return (table.most_bands - panel.first_band) * kTile; }
@@ -153,12 +157,6 @@ struct Workspace {
   }
   FK_DEVICE Index strip_offset(const Panel& panel, const UpperTile& tile) const {
     return (tile.row() - panel.first_row()) * strip_width(panel) + tile.column() - panel.first_row();
-  }
-
-  // Significant bits of the library's operands, or 0 if they have all of T's.
-  FK_DEVICE int library_digits(int side) const {
-    if (call.format[side] == Format::bfloat16) return kBFloat16Digits;
-    return call.format[side] == Format::float16 || tf32 ? kFloat16Digits : 0;
   }
 
   FK_INLINE bool has_median(int side) const {
@@ -174,21 +172,31 @@ struct Workspace {
     return slice.tile_number(band, column_band) + (keeps ? slice.first_tile : -panel.first_tile);
   }
 
-  FK_DEVICE Input<T> input(const Slice& slice, int side) const {
-    const SideState& own = state(slice.problem, side);
-    const Index width = call.width[side];
-    return {advanced(call.input[side], call.format[side], slice.first_row * width),
-            own.uncentred ? nullptr : centre[side] + slice.problem * width,
-            slice.n,
-            width,
-            static_cast<T>(own.prescale),
-            call.format[side]};
+  // body(the side's Input, of the right type)
+  template <class Body>
+  FK_DEVICE auto with_input(const Slice& slice, int side, Body body) const {
+    const auto of = [&](auto element) {
+      const Index width = call.width[side];
+      return Input<T, decltype(element)>{
+          static_cast<const decltype(element)*>(call.input[side]) + slice.first_row * width,
+          centre[side] + slice.problem * width, slice.n, width, static_cast<T>(state(slice.problem, side).prescale)};
+    };
+    if constexpr (std::is_same_v<T, float>) {
+      if (call.format[side] == Format::bfloat16) return body(of(BFloat16{}));
+      if (call.format[side] == Format::float16) return body(of(Float16{}));
+    }
+    return body(of(T{}));
   }
 
+  FK_DEVICE Count* hashes_of(const Slice& slice, int side) const {
+    return row_hashes + side * table.total.first_row + slice.first_row;
+  }
+
+  // Each band's parts have been folded into the first by the time that the statistics read them.
   FK_DEVICE TermRows<T> rows(const Slice& slice, int term) const {
     const Index stride = table.total.first_row;
     return {sums + term * (kSums * stride) + slice.first_row, vectors + term * (kRowVectors * stride) + slice.first_row,
-            stride, call.options.terms * (kSums * stride), parts};
+            stride, call.options.terms * (kSums * stride), 1};
   }
 
  private:
@@ -207,6 +215,8 @@ struct Workspace {
                            problems * sides << bin_bits,
                            problems,
                            problems * count,
+                           parts > 1 ? table.total.first_band * count : 0,
+                           library[0] || library[1] ? sides * table.total.first_row : 0,
                            splits > 1 ? largest.tiles * sides : 0,
                            call.bandwidth_gradient ? stored_tiles * count * 2 : 0};
     Count* next = arena.take<Count>(std::accumulate(std::begin(words), std::end(words), Index{0}));
@@ -215,9 +225,11 @@ struct Workspace {
     bins = next += words[0];
     problem_tickets = next += words[1];
     term_tickets = next += words[2];
-    split_tickets = next += words[3];
-    slopes = reinterpret_cast<double*>(next += words[4]);
-    cleared.count = next + words[5] - cleared.words;
+    band_tickets = next += words[3];
+    row_hashes = next += words[4];
+    split_tickets = next += words[5];
+    slopes = reinterpret_cast<double*>(next += words[6]);
+    cleared.count = next + words[7] - cleared.words;
   }
 };
 

@@ -27,7 +27,9 @@ def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: 
     totals = x.new_zeros((), dtype=torch.float64)
     for chunk in zip(x.split(max(chunk_rows, room), -2), classes.split(max(chunk_rows, room), -1), strict=True):
         if is_eager and chunk_rows < n and torch.is_grad_enabled():  # or backward would keep a float64 copy of x
-            totals = totals + checkpoint(_sum_classes, *chunk, centre, room, use_reentrant=False, preserve_rng_state=False)
+            totals = totals + checkpoint(
+                _sum_classes, *chunk, centre, room, use_reentrant=False, preserve_rng_state=False
+            )
         else:
             totals = totals + _sum_classes(*chunk, centre, room)
     sums, squares, sizes = totals[..., :-2], totals[..., -2], totals[..., -1].detach()
@@ -39,7 +41,9 @@ def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: 
     varies = label_self > 64 * torch.finfo(torch.float64).eps * pairs / n**2
     if unbiased:
         entries, everything = (each.square().sum((-2, -1)) - squares.sum(-1) for each in (sums, total))
-        cross = _estimate(entries, everything * pairs, (classmates * ((sums * total).sum(-1) - squares)).sum(-1), n, True)
+        cross = _estimate(
+            entries, everything * pairs, (classmates * ((sums * total).sum(-1) - squares)).sum(-1), n, True
+        )
     else:
         cross = (sums - sizes[..., None] * total / n).square().sum((-2, -1)) / (n - 1) ** 2
     return cross * varies, label_self * varies
@@ -61,5 +65,7 @@ def _sum_classes(x: Tensor, classes: Tensor, centre: Tensor, room: int) -> Tenso
     for part in (rows.flatten(0, -2), torch.cat([norms, torch.ones_like(norms)], -1).flatten(0, -2)):
         zeros = part.new_zeros(math.prod(batch) * room, part.shape[1])
         # On a GPU, `index_add` sums in an order that varies from run to run.
-        parts.append(zeros.index_add(0, places, part) if x.is_cpu else zeros.index_put((places,), part, accumulate=True))
+        parts.append(
+            zeros.index_add(0, places, part) if x.is_cpu else zeros.index_put((places,), part, accumulate=True)
+        )
     return torch.cat(parts, -1).unflatten(0, (*batch, room))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 3  # equals kInterfaceVersion in csrc/common/bindings.h
+INTERFACE_VERSION = 4  # equals kInterfaceVersion in csrc/common/bindings.h
 FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the native enum
 # Bytes of distance tiles that a call keeps. Beyond this it recomputes them, and memory is O(n·d).
 # None stands for a 64th of the card's memory.
@@ -79,7 +79,9 @@ def cpu_path() -> str:
     paths: tuple[str, ...] = load_module("cpu").PATHS
     chosen = os.environ.get("FASTKERNELS_CPU") or paths[0]
     if chosen == "amx" and chosen not in paths:  # one setting may serve machines of several kinds
-        warnings.warn(f"FASTKERNELS_CPU: using {paths[0]}, since the processor, Linux or the build lacks amx", stacklevel=1)
+        warnings.warn(
+            f"FASTKERNELS_CPU: using {paths[0]}, since the processor, Linux or the build lacks amx", stacklevel=1
+        )
         return paths[0]
     if chosen not in paths:
         raise ValueError(f"FASTKERNELS_CPU: expected one of {', '.join(paths)} on this processor, but got {chosen!r}")
@@ -98,7 +100,7 @@ def run(entry: str, tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
     if device.type == "cuda":
         stream = torch.cuda.current_stream(device).cuda_stream
         with _selected(device):
-            call(fields | gpu_fields(device.index, stream), host)
+            call(fields | gpu_fields(device.index, stream, torch.cuda.get_device_capability(device)), host)
     else:
         fields["threads"], fields["path"] = torch.get_num_threads(), load_module("cpu").PATHS.index(cpu_path())
         call(fields, host)
@@ -119,8 +121,10 @@ def permuted_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
     return tensors["sums"]
 
 
-def gpu_fields(device: int, stream: int) -> dict[str, Any]:
-    return {"device": device, "stream": stream, "library_work": LIBRARY_WORK, "tf32": allows_tf32()}
+def gpu_fields(device: int, stream: int, capability: tuple[int, int]) -> dict[str, Any]:
+    """Torch multiplies bfloat16 into float32 only from capability 8.0 on. Older cards, such as the T4, use float32."""
+    products = {"library_work": LIBRARY_WORK, "tensor_cores": capability >= (8, 0), "tf32": allows_tf32()}
+    return {"device": device, "stream": stream, **products}
 
 
 def workspace(size: int, device: torch.device) -> Tensor:

@@ -82,6 +82,8 @@ def independence_test(
     are_names = has_named_classes(y)
     problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=True)
     x, y = problem.x.detach(), problem.y.detach()
+    if x.device.type == "mps":  # which has no float64
+        x, y = x.cpu(), y.cpu()
     least, most = (4, MAX_ROWS) if scales is None else (8, 2 * MAX_ROWS)
     if x.ndim != 2 or len(x) < least:
         raise ValueError(f"x: expected (n, d) with at least {least} rows, but got {tuple(x.shape)}")

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastkernels import reference
 from fastkernels._inputs.arguments import KERNELS, Number, require_choice
 from fastkernels._inputs.sequences import (
     MASKS_DIFFER,
@@ -117,7 +118,7 @@ class CKA:
             raise ValueError(f"expected layers on both sides, all with the same rows, but got {sorted(rows)} rows")
         if not xs[0]:
             return
-        table = xs[0][0].matrix.new_zeros(len(xs) + 1, len(ys) + 1, dtype=torch.float64)
+        table = reference.widened(xs[0][0].matrix.new_zeros(len(xs) + 1, len(ys) + 1))
         for part in range(len(xs[0])):
             cross, x_self, y_self = hsic_table([each[part] for each in xs], [each[part] for each in ys])
             table[:-1, :-1] += cross

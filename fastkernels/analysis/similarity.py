@@ -37,10 +37,10 @@ def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, 
 
 
 def hsic_table(xs: Sequence[CentredKernel], ys: Sequence[CentredKernel]) -> tuple[Tensor, Tensor, Tensor]:
-    """HSIC of every pair, of each x with itself and of each y with itself, in float64."""
+    """HSIC of every pair, of each x with itself and of each y with itself, in float64 where the device has it."""
     kernels = list(xs) if ys is xs else [*xs, *ys]
     device, n = kernels[0].matrix.device, len(kernels[0].matrix)
-    table = torch.zeros(len(kernels), len(kernels), dtype=torch.float64, device=device)
+    table = torch.zeros(len(kernels), len(kernels), dtype=reference.widest(device), device=device)
     on_cpu = device.type == "cpu"
     step = max(1, _ENTRIES_AT_ONCE["cpu" if on_cpu else "cuda"] // (n * len(kernels)))
     with torch.autocast(device.type, enabled=False):
@@ -48,8 +48,8 @@ def hsic_table(xs: Sequence[CentredKernel], ys: Sequence[CentredKernel]) -> tupl
             rows = torch.stack([each.matrix[start : start + step].to(device) for each in kernels])
             # Each product is short enough to sum in float32: one over the few rows, or on a card one for each row.
             parts = rows.flatten(1)[None] if on_cpu else rows.transpose(0, 1)
-            table += (parts @ parts.mT).sum(0, dtype=torch.float64)
-    units = torch.stack([each.unit.to(device) for each in kernels]).double()
+            table += (parts @ parts.mT).sum(0, dtype=table.dtype)
+    units = torch.stack([each.unit.to(device) for each in kernels]).to(table.dtype)
     table *= units[:, None] * units
     return table[: len(xs), -len(ys) :], table.diagonal()[: len(xs)], table.diagonal()[-len(ys) :]
 

@@ -31,6 +31,8 @@ class Launch(NamedTuple):
 class Emulator:
     """The emulated module. Each call names a device and a stream, which every launch checks."""
 
+    capability = (9, 0)
+
     def __init__(self, library):
         self.module = native_builds.load("emulated._fastkernels_cuda", library)
         self.path, self.library = library, ctypes.CDLL(str(library))
@@ -63,7 +65,9 @@ class Emulator:
     def __getattr__(self, entry):
         def call(fields, host):
             self.variable("emulated_device").value = 0
-            getattr(self.module, entry)(fields | engine.gpu_fields(device=1, stream=1234), host)
+            getattr(self.module, entry)(
+                fields | engine.gpu_fields(device=1, stream=1234, capability=self.capability), host
+            )
 
         return call
 

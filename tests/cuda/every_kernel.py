@@ -13,7 +13,9 @@ from tests.helpers import related, with_gradients
 def run_all(x, y):
     labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
     mask = torch.arange(50) < torch.tensor([9, 30, 2])[:, None]
+    near = torch.cat([x[:80], x[:5] + 1e-3, x[0] + 1e-3 * x[85:]])  # tiles with a few near pairs, and with many
     return [
+        *with_gradients(fk.cka, near, y),
         *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
         *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
         *fk.fit_projection(x, labels, steps=2, sizes=sizes),

@@ -1,6 +1,7 @@
 """What decides speed on a card, and can be read without one: each kernel's resources, and each workload's launches."""
 
 import importlib.util
+import math
 import re
 import shutil
 import subprocess
@@ -40,19 +41,25 @@ def test_registers_spills_and_shared_memory():
         assert int(shared) <= 32 << 10, name
 
 
+class Product(NamedTuple):
+    dtype: torch.dtype
+    count: int
+    rows: int
+    columns: int
+    depth: int
+    is_gram: bool
+
+
 class Work(NamedTuple):
     launches: list[emulator.Launch]
-    products: list[tuple[torch.dtype, int, int, int, int]]  # the library's: count, rows, columns and depth
+    products: list[Product]  # the library's, each of which is a call back into Python
     workspace: int
 
     def grids(self, *kernels):
         return [each.blocks for each in self.launches if each.kernel.startswith(kernels)]
 
-    def triangles(self, n, d):
-        """The library's Gram products, in upper triangles."""
-        return sum(count * rows * columns for _, count, rows, columns, depth in self.products if depth == d) / (
-            n * n / 2
-        )
+    def multiply_adds(self, is_gram):
+        return sum(math.prod(each[1:5]) for each in self.products if each.is_gram == is_gram)
 
 
 @pytest.fixture
@@ -61,7 +68,7 @@ def planned(monkeypatch):
     module, products, sizes, workspace = emulator.load(), [], [], engine.workspace
 
     def multiply(host, format_number, a, b, out):
-        products.append((engine.FORMATS[format_number], *out[1], a[1][2]))
+        products.append(Product(engine.FORMATS[format_number], *out[1], a[1][2], is_gram=a[2][1] == b[2][2] > 1))
 
     monkeypatch.setattr(engine, "module_for", lambda device: module)
     monkeypatch.setattr(engine, "tile_budget", lambda device: MEMORY // 64)
@@ -96,28 +103,49 @@ def test_the_search_is_one_native_call(planned):
 
 def test_many_episodes_share_each_launch_and_product(planned):
     work = planned(fk.fit_projection, torch.empty(64 * 375, 512), torch.arange(64 * 375), sizes=[375] * 64, steps=40)
-    assert len(work.launches) <= 2 + 13 * 40
+    assert len(work.launches) <= 2 + 14 * 40
     assert [count for _, count, *_ in work.products] == [64] * (4 * 40)
     assert min(each.blocks for each in work.launches if each.kernel != "start_batch") >= 2 * MULTIPROCESSORS
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_large_loss_is_nine_products(planned, dtype):
+    n = d = 4096
+    work = planned(fk.cka, *rows(n, d, dtype))
+    assert (len(work.launches), len(work.products)) == (21, 9)
+    # Each is issued once, whatever the rows' mean: two triangles of split rows in four panels, and one WX.
+    assert {each.dtype for each in work.products if each.is_gram} == {torch.bfloat16}
+    assert work.multiply_adds(is_gram=True) == 2 * (n * n * 5 // 8) * 3 * d
+    pieces, product_dtype = (1, torch.float32) if dtype == torch.float32 else (3, torch.bfloat16)
+    assert [each for each in work.products if not each.is_gram] == [(product_dtype, 1, n, d, pieces * n, False)]
+    assert work.grids("write_gradient") == [n * d // 64**2]
+
+
+def test_a_t4_is_given_no_bfloat16_product(planned, monkeypatch):
+    monkeypatch.setattr(emulator.Emulator, "capability", (7, 5))
+    x, y = rows(4096, 512)
+    work = planned(fk.cka, x.bfloat16(), y.half())
+    assert {each.dtype for each in work.products} == {torch.float32}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("n", "triangles", "launches"), [(16_384, 2, 47), (50_000, 6, 333)])
-def test_many_rows(planned, dtype, n, triangles, launches):
+@pytest.mark.parametrize(("n", "triangles", "launches", "products"), [(16_384, 2, 41, 24), (50_000, 6, 385, 215)])
+def test_many_rows(planned, dtype, n, triangles, launches, products):
     work = planned(fk.cka, *rows(n, 512, dtype))
     # A panel is a rectangle, so its square on the diagonal is multiplied whole.
-    assert triangles < work.triangles(n, 512) <= triangles * (1 + 2048 / n) * 1.001
-    assert {format for format, *_ in work.products} == {dtype}
+    assert triangles < work.multiply_adds(is_gram=True) / (n * n / 2 * 3 * 512) <= triangles * (1 + 2048 / n) * 1.002
+    assert work.multiply_adds(is_gram=False) <= n * n * 512 * (1 if dtype == torch.float32 else 3) * 1.002
     assert len(work.launches) <= launches
+    assert len(work.products) <= products
     assert min(work.grids("store_library_tiles", "sum_rows", "write_weights")) >= 105  # the last panel's tiles
-    assert work.workspace <= MEMORY // 64 + 6 * n * 512 * 4
+    assert work.workspace <= MEMORY // 64 + 8 * n * 512 * 4
 
 
 def test_wide_rows_are_split_by_depth(planned):
     work = planned(fk.cka, *rows(256, 200_000))
-    assert len(work.launches) <= 11
-    assert max(depth for *_, depth in work.products) <= 4096
-    assert sum(count * depth for _, count, _, columns, depth in work.products if columns == 256) == 2 * 200_000
+    assert (len(work.launches), len(work.products)) == (12, 3)
+    assert max(each.depth for each in work.products) <= 3 * 1024
+    assert work.multiply_adds(is_gram=True) <= 2 * 256 * 256 * 3 * 200_000 * 1.01
 
 
 @pytest.mark.parametrize("d", [65_536, 200_000])

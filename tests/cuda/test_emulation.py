@@ -54,7 +54,12 @@ def run_tests_with(library, selection, sanitized):
         environment |= {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     command = [sys.executable, "-m", "pytest", "-xqs", "-p", "no:cacheprovider", "tests/kernels", "tests/cuda"]
     return subprocess.run(
-        [*command, "-k", selection], cwd=native_builds.ROOT, env=environment, capture_output=True, text=True, check=False
+        [*command, "-k", selection],
+        cwd=native_builds.ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fastkernels as fk
 from fastkernels._native import engine
+from tests.conftest import drawing_on_the_cpu
 from tests.helpers import related
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -61,3 +62,12 @@ def test_graph_capture(inputs):
 def test_the_cause_is_named_without_a_card():
     with pytest.raises(engine.UnavailableError, match=r"was not built|CUDA: .*(driver|device)"):
         engine.module_for(torch.device("cuda", 0))
+
+
+def test_inputs_are_drawn_as_on_the_cpu():
+    with torch.device("meta"):
+        assert drawing_on_the_cpu(torch.randn)(5).is_meta
+    after = torch.randn(3)
+    torch.manual_seed(0)
+    torch.randn(5)
+    assert torch.equal(torch.randn(3), after)

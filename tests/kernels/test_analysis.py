@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -87,6 +86,7 @@ def test_layer_names(tmp_path):
         fk.compare_models(model, model, batches[:, :3])
     result = fk.compare_models(model, model, [{"image": batches[0]}], layers_a=["relu", "conv1"], layers_b=["tokens"])
     assert result.layers_a == ["relu", "relu#2", "conv1"]
+    pytest.importorskip("matplotlib")
     assert result.plot(tmp_path / "map.png").axes[0].images[0].get_array().shape == (3, 1)
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
@@ -146,6 +146,7 @@ def test_the_gamma_test_equals_a_plain_statement_of_it(target, kernel, width):
     variance = float(2 * fk.hsic(x, x, **options) * fk.hsic(rows, rows, **options) / (n * (n - 3)))
     found = fk.independence_test(x, y, method="gamma", **options)
     assert_close(found.statistic, fk.hsic(x, rows, **options), 1e-9)
+    stats = pytest.importorskip("scipy.stats")
     assert_close(found.pvalue, stats.gamma.sf(found.statistic + mean, mean**2 / variance, scale=variance / mean), 1e-6)
 
 

@@ -1,12 +1,13 @@
 """NumPy arrays and pandas objects give what tensors give."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 import fastkernels as fk
 from tests.helpers import assert_close, related
+
+pd = pytest.importorskip("pandas")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

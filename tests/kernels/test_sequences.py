@@ -189,6 +189,8 @@ def test_the_interval_covers_the_truth_and_the_frame_is_labelled():
         return fk.compare_models(model, model, torch.randn(batches, 16, 3), layers_a="0", layers_b="1")
 
     truth = compared(1000).matrix
+    pytest.importorskip("scipy")
+    pytest.importorskip("pandas")
     covered = [(low <= truth <= high).item() for low, high in (compared(6).interval(0.8) for _ in range(150))]
     assert 0.68 < sum(covered) / 150 < 0.92  # over 3 standard errors either way
     with pytest.raises(ValueError, match="2 batches"):

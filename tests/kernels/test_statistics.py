@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics.pairwise import rbf_kernel
 
 import fastkernels as fk
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
@@ -79,6 +78,7 @@ def test_median_gradient(target, tiles, sizes):
 def test_variance_is_the_u_statistic(target):
     n = 8
     x, y = related(n, 3, 2, torch.float64)
+    rbf_kernel = pytest.importorskip("sklearn.metrics.pairwise").rbf_kernel
     k, l = rbf_kernel(x.cpu(), gamma=1 / 2), rbf_kernel(y.cpu(), gamma=1 / 2)
     symmetrised = {
         four: sum(k[s, t] * (l[s, t] + l[u, v] - 2 * l[s, u]) for s, t, u, v in itertools.permutations(four)) / 24

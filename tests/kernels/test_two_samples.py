@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics.pairwise import rbf_kernel
 
 import fastkernels as fk
 from tests.helpers import assert_close, with_gradients
@@ -50,6 +49,7 @@ def test_formats_and_unequal_sizes(backend, dtype, m):
 
 def test_against_scikit_learn_with_arrays_batches_and_a_learned_sigma():
     x, y = (each.numpy() for each in samples(9, 5))
+    rbf_kernel = pytest.importorskip("sklearn.metrics.pairwise").rbf_kernel
     expected = sum(sign * rbf_kernel(a, b, gamma=1 / 16).mean() for sign, a, b in ((1, x, x), (1, y, y), (-2, x, y)))
     assert_close(fk.mmd(x, y, sigma=2.0, scale=2.0, unbiased=False), expected, 1e-10)
     assert_close(fk.mmd(np.stack([x, x]), np.stack([y, y]), sigma=8**0.5, unbiased=False), [expected] * 2, 1e-10)

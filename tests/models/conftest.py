@@ -4,6 +4,8 @@ from functools import cache
 import pytest
 import torch
 
+pytest.importorskip("tests.url_models_dependencies")
+
 import url_models as um
 from tests.models.helpers import SMALL, train_method, write_domain
 from url_models.cli import main

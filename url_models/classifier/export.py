@@ -23,6 +23,7 @@ from url_models.classifier.familiarity import Familiarity
 from url_models.classifier.learned import Learned
 from url_models.data.framing import Framing
 from url_models.data.preprocessing import Preprocessing
+from url_models.devices import without_tf32
 from url_models.errors import UserError, first_line, is_out_of_memory, require_choice
 from url_models.methods.svm import SupportVectors
 from url_models.outputs import atomic
@@ -106,7 +107,9 @@ def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict
                 graph.cpu(), (torch.from_numpy(traced),), dynamic_shapes=(any_size,), strict=False
             )
             run = (_write_onnx if suffix == ".onnx" else _write_pt2)(scratch, program, json.dumps(classes))
-            difference = np.abs(run(checked) - predict(checked)).max()
+            with without_tf32():
+                expected = predict(checked)
+            difference = np.abs(run(checked) - expected).max()
         except Exception as error:  # each exporter has errors of its own
             if isinstance(error, OSError) or is_out_of_memory(error):
                 raise

@@ -23,7 +23,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __threadfence()
-#define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 #define __syncthreads() emulation::wait_at(__LINE__)
 
 struct dim3 {
@@ -161,13 +161,6 @@ T __shfl_sync(unsigned mask, T value, int lane) {
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % emulation::kWarp ^ distance);
-}
-
-inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  const auto offered = emulation::exchange(mask, vote);
-  unsigned votes = 0;
-  for (int lane = 0; lane < emulation::kWarp; ++lane) votes |= unsigned{offered(lane)} << lane;
-  return votes;
 }
 
 template <class T>

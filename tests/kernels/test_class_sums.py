@@ -1,0 +1,58 @@
+"""Linear HSIC with labels, and linear MMD, which take time linear in the rows."""
+
+import pytest
+import torch
+
+import fastkernels as fk
+from fastkernels._native import engine, feature_space
+from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
+
+
+@pytest.fixture(autouse=True)
+def no_tiles(monkeypatch):
+    monkeypatch.setattr(engine, "run", lambda *_: pytest.fail("the tiles are quadratic in the rows"))
+
+
+@pytest.mark.parametrize("function", [fk.hsic, fk.cka])
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_labels(device, function, unbiased, monkeypatch):
+    monkeypatch.setattr(feature_space, "_chunk_rows", lambda x, y: 500)
+    x, labels = (each.to(device) for each in related(2200, 5, 0))
+    labels[:40] = torch.arange(40)
+    for rows, classes in ((x + 100, labels), (x.view(2, 1100, 5), labels.view(2, 1100))):
+        assert_matches_reference(lambda x, y: function(x, y, kernel="linear", unbiased=unbiased), rows, classes)
+
+
+@pytest.mark.parametrize("labels", [torch.zeros(1100), torch.arange(1100), torch.arange(1100) == 3])
+def test_labels_that_say_nothing(labels):
+    x = torch.randn(1100, 3)
+    for function in (fk.hsic, fk.cka):
+        assert not any(
+            each.any()
+            for each in with_gradients(lambda x, f=function: f(x, labels.long(), kernel="linear", unbiased=True), x)
+        )
+
+
+@pytest.mark.parametrize("sizes", [(100_000, 100_000), (200_000, 5)])
+def test_mmd_is_the_distance_of_the_means(device, sizes):
+    x, y = (torch.randn(n, 4, device=device) + 50 + shift for n, shift in zip(sizes, (0, 0.5), strict=True))
+
+    def from_moments(x, y):
+        return (x.mean(0) - y.mean(0)).square().sum() - x.var(0).sum() / len(x) - y.var(0).sum() / len(y)
+
+    ours = with_gradients(lambda x, y: fk.mmd(x, y, kernel="linear"), x, y)
+    for actual, expected in zip(ours, with_gradients(from_moments, x.double(), y.double()), strict=True):
+        assert_close(actual, expected, 1e-5)
+    assert_close(fk.MMDLoss(kernel="linear", scales=[1, 2])(x, y), 2 * ours[0], 1e-6)
+
+
+def test_transforms():
+    x, labels = related(2200, 3, 0)
+    x, labels = x.view(2, 1100, 3), labels.view(2, 1100)
+
+    def loss(x, labels):
+        return fk.hsic(x, labels, kernel="linear")
+
+    expected = loss(x, labels)
+    assert_close(torch.vmap(loss)(x, labels), expected, 1e-6)
+    assert_close(torch.compile(loss, fullgraph=True, backend="aot_eager")(x, labels), expected, 1e-6)

@@ -1,0 +1,9 @@
+"""Fails to import without what `url_models` needs. Its tests begin with `pytest.importorskip` of this module."""
+
+import importlib.util
+
+for (
+    name
+) in "torchvision timm PIL sklearn scipy threadpoolctl matplotlib jinja2 tensorboard tqdm typer pydantic".split():
+    if not importlib.util.find_spec(name):
+        raise ModuleNotFoundError(f"url_models needs {name}", name=name)
