@@ -1,9 +1,13 @@
 """Seeded inputs like those of the papers, and what a gradient's benchmark calls."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 
 import fastkernels as fk
+
+cka = partial(fk.cka, unbiased=False, median_grad=False)  # the papers', which the baselines compute
 
 
 def features(n, d, device):

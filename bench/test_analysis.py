@@ -18,7 +18,7 @@ def test_matrix(device, compare, kernel, n, d):
     layers = [torch.randn(n, d, device=device).relu() for _ in range(16)]
 
     def ours(*layers):
-        return fk.cka_matrix(layers[:8], layers[8:], kernel=kernel)
+        return fk.cka_matrix(layers[:8], layers[8:], kernel=kernel, unbiased=False)
 
     contenders = {"ours": lambda: ours(*layers), "eager": lambda: baselines.cka_matrix(layers[:8], layers[8:], kernel)}
     options = {"exact": exactly(ours, *layers), "flops": 16 * n * n * d}

@@ -7,7 +7,7 @@ import torch
 
 import fastkernels as fk
 from bench import baselines
-from bench.inputs import exact_gradient, exactly, features, gradient
+from bench.inputs import cka, exact_gradient, exactly, features, gradient
 
 URL_SIZES = [448, *[64] * 7]
 
@@ -47,11 +47,11 @@ def keops_cka():
 def test_cka(device, compare, compiled, n):
     x, y = features(n, 512, device)
     baselines.upper_triangle(n, x.device)
-    functions = {"ours": fk.cka, "eager": baselines.cka, "compiled": compiled and compiled(baselines.cka)}
-    functions["literal"] = baselines.literal_cka
+    functions = {"ours": cka, "eager": baselines.cka, "compiled": compiled and compiled(baselines.cka)}
+    functions |= {"literal": baselines.literal_cka, "ours with its defaults": fk.cka}
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
     contenders["ckatorch, forward only"] = ckatorch_forward(x, y)
-    exact, flops = exact_gradient(fk.cka, x, y), 4 * n * n * 512
+    exact, flops = exact_gradient(cka, x, y), 4 * n * n * 512
     compare(f"CKA, n = {n:,}", contenders, exact=exact, flops=flops, sweep=(str(device), 512, n), budget=5)
 
 
@@ -60,7 +60,7 @@ def test_url_step(device, compare, compiled):
     x, y = features(sum(URL_SIZES), 512, device)
 
     def ours(x, y):
-        return fk.cka(x, y, sizes=URL_SIZES).sum()
+        return cka(x, y, sizes=URL_SIZES).sum()
 
     def summed(cka):
         return cka and (lambda x, y: sum(map(cka, x.split(URL_SIZES), y.split(URL_SIZES))))
@@ -96,10 +96,10 @@ def as_graph(work, device):
 )
 def test_sweep(device, compare, n, d):
     x, y = features(n, d, device)
-    functions = {"ours": fk.cka, "eager": baselines.cka, "KeOps": keops_cka() if (n, d) == (448, 64) else None}
+    functions = {"ours": cka, "eager": baselines.cka, "KeOps": keops_cka() if (n, d) == (448, 64) else None}
     contenders = {name: gradient(function, x, y) for name, function in functions.items()}
     contenders["`(x * y).sum()`"] = gradient(lambda x, y: (x * y).sum(), x, y) if (n, d) == (16, 64) else None
-    exact = exact_gradient(fk.cka, x, y) if n <= 2048 else None
+    exact = exact_gradient(cka, x, y) if n <= 2048 else None
     compare(
         f"CKA, n = {n:,}, d = {d:,}", contenders, exact=exact, flops=4 * n * n * d, sweep=(str(device), d, n), budget=1
     )
@@ -109,7 +109,7 @@ def test_batch(device, compare):
     x, y = (each.view(80, 64, 512) for each in features(80 * 64, 512, device))
 
     def ours(x, y):
-        return fk.cka(x, y).sum()
+        return cka(x, y).sum()
 
     contenders = {"ours": gradient(ours, x, y), "eager": gradient(lambda x, y: baselines.batched_cka(x, y).sum(), x, y)}
     compare(
@@ -121,9 +121,10 @@ def test_linear_in_feature_space(device, compare):
     x, y = features(50_000, 64, device)
 
     def ours(x, y):
-        return fk.cka(x, y, kernel="linear")
+        return cka(x, y, kernel="linear")
 
     contenders = {"ours": gradient(ours, x, y), "eager": gradient(baselines.linear_cka, x, y)}
+    contenders["ours with its defaults"] = gradient(lambda x, y: fk.cka(x, y, kernel="linear"), x, y)
     exact = exactly(lambda x, y: gradient(baselines.linear_cka, x, y)(), x, y)
     compare("Linear CKA, n = 50,000, d = 64", contenders, exact=exact, budget=1)
 
@@ -140,12 +141,12 @@ def test_hard_rows(device, compare, name):
     """With no baseline: distances from a plain Gram matrix are far off here."""
     x, y = torch.randn(2, 2048, 512, device=device)
     hard = HARD_ROWS[name](x).requires_grad_()
-    contenders = {"ours": gradient(fk.cka, hard, y), "Gaussian rows": gradient(fk.cka, x.requires_grad_(), y)}
-    compare(f"CKA, n = 2,048, {name}", contenders, exact=exact_gradient(fk.cka, hard, y), memory=False, budget=2)
+    contenders = {"ours": gradient(cka, hard, y), "Gaussian rows": gradient(cka, x.requires_grad_(), y)}
+    compare(f"CKA, n = 2,048, {name}", contenders, exact=exact_gradient(cka, hard, y), memory=False, budget=2)
 
 
 def test_beyond_the_tile_budget(device, compare):
     """With no baseline, which would hold several n×n matrices."""
-    large, small = (gradient(fk.cka, *features(n, 64, device)) for n in (20_000, 4000))
+    large, small = (gradient(cka, *features(n, 64, device)) for n in (20_000, 4000))
     contenders = {"ours": large, "as many pairs at n = 4,000": lambda: [small() for _ in range(25)] and None}
     compare("CKA, n = 20,000, d = 64", contenders, flops=4 * 20_000**2 * 64, budget=0)

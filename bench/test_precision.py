@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import fastkernels as fk
 from bench import baselines, timing
-from bench.inputs import exact_gradient, exactly, features, gradient
+from bench.inputs import cka, exact_gradient, exactly, features, gradient
 from fastkernels._native import engine
 
 
@@ -51,7 +51,7 @@ ROWS = {
 def test_wide_input(device, compare, precision, n, d, rows):
     """Where a processor has no bfloat16 products, PyTorch does better to widen its input than to autocast."""
     x, y = (ROWS[rows](each.detach()).to(precision.dtype) for each in relu_features(n, d, device, torch.float32))
-    is_half, ours = precision.dtype == torch.bfloat16, gradient(fk.cka, x.requires_grad_(), y)
+    is_half, ours = precision.dtype == torch.bfloat16, gradient(cka, x.requires_grad_(), y)
     # Without bfloat16 products, autocast takes a minute at the largest size.
     eager = (
         precision.autocast(device)(baselines.cka)
@@ -60,20 +60,21 @@ def test_wide_input(device, compare, precision, n, d, rows):
     )
     contenders = {
         "ours": ours,
+        "ours with its defaults": gradient(fk.cka, x, y),
         "eager": gradient(eager, x, y),
         "widened": gradient(lambda x, y: baselines.cka(x.float(), y.float()), x, y) if is_half else None,
         **{f"ours on {name}": on_cpu_path(name, ours, device) for name in ("amx", "avx512")},
     }
     with torch.no_grad():
-        exact = exactly(fk.cka, x, y)
+        exact = exactly(cka, x, y)
         errors = {
-            name: abs(each(x, y).double() / exact - 1) for name, each in (("ours", fk.cka), ("eager", eager)) if each
+            name: abs(each(x, y).double() / exact - 1) for name, each in (("ours", cka), ("eager", eager)) if each
         }
     assert errors["ours"] < 1e-4
     compare(
         f"CKA, {precision.name}, n = {n:,}, d = {d:,}{rows}",
         contenders,
-        exact=exact_gradient(fk.cka, x, y),
+        exact=exact_gradient(cka, x, y),
         bounds=precision.bounds,
         flops=4 * n * n * d,
         dtype=precision.dtype,
@@ -92,7 +93,7 @@ def test_large_on_a_gpu(device, compare, precision, n, d):
     x, y = relu_features(n, d, device, precision.dtype)
     fits = 32 * n * n < torch.cuda.get_device_properties(device).total_memory  # eager's matrices and median's indices
     eager = precision.autocast(device)(baselines.cka) if fits else None
-    contenders = {"ours": gradient(fk.cka, x, y), "eager": gradient(eager, x, y)}
+    contenders = {"ours": gradient(cka, x, y), "eager": gradient(eager, x, y)}
     compare(f"CKA, {precision.name}, n = {n:,}, d = {d:,}", contenders, flops=4 * n * n * d, dtype=precision.dtype)
     baselines.forget_triangles()
 
@@ -123,5 +124,5 @@ def test_transformer_step(device, compare, precision):
 
         return step
 
-    contenders = {"ours": step_with(fk.cka), "eager": step_with(baselines.cka), "no CKA": step_with(lambda x, y: 0)}
+    contenders = {"ours": step_with(cka), "eager": step_with(baselines.cka), "no CKA": step_with(lambda x, y: 0)}
     compare(f"Transformer step, {precision.name}, {tokens:,} tokens of width {width}, CKA on 4 layers", contenders)

@@ -47,7 +47,7 @@ def test_padded_tokens(device, compare):
     mask = torch.arange(64, device=device) < torch.linspace(16, 64, 16, device=device)[:, None]
 
     def ours(x, y):
-        return fk.CKALoss(pool="tokens", unbiased=False)(x.unbind(), y.unbind(), mask=mask)
+        return fk.CKALoss(pool="tokens", unbiased=False, median_grad=False)(x.unbind(), y.unbind(), mask=mask)
 
     def plain(x, y):
         return 1 - torch.stack([baselines.cka(a[mask], b[mask]) for a, b in zip(x, y, strict=True)]).mean()

@@ -16,7 +16,7 @@ train, test = slice(2000), slice(2000, None)
 
 def accuracies(weight: float) -> list[float]:
     """Of a nearest-neighbour probe on the learned features: for the label, and for the attribute."""
-    encoder, head, dependence = nn.Linear(16, 8), nn.Linear(8, 2), fk.HSICLoss(median_grad=True)
+    encoder, head, dependence = nn.Linear(16, 8), nn.Linear(8, 2), fk.HSICLoss()
     optimiser = torch.optim.Adam([*encoder.parameters(), *head.parameters()], 0.01)
     for rows in torch.randint(2000, (400, 128)):
         features = encoder(x[rows])

@@ -1,6 +1,5 @@
 """Fused kernels for CKA and HSIC, as PyTorch autograd operations."""
 
-from fastkernels import _old_paths
 from fastkernels.analysis.independence import IndependenceTest, independence_test
 from fastkernels.analysis.meter import CKA
 from fastkernels.analysis.models import ModelComparison, compare_models
@@ -19,8 +18,6 @@ from fastkernels.functional import (
 from fastkernels.loss import CKALoss, HSICLoss
 from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
 from fastkernels.two_samples import MMDLoss, mmd
-
-_old_paths.install()
 
 __version__ = "0.1.0"
 __all__ = [

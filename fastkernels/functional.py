@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastkernels import backend, reference
 from fastkernels._inputs.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number
-from fastkernels._inputs.arrays import Data
-from fastkernels._native import autograd, feature_space, ops
+from fastkernels._inputs.columns import Data
+from fastkernels._native import autograd, feature_space, ops, torch_state
 
 DEFAULT_SCALES = (0.001, 0.01, 0.1, 0.2, 0.25, 0.5, 0.75, 0.8, 0.9, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
 VANISHING_SIGMA = 1e-15  # under it, the kernel of labels is 1 within a class and 0 between two
@@ -41,7 +41,11 @@ class BandwidthSearch(NamedTuple):
 def solve(problem: Problem) -> Tensor:
     if not backend.is_native(problem.x.device):
         return reference.dependence(problem)
-    return feature_space.dependence(problem) if feature_space.applies(problem) else autograd.dependence(problem)
+    if feature_space.applies(problem):
+        return feature_space.dependence(problem)
+    return (
+        reference.dependence(problem, widens=False) if torch_state.in_forward_mode() else autograd.dependence(problem)
+    )
 
 
 def cka(
@@ -51,16 +55,16 @@ def cka(
     kernel: str = "rbf",
     sigma: Sigma = None,
     scale: Number = 1.0,
-    unbiased: bool = False,
+    unbiased: bool = True,
     sizes: Sizes = None,
-    median_grad: bool = False,
+    median_grad: bool | None = None,
 ) -> Tensor:
     """Centred kernel alignment (Kornblith et al. 2019): how alike two representations of the same rows are.
 
     It is 1 where they are the same up to a rotation, shift and scale, and near 0 where they are unrelated.
 
     Args:
-        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
@@ -71,7 +75,8 @@ def cka(
             high on few rows.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
-        median_grad: Differentiate through the median, which is otherwise a constant.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
 
     Returns:
         A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
@@ -100,12 +105,12 @@ def hsic(
     scale: Number = 1.0,
     unbiased: bool = True,
     sizes: Sizes = None,
-    median_grad: bool = False,
+    median_grad: bool | None = None,
 ) -> Tensor:
     """The Hilbert-Schmidt independence criterion (Gretton et al. 2005), which is 0 for independent x and y.
 
     Args:
-        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
@@ -116,7 +121,8 @@ def hsic(
             high on few rows.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
-        median_grad: Differentiate through the median, which is otherwise a constant.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
 
     Returns:
         A scalar, or one value for each batch item or size. It is differentiable, and float32 unless the input is
@@ -150,12 +156,12 @@ def hsic_with_variance(
     sigma: Sigma = None,
     scale: Number = 1.0,
     sizes: Sizes = None,
-    median_grad: bool = False,
+    median_grad: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Unbiased HSIC and the estimate of its variance (Song et al. 2012).
 
     Args:
-        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
@@ -164,7 +170,8 @@ def hsic_with_variance(
         scale: Multiplies sigma²: a number, or a tensor with one value for each result.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
-        median_grad: Differentiate through the median, which is otherwise a constant.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
 
     Returns:
         The value and the variance. Each is a scalar, or has one entry for each batch item or size, and is
@@ -206,7 +213,7 @@ def search_bandwidth(
     """Find the scale at which HSIC has the greatest test power, HSIC / √(variance + eps).
 
     Args:
-        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. NumPy arrays and pandas frames will do.
+        x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.

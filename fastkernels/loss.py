@@ -41,15 +41,27 @@ def keep_setting(module: nn.Module, name: str, value: Any) -> None:
         setattr(module, name, value)
 
 
+def keep_pool(loss: Any, pool: Pool | None, skip_first: int, outliers: float | None, batched: bool) -> None:
+    """Checks and sets a loss's options for 3-D input."""
+    sequences.require_pool(pool)
+    if (pool is None and skip_first) or (pool is not None and batched):
+        raise ValueError("pool: skip_first needs one, and batched, whose first dimension is of problems, takes none")
+    loss.skip_first, loss.batched = whole_number("skip_first", skip_first, 0), batched
+    loss.outliers = sequences.checked_outliers(outliers, pool)
+    vars(loss)["pool"] = pool
+    if isinstance(pool, nn.Module):  # so that its weights are the loss's
+        loss.pooling = pool
+
+
 class _DependenceLoss(nn.Module):
+    batched: bool
+    skip_first: int
     statistic: str
     sigma: Any
     sigma_y: Any
     scale: Any
-    # For modules that were pickled before these existed.
-    pool: Pool | None = None
-    pairs: Sequence[tuple[int, int]] | None = None
-    skip_first = 0
+    pool: Pool | None
+    outliers: float | None = None
 
     def __init__(
         self,
@@ -57,29 +69,22 @@ class _DependenceLoss(nn.Module):
         kernel: str = "rbf",
         sigma: Sigma = None,
         scale: Number = 1.0,
-        unbiased: bool | None = None,
-        median_grad: bool = False,
+        unbiased: bool = True,
+        median_grad: bool | None = None,
         reduction: str = "mean",
         batched: bool = False,
         group: Any = None,
         pool: Pool | None = None,
         skip_first: int = 0,
         pairs: Sequence[tuple[int, int]] | None = None,
+        outliers: float | None = 3.0,
     ) -> None:
         super().__init__()
         require_choice("kernel", kernel, KERNELS)
         require_choice("reduction", reduction, REDUCTIONS)
-        sequences.require_pool(pool)
-        if (pool is None and skip_first) or (pool is not None and batched):
-            raise ValueError(
-                "pool: skip_first needs one, and batched, whose first dimension is of problems, takes none"
-            )
-        self.unbiased = (self.statistic == "hsic" or pool is not None) if unbiased is None else unbiased
-        self.kernel, self.median_grad, self.reduction, self.batched = kernel, median_grad, reduction, batched
-        self.group, self.pairs, self.skip_first = group, pairs, whole_number("skip_first", skip_first, 0)
-        vars(self)["pool"] = pool
-        if isinstance(pool, nn.Module):  # so that its weights are the loss's
-            self.pooling = pool
+        keep_pool(self, pool, skip_first, outliers, batched)
+        self.kernel, self.unbiased, self.median_grad = kernel, unbiased is None or unbiased, median_grad
+        self.reduction, self.group, self.pairs = reduction, group, pairs
         sigmas = list(sigma) if isinstance(sigma, (tuple, list)) else [sigma]
         self.paired = len(sigmas) != 1
         if self.paired:
@@ -114,14 +119,16 @@ class _DependenceLoss(nn.Module):
         """
         has_lists = isinstance(x, (tuple, list)) or isinstance(y, (tuple, list))
         if self.pool is None and mask is not None:
-            raise ValueError('mask: it needs a pool; give the loss pool="tokens", "mean", "first" or "last"')
+            raise ValueError(sequences.MASK_NEEDS_POOL)
         if self.pool is None and not has_lists:
             return self._of_rows(x, y, sizes, rank_sizes)
         if sizes is not None or self.batched:
             raise ValueError("sizes and batched split plain rows, so they go with neither a pool nor lists of layers")
-        found = sequences.paired_rows(x, y, mask, self.pool, self.skip_first, self.pairs)
-        losses = self._of_kept_rows(found.x, found.y, found.keep, rank_sizes)
+        found = sequences.paired_rows(x, y, mask, self.pool, self.skip_first, self.pairs, self.outliers)
+        losses, has_enough = self._of_kept_rows(found.x, found.y, found.keep, rank_sizes)
         losses = losses if found.is_sound is None else losses * torch.where(found.is_sound, 1.0, math.nan)
+        if has_lists and self.reduction == "mean" and has_enough is not None:
+            return losses.sum() / has_enough.sum().clamp_min(1)
         return reduced(losses, self.reduction) if has_lists else losses[0]
 
     def _of_rows(self, x: Any, y: Any, sizes: Sizes, rank_sizes: Any) -> Tensor:
@@ -129,12 +136,12 @@ class _DependenceLoss(nn.Module):
             raise sequences.needs_pool("x", x)
         if self.group is not None:
             x, y, sizes, _ = gather_rows(x, y, sizes, self.group, rank_sizes)
-        if sizes is None:
-            return reduced(self._losses(x, y), self.reduction)
         x, y = paired_inputs(x, y)
-        counts = checked_sizes(sizes, x, 0) or []
+        counts = checked_sizes(sizes, x, 0) or [x.shape[-2]]
+        if max(counts) < self._least_rows():
+            raise sequences.too_few_rows(self._least_rows(), max(counts))
         if min(counts) >= self._least_rows():
-            return reduced(self._losses(x, y, counts), self.reduction)
+            return reduced(self._losses(x, y, None if sizes is None else counts), self.reduction)
         # A problem that is too small gets rows of zeros, which keeps the others in their places, and then drops out.
         large = [count >= self._least_rows() for count in counts]
         x, y = (
@@ -142,20 +149,22 @@ class _DependenceLoss(nn.Module):
         )
         losses = self._losses(x, y, [max(count, self._least_rows()) for count in counts])
         losses = torch.stack([loss if kept else 0 * loss for loss, kept in zip(losses, large, strict=True)])
-        return losses.sum() / max(1, sum(large)) if self.reduction == "mean" else reduced(losses, self.reduction)
+        return losses.sum() / sum(large) if self.reduction == "mean" else reduced(losses, self.reduction)
 
-    def _of_kept_rows(self, x: Tensor, y: Tensor, keep: Tensor | None, rank_sizes: Any) -> Tensor:
-        """(pairs,). The kept rows move to the front, and their number stays on the device, so shapes never vary."""
+    def _of_kept_rows(self, x: Tensor, y: Tensor, keep: Tensor | None, rank_sizes: Any) -> tuple[Tensor, Tensor | None]:
+        """Each pair's loss and, unless all have, whether it has enough rows.
+
+        The kept rows move to the front, and their number stays on the device, so shapes never vary.
+        """
         if self.group is not None:
             x, y, _, keep = gather_rows(x, y, None, self.group, rank_sizes, keep)
-        least = self._least_rows()
-        if keep is None and x.shape[1] >= least:
-            return self._losses(x, y)
-        keep = x.new_ones(x.shape[1], dtype=torch.bool) if keep is None else keep
-        x, y, keep = sequences.padded(x, 1, least), sequences.padded(y, 1, least), sequences.padded(keep, 0, least)
-        order, used = (~keep).byte().argsort(stable=True), keep.sum()
-        losses = self._losses(x.index_select(1, order), y.index_select(1, order), used=used.expand(len(x)))
-        return losses * (used >= least)
+        if x.shape[1] < self._least_rows():
+            raise sequences.too_few_rows(self._least_rows(), x.shape[1])
+        if keep is None or sequences.is_known_to_hold(keep):
+            return self._losses(x, y), None
+        (x, y), used = sequences.kept_first(keep, x, y), keep.sum(1)
+        has_enough = used >= self._least_rows()
+        return self._losses(x, y, used=used) * has_enough, has_enough
 
     def _least_rows(self) -> int:
         return 4 if self.unbiased else 2
@@ -192,19 +201,21 @@ class CKALoss(_DependenceLoss):
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
             sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
         scale: Multiplies sigma².
-        unbiased: On by default with a pool, and otherwise off. With few rows, as one for each sentence gives, biased
-            CKA can rate noise above a real match, so turn it on for small batches.
-        median_grad: Differentiate through the median, which is otherwise a constant.
-        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. With a pool, lists or
-            `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
+        unbiased: Use the unbiased estimate, which needs 4 rows. The biased one needs 2, and rates noise as a match
+            where rows are few.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
+        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. A problem with too few
+            rows gives 0 and drops out of the mean. If the shapes show that all have too few, the call is refused.
         batched: 3-D input is (problems, n, d). Without this or a pool it is refused.
         group: A process group. Each problem then has every rank's rows, and under DistributedDataParallel the gradients
             equal one process's on the whole batch.
         pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
             `"last"`, or a function of the tokens and the mask, make one for each sample.
-        skip_first: Leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a large
-            norm that it swamps the rest.
+        skip_first: Leaves out each sample's first real tokens.
         pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
+        outliers: A token of y whose norm is over this many times the median in its sample counts as padding, on both
+            sides of that pair of layers. None keeps every token, and so do `"first"` and `"last"`.
 
     Examples:
         >>> import torch, fastkernels as fk
@@ -232,17 +243,19 @@ class HSICLoss(_DependenceLoss):
             sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
         scale: Multiplies sigma².
         unbiased: On by default. The loss may then be negative.
-        median_grad: Differentiate through the median, which is otherwise a constant.
-        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. With a pool, lists or
-            `sizes`, a problem with too few rows (4 unbiased, or 2) gives 0 and drops out of the mean.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
+        reduction: `"mean"`, `"sum"` or `"none"`, over pairs of layers, `sizes` or a batch. A problem with too few
+            rows gives 0 and drops out of the mean. If the shapes show that all have too few, the call is refused.
         batched: 3-D input is (problems, n, d). Without this or a pool it is refused.
         group: A process group. Each problem then has every rank's rows, and under DistributedDataParallel the gradients
             equal one process's on the whole batch.
         pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
             `"last"`, or a function of the tokens and the mask, make one for each sample.
-        skip_first: Leaves out each sample's first real tokens. Give 1 for a decoder, whose first token has such a large
-            norm that it swamps the rest.
+        skip_first: Leaves out each sample's first real tokens.
         pairs: (i, j) for each pair of layers. By default the lists are paired evenly, from first to last.
+        outliers: A token of y whose norm is over this many times the median in its sample counts as padding, on both
+            sides of that pair of layers. None keeps every token, and so do `"first"` and `"last"`.
 
     Examples:
         >>> import torch, fastkernels as fk

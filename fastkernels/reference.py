@@ -40,6 +40,18 @@ def median_distance(distances: Tensor, differentiable: bool) -> Tensor:
     return torch.where(median > 0, median, 1)[..., 0]
 
 
+def in_proportion(median: Tensor, distances: Tensor) -> Tensor:
+    """The same value, with the derivatives of a multiple of the rows' total variance, which ΣD is."""
+    total = distances.sum((-2, -1))
+    total = torch.where(total > 0, total, 1)
+    return median * (total / total.detach())
+
+
+def squared_bandwidth(distances: Tensor, median_grad: bool | None) -> Tensor:
+    median = median_distance(distances, bool(median_grad))
+    return in_proportion(median, distances) if median_grad is None else median
+
+
 def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, request: Request) -> Tensor:
     """(..., terms, n, n), up to an added constant, which no statistic sees. `scales` is (..., terms)."""
     scales = scales[..., None, None]
@@ -48,7 +60,7 @@ def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, reques
     if request.kernel == "linear":
         return (same if labels else centred_rows(x) @ centred_rows(x).mT)[..., None, :, :] + 0 * scales
     distances = 2 - 2 * same if labels else squared_distances(x)
-    unit = base or median_distance(distances, request.median_grad)[..., None, None, None]
+    unit = base or squared_bandwidth(distances, request.median_grad)[..., None, None, None]
     u = distances[..., None, :, :] / (scales * unit)
     logarithm = -u / 2 if request.kernel == "rbf" else -u.log1p() / 2
     nearly_one = logarithm.mean((-2, -1), keepdim=True) > -1
@@ -127,30 +139,36 @@ def rows_in_use(problem: Problem) -> list[Problem]:
     ]
 
 
-def dependence(problem: Problem) -> Tensor:
-    """The same result as the native operation of this name."""
+def dependence(problem: Problem, widens: bool = True) -> Tensor:
+    """The same result as the native operation of this name. Without `widens`, it works in that result's precision."""
     if problem.used is not None:
-        return torch.stack([dependence(each) for each in rows_in_use(problem)])
+        return torch.stack([dependence(each, widens) for each in rows_in_use(problem)])
     if problem.request.sizes is not None:
-        return torch.stack([dependence(each) for each in split(problem)])
-    x, y, factors, request = widened(problem.x), widened(problem.y), problem.factors, problem.request
+        return torch.stack([dependence(each, widens) for each in split(problem)])
+    x, y, factors, request, _ = problem
+    dtype = widest(x.device) if widens else result_dtype(x)
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        return _statistic(x.to(dtype), y.to(dtype) if y.is_floating_point() else y, factors, request).to(
+            result_dtype(x)
+        )
+
+
+def _statistic(x: Tensor, y: Tensor, factors: Tensor | None, request: Request) -> Tensor:
     n, scales = x.shape[-2], scales_of(x, factors, request)
     k = kernel_matrices(x, False, scales[..., 0], request.bases[0], request)
     l = kernel_matrices(y, not y.is_floating_point(), scales[..., 1], request.bases[1], request)
     k_centred, l_centred = centre(k, request.unbiased), centre(l, request.unbiased)
     cross, x_self, y_self = dot(k_centred, l_centred), dot(k_centred, k_centred), dot(l_centred, l_centred)
     if request.statistic == "hsic":
-        result = cross.sum(-1)
-    elif request.statistic == "cka":
-        result = normalised(cross, x_self, y_self)[..., 0]
-    elif request.statistic == "mokd":
-        result = n * (request.gamma * x_self[..., -1] - cross[..., 0])
-    elif request.statistic == "ssl-hsic":
-        result = n * (request.gamma * root(x_self) - cross)[..., 0]
-    else:
-        spread = variance(k, l) * (x_self != 0) * (y_self != 0)
-        result = torch.stack([cross, spread, scales_of(x, None, request)[:, 0] + 0 * cross.detach()], -1)
-    return result.to(result_dtype(problem.x))
+        return cross.sum(-1)
+    if request.statistic == "cka":
+        return normalised(cross, x_self, y_self)[..., 0]
+    if request.statistic == "mokd":
+        return n * (request.gamma * x_self[..., -1] - cross[..., 0])
+    if request.statistic == "ssl-hsic":
+        return n * (request.gamma * root(x_self) - cross)[..., 0]
+    spread = variance(k, l) * (x_self != 0) * (y_self != 0)
+    return torch.stack([cross, spread, scales_of(x, None, request)[:, 0] + 0 * cross.detach()], -1)
 
 
 def centred_kernel(x: Tensor, factors: Tensor | None, request: Request) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 It is a multiple of HSIC between the pooled rows and the sample that each came from. docs/derivations.md has the factor.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from fastkernels import reference
+from fastkernels._inputs import sequences
 from fastkernels._inputs.arguments import KERNELS, Number, as_rows, make_problem, require_choice, result_dtype
-from fastkernels._inputs.arrays import Data, as_features, is_array
+from fastkernels._inputs.arrays import sample_tensors
+from fastkernels._inputs.columns import Data
+from fastkernels._inputs.sequences import Masks, Pool
 from fastkernels._native import contracts
 from fastkernels.functional import VANISHING_SIGMA, solve
-from fastkernels.loss import REDUCTIONS, keep_setting, reduced
+from fastkernels.loss import REDUCTIONS, keep_pool, keep_setting, reduced
 
 _MOST_IMBALANCE = 32  # of the two sizes, in float32. The larger sample's weights cancel by the square of it
 
 
-def pooled_samples(x: Data, y: Data, least: int) -> tuple[Tensor, Tensor, int, int]:
+def pooled_samples(x: Data, y: Data, least: int, standardize: bool = False) -> tuple[Tensor, Tensor, int, int]:
     """All the rows, their labels, and the two samples' sizes."""
-    device = next((each.device for each in (x, y) if isinstance(each, Tensor)), None)
-    x = as_rows("x", as_features("x", x).to(device) if is_array(x) else x)
-    y = as_rows("y", as_features("y", y).to(device) if is_array(y) else y)
+    x, y = sample_tensors(x, y, standardize)
+    x, y = as_rows("x", x), as_rows("y", y)
     if (x.shape[:-2], x.shape[-1], x.device) != (y.shape[:-2], y.shape[-1], y.device):
         raise ValueError(
             f"y: expected the width, batch and device of x, {tuple(x.shape)} on {x.device}, "
@@ -37,12 +40,24 @@ def pooled_samples(x: Data, y: Data, least: int) -> tuple[Tensor, Tensor, int, i
 
 
 def _summed_over_scales(
-    x: Data, y: Data, kernel: str, sigma: Number | None, scales: Sequence[Number], unbiased: bool, median_grad: bool
+    x: Data,
+    y: Data,
+    kernel: str,
+    sigma: Number | None,
+    scales: Sequence[Number],
+    unbiased: bool,
+    median_grad: bool | None,
+    keep: Tensor | None = None,
 ) -> Tensor:
-    rows, labels, m, n = pooled_samples(x, y, 2 if unbiased else 1)
-    dtype, total = result_dtype(rows), m + n
+    """`keep` has a flag for each of x's rows and then y's. Rows that are not kept hold zeros."""
+    least = 2 if unbiased else 1
+    rows, labels, m, n = pooled_samples(x, y, least)
+    dtype = result_dtype(rows)
     if max(m, n) > _MOST_IMBALANCE * min(m, n):
         rows = reference.widened(rows)
+    if keep is not None:
+        sizes = torch.stack([keep[:m].sum(), keep[m:].sum()])
+        rows, labels = sequences.kept_first(keep[None], rows[None], labels[None])
     problem = make_problem(
         "hsic",
         rows,
@@ -53,9 +68,17 @@ def _summed_over_scales(
         unbiased=unbiased,
         median_grad=median_grad,
     )
+    if keep is None:
+        return (solve(problem) * mmd_over_hsic(m, n, unbiased)).to(dtype)
+    first, second = sizes.clamp_min(least).to(dtype)
+    factor = mmd_over_hsic(first, second, unbiased) * (sizes.min() >= least)
+    return (solve(problem._replace(used=sizes.sum()[None]))[0] * factor).to(dtype)
+
+
+def mmd_over_hsic(m: Any, n: Any, unbiased: bool) -> Any:
+    total = m + n
     factor = total * (total - 1) / (m * n)
-    factor *= (total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor
-    return (solve(problem) * (factor / 2)).to(dtype)
+    return factor * ((total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor) / 2
 
 
 def mmd(
@@ -71,7 +94,7 @@ def mmd(
     """The squared maximum mean discrepancy (Gretton et al. 2012): how far two samples' distributions differ.
 
     Args:
-        x: (m, d) rows, or (batch, m, d). NumPy arrays and pandas frames will do.
+        x: (m, d) rows, or (batch, m, d). Arrays and data frames will do.
         y: (n, d), or (batch, n, d).
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
@@ -94,6 +117,8 @@ def mmd(
 class MMDLoss(nn.Module):
     """`mmd` of x, (m, d), and y, (n, d), summed over several bandwidths in one pass.
 
+    Call it as `loss(x, y)`. With a `pool`, each is (samples, tokens, width), and `mask=` is a pair for x and y.
+
     Args:
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
@@ -102,6 +127,11 @@ class MMDLoss(nn.Module):
         unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
         median_grad: Differentiate through the median, which is otherwise a constant.
         reduction: `"mean"`, `"sum"` or `"none"`, over a batch of pairs of samples.
+        batched: 3-D input is (problems, rows, d). Without this or a pool it is refused.
+        pool: How (samples, tokens, width) becomes rows, as in `CKALoss`.
+        skip_first: Leaves out each sample's first real tokens.
+        outliers: A token of either side whose norm is over this many times the median in its sample counts as padding.
+            None keeps every token, and so do `"first"` and `"last"`.
 
     Examples:
         >>> import torch, fastkernels as fk
@@ -110,6 +140,10 @@ class MMDLoss(nn.Module):
     """
 
     sigma: Any
+    pool: Pool | None = None
+    batched = False
+    skip_first: int
+    outliers: float | None
 
     def __init__(
         self,
@@ -120,6 +154,10 @@ class MMDLoss(nn.Module):
         unbiased: bool = True,
         median_grad: bool = False,
         reduction: str = "mean",
+        batched: bool = False,
+        pool: Pool | None = None,
+        skip_first: int = 0,
+        outliers: float | None = 3.0,
     ) -> None:
         super().__init__()
         require_choice("kernel", kernel, KERNELS)
@@ -129,7 +167,41 @@ class MMDLoss(nn.Module):
         self.kernel, self.scales, self.unbiased = kernel, [float(each) for each in scales], unbiased
         self.median_grad, self.reduction = median_grad, reduction
         keep_setting(self, "sigma", sigma)
+        keep_pool(self, pool, skip_first, outliers, batched)
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        losses = _summed_over_scales(x, y, self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad)
-        return reduced(losses, self.reduction)
+    def forward(self, x: Tensor, y: Tensor, *, mask: Masks = None) -> Tensor:
+        """Compute the loss.
+
+        Args:
+            x: (m, d), or (samples, tokens, width) with a pool.
+            y: The other sample, of the same width.
+            mask: A pair of (samples, tokens) masks, true or 1 at real tokens, or one for both.
+
+        Returns:
+            A scalar or, with `batched` and `reduction="none"`, one loss for each problem.
+        """
+        if self.pool is None:
+            if mask is not None:
+                raise ValueError(sequences.MASK_NEEDS_POOL)
+            x, y = sample_tensors(x, y)
+            for name, each in (("x", x), ("y", y)):
+                if not self.batched and as_rows(name, each).ndim == 3:
+                    raise sequences.needs_pool(name, each)
+            return reduced(self._loss(as_rows("x", x), as_rows("y", y), None), self.reduction)
+        masks = sequences.mask_pair(mask)
+        samples = [
+            sequences.sample_rows(name, tokens, own, self.pool, self.skip_first, self.outliers)
+            for name, tokens, own in (("x", x, masks[0]), ("y", y, masks[1]))
+        ]
+        keep = torch.cat(
+            [rows.new_ones(len(rows), dtype=torch.bool) if keep is None else keep for rows, keep, _ in samples]
+        )
+        loss = self._loss(samples[0].rows, samples[1].rows, None if sequences.is_known_to_hold(keep) else keep)
+        for each in samples:
+            loss = loss if each.is_sound is None else loss * torch.where(each.is_sound, 1.0, math.nan)
+        return loss
+
+    def _loss(self, x: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
+        if (rows := min(x.shape[-2], y.shape[-2])) < (least := 2 if self.unbiased else 1):
+            raise sequences.too_few_rows(least, f"{rows} in one sample")
+        return _summed_over_scales(x, y, self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad, keep)

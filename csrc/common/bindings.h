@@ -17,7 +17,7 @@
 
 namespace fk {
 
-constexpr int kInterfaceVersion = 4;  // equals fastkernels.engine.INTERFACE_VERSION
+constexpr int kInterfaceVersion = 4;  // equals fastkernels._native.engine.INTERFACE_VERSION
 
 struct Entries {
   void (*dependence)(const Dependence&, const Batch&, const Runtime&);
@@ -50,6 +50,7 @@ class Fields {
     options.kernel = static_cast<Kernel>(get<int>("kernel"));
     options.statistic = static_cast<Statistic>(get<int>("statistic"));
     options.unbiased = get<bool>("unbiased");
+    options.proportional = get<bool>("proportional");
     options.gamma = get<double>("gamma");
     for (int side = 0; side < 2; ++side) {
       options.base[side] = bases[side];
@@ -78,7 +79,7 @@ class Fields {
             get<void*>("weight"), get<void*>("losses")};
   }
 
-  // `host` has the methods `allocate` and `multiply` of fastkernels.engine.Host.
+  // `host` has the methods `allocate` and `multiply` of fastkernels._native.engine.Host.
   template <class Call>
   void run(void (*entry)(const Call&, const Batch&, const Runtime&), const Call& call,
            const pybind11::object& host) const {

@@ -32,7 +32,8 @@ struct Options {
   Kernel kernel;
   Statistic statistic;
   bool unbiased;
-  bool median[2];  // a side's squared bandwidth is scale · factor · (its median distance, or else its base)
+  bool median[2];     // a side's squared bandwidth is scale · factor · (its median distance, or else its base)
+  bool proportional;  // to the gradient, a median is proportional to the rows' total variance
   double base[2];
   int terms;
   double gamma;
@@ -64,7 +65,7 @@ FK_INLINE Index rows_in_use(Index used, Index room, bool unbiased) {
   return used < least ? least : used > room ? room : used;
 }
 
-enum class FitLoss { kDependence, kCentroid, kCopa };  // as _FIT_LOSSES in fastkernels/ops.py
+enum class FitLoss { kDependence, kCentroid, kCopa };  // as _FIT_LOSSES in fastkernels/_native/ops.py
 
 // Adadelta on a d×d projection of each problem's rows. CoPA runs Adam on two: one for rows, one for class centroids.
 struct Projection {

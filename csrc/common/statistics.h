@@ -165,6 +165,17 @@ FK_DEVICE void write_results(Group group, const Dependence& call, Index problem,
   }
 }
 
+FK_INLINE bool follows_variance(const Dependence& call, int side) {
+  const Options& options = call.options;
+  return options.proportional && call.gradient[side] && options.median[side] && options.kernel != Kernel::linear;
+}
+
+// With s ∝ V = Σ ‖x_i − mean‖², the gradient gains ∂f/∂log s · 2 (x_i − mean) / V. This is the factor of x_i − mean
+// within the brackets of 4 (diag(W1) − W) X. `moment` is Σ W∘D, and the others are of the centred rows.
+FK_INLINE double variance_factor(double moment, Index n, double mean_norm, double squared_mean) {
+  return mean_norm > squared_mean ? -moment / (2 * n * (mean_norm - squared_mean)) : 0;
+}
+
 FK_INLINE bool wants_weights(const Dependence& call, int side) {
   return call.input[side] && (call.gradient[side] || call.bandwidth_gradient);
 }

@@ -55,9 +55,27 @@ class Puller {
   }
 };
 
+// The side's `variance_factor`, or 0 if it has none. It needs all of W, and leaves the rows' mean in the workspace.
+template <class T>
+T find_variance_factor(Team team, const Workspace<T>& space, int side) {
+  if (!follows_variance(space.call, side)) return 0;
+  const Side<T>& own = space.sides[side];
+  team.each(blocks_of(own.rows.width, kTile),
+            [&](Index panel) { own.rows.write_mean(panel * kTile, space.mean + panel * kTile); });
+  double moment = 0, squared_mean = 0;
+  for (Index at = 0; at < space.slots * space.call.options.terms; ++at) moment += space.slopes[2 * at + side];
+  for (Index panel = 0; panel < own.rows.width; panel += kTile) {
+    Vector<T> squares{};
+    for (const T* at = space.mean + panel; at < space.mean + panel + kTile; at += kLanes<T>)
+      squares += load(at) * load(at);
+    squared_mean += sum_lanes<T>(squares);
+  }
+  return static_cast<T>(variance_factor(moment, space.slice.n, own.spread.mean_norm, squared_mean));
+}
+
 // One tile of the gradient, from the same tiles of the centred X and of WX.
 template <class T>
-void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* centred, const T* pulled) {
+void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* centred, const T* pulled, T by_variance) {
   const T scale = 4 * space.sides[side].rows.prescale;
   space.gradients[side].template visit<true>([&](auto out) {
     for (int r = 0; r < tile.rows; ++r) {
@@ -68,7 +86,10 @@ void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* cen
       const T total = static_cast<T>(sum);
       auto* to = out.at(tile.row + r, tile.column);
       for (int c = 0; c < tile.columns; c += kLanes<T>) {
-        store(to + c, (total * load(centred + r * kTile + c) - load(pulled + r * kTile + c)) * scale, tile.columns - c);
+        const Vector<T> own = load(centred + r * kTile + c);
+        Vector<T> gradient = total * own - load(pulled + r * kTile + c);
+        if (by_variance != 0) gradient += by_variance * (own - load(space.mean + tile.column + c));
+        store(to + c, gradient * scale, tile.columns - c);
       }
     }
   });
@@ -81,6 +102,7 @@ void multiply_kept_weights(Team team, const Workspace<T>& space, int side) {
   const Puller<T> puller(space, side);
   const Index n = space.slice.n;
   T *operands = space.operand_panel(team), *pulled = space.scratch(team, 0);
+  const T by_variance = find_variance_factor(team, space, side);
   Index packed_panel = -1;
   each_tile(team, n, own.rows.width, [&](Tile out) {
     for (Index row = 0; row < n && out.column != packed_panel; row += kTile) {
@@ -94,7 +116,7 @@ void multiply_kept_weights(Team team, const Workspace<T>& space, int side) {
     }
     T* centred = puller.splits ? space.scratch(team, 1) : operands + out.row * kTile;
     if (puller.splits) own.rows.write_centred(out.row, out.column, centred);
-    write_gradient(space, side, out, centred, pulled);
+    write_gradient(space, side, out, centred, pulled, by_variance);
   });
 }
 
@@ -138,9 +160,10 @@ void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side)
       }
     });
   }
+  const T by_variance = find_variance_factor(team, space, side);
   each_tile(team, n, width, [&](Tile tile) {
     own.rows.write_centred(tile.row, tile.column, space.scratch(team, 0));
-    write_gradient(space, side, tile, space.scratch(team, 0), pulled.at(tile.row, tile.column));
+    write_gradient(space, side, tile, space.scratch(team, 0), pulled.at(tile.row, tile.column), by_variance);
   });
 }
 

@@ -68,6 +68,23 @@ struct Rows {
     });
   }
 
+  // The mean of a panel of the centred rows. Each tile's rows are summed apart, which keeps it accurate.
+  void write_mean(Index panel, T* out) const {
+    const int columns = tile_extent(width, panel);
+    std::fill_n(out, kTile, T{0});
+    matrix.visit([&](auto x) {
+      for (Index row = 0; row < n; row += kTile) {
+        for (int c = 0; c < columns; c += lanes) {
+          const V middle = load(centre + panel + c);
+          const auto* from = x.at(row, panel) + c;
+          V sum{};
+          for (int r = tile_extent(n, row); r--; from += x.row_stride) sum += load(from, columns - c) - middle;
+          store(out + c, load(out + c) + sum * (prescale / static_cast<T>(n)));
+        }
+      }
+    });
+  }
+
   // One tile of the centred rows.
   void write_centred(Index row, Index panel, T* out) const {
     const int rows = tile_extent(n, row), columns = tile_extent(width, panel);

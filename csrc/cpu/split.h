@@ -138,24 +138,38 @@ FK_INLINE void add_split_products(Split left, Split right, int row, int column, 
   }
 }
 
+// One square of kSplitLines of the product, over some of the depth.
+FK_INLINE void multiply_square(float* top, Index stride, Split left, Split right, int row, int column, Index begin,
+                               Index end, bool add) {
+  float* bottom = top + kBlockLines * stride;
+  add ? MatrixUnit::load<0>(top, stride) : MatrixUnit::zero<0>();
+  add ? MatrixUnit::load<1>(top + kBlockLines, stride) : MatrixUnit::zero<1>();
+  add ? MatrixUnit::load<2>(bottom, stride) : MatrixUnit::zero<2>();
+  add ? MatrixUnit::load<3>(bottom + kBlockLines, stride) : MatrixUnit::zero<3>();
+  add_split_products(left, right, row, column, begin, end);
+  MatrixUnit::store<0>(top, stride);
+  MatrixUnit::store<1>(top + kBlockLines, stride);
+  MatrixUnit::store<2>(bottom, stride);
+  MatrixUnit::store<3>(bottom + kBlockLines, stride);
+}
+
 // c = left·right, added to c if `add`. It is written up to multiples of kSplitLines, with zeros.
-// With `upper`, squares of kSplitLines below the diagonal are left out.
+// With `upper`, squares below the diagonal are left out.
 __attribute__((noinline)) inline void multiply_split(float* c, Index stride, Split left, Split right, int rows,
                                                      int columns, bool add, bool upper = false) {
   const Index run = 1024 / left.pieces;  // the depths whose Blocks stay in the second-level cache meanwhile
-  for (Index k = 0; k < left.depth; k += run, add = true) {
+  for (Index k = 0; k < left.depth; k += run) {
     for (int row = 0; row < rows; row += kSplitLines) {
       for (int column = upper ? row : 0; column < columns; column += kSplitLines) {
-        float *top = c + row * stride + column, *bottom = top + kBlockLines * stride;
-        add ? MatrixUnit::load<0>(top, stride) : MatrixUnit::zero<0>();
-        add ? MatrixUnit::load<1>(top + kBlockLines, stride) : MatrixUnit::zero<1>();
-        add ? MatrixUnit::load<2>(bottom, stride) : MatrixUnit::zero<2>();
-        add ? MatrixUnit::load<3>(bottom + kBlockLines, stride) : MatrixUnit::zero<3>();
-        add_split_products(left, right, row, column, k, lesser(left.depth, k + run));
-        MatrixUnit::store<0>(top, stride);
-        MatrixUnit::store<1>(top + kBlockLines, stride);
-        MatrixUnit::store<2>(bottom, stride);
-        MatrixUnit::store<3>(bottom + kBlockLines, stride);
+        // Later runs are summed apart, since one long float sum loses digits.
+        alignas(64) float part[kSplitLines * kSplitLines];
+        float* square = c + row * stride + column;
+        multiply_square(k ? part : square, k ? kSplitLines : stride, left, right, row, column, k,
+                        lesser(left.depth, k + run), add && !k);
+        for (int at = 0; at < kSplitLines * kSplitLines && k; at += kLanes<float>) {
+          float* to = square + at / kSplitLines * stride + at % kSplitLines;
+          store(to, load(to) + load(part + at));
+        }
       }
     }
   }

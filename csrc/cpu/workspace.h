@@ -23,6 +23,7 @@ struct Workspace {
   double *sums, *slopes;
   T *vectors, *scratch_tiles;
   T* product_rows;  // with kept tiles, the packed rows and later each thread's panel of X; otherwise WX
+  T* mean;          // of one side's centred rows
   Index* by_class;  // the rows in the order of their labels
 
   Workspace(Arena& arena, const Dependence& call, Slice slice, int threads, Index tile_budget)
@@ -53,6 +54,7 @@ struct Workspace {
     slopes = arena.take<double>(slots * count * 2);
     vectors = arena.take<T>(count * kRowVectors * stride);
     scratch_tiles = arena.take<T>(threads * kScratchTiles * kTileArea);
+    mean = arena.take<T>(call.options.proportional ? round_up(widest, kTile) : 0);
     by_class = arena.take<Index>(slice.n);
   }
 

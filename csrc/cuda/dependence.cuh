@@ -53,8 +53,9 @@ void solve_terms(const Runtime& runtime, const Workspace<T>& space, const Group&
   if (wants_gradient(call)) {
     each_stored([&](const Panel& stored) {
       launch(runtime, write_weights<kX, kY, T>, stored.tiles, space, stored);
-      pull_panel(runtime, space, stored);
+      step_gradients(runtime, space, stored, {true, stored.first_band > 0, space.keeps});
     });
+    if (!space.keeps) step_gradients(runtime, space, group.whole(), {false, true, true});
   }
   if (!call.gradient[0] && !call.gradient[1]) launch(runtime, finish_problems<T>, space.table.total.problem, space);
 }

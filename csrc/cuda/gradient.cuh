@@ -25,9 +25,7 @@ template <class T>
 FK_DEVICE void finish_problem(const Workspace<T>& space, const Slice& slice) {
   const Dependence& call = space.call;
   const WholeBlock group;
-  const double* slopes = space.slopes + slice.first_tile * call.options.terms * 2;
-  const Index slots = space.keeps ? triangle(slice.bands()) : space.stored_tiles;
-  write_results(group, call, slice.problem, space.terms_of(slice), slopes, slots);
+  write_results(group, call, slice.problem, space.terms_of(slice), space.slopes_of(slice), space.slots_of(slice));
   if (call.owner)
     group.each(slice.n, [&](Index i) { call.owner[slice.first_row + i] = space.first_problem + slice.problem; });
   if (call.median_pairs && thread() < 2) {
@@ -80,13 +78,19 @@ FK_DEVICE Quad<T> sum_weights(const Workspace<T>& space, const Panel& panel, con
   return totals;
 }
 
-// A block adds the panel's share to one tile of the gradient. No later panel touches this one's own bands, so those
-// are complete, and are written out.
+// What a launch does with the gradient. Kept tiles give it all at once. Otherwise each panel adds its share, and a last
+// launch writes it out.
+struct GradientStep {
+  bool adds_share, follows_others, writes_out;
+};
+
+// A block has one tile of the gradient.
 template <class T, class Element>
-FK_DEVICE void add_share(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
-                         const Input<T, Element>& x) {
-  Fragment<T> shares = pull_tile(space, panel, band, side, x);
-  const Quad<T> totals = sum_weights(space, panel, band, side);
+FK_DEVICE void step_gradient(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
+                             GradientStep step, const Input<T, Element>& x) {
+  Fragment<T> sums = step.adds_share ? pull_tile(space, panel, band, side, x) : Fragment<T>{};
+  const Quad<T> totals = step.adds_share ? sum_weights(space, panel, band, side) : Quad<T>{};
+  const T by_variance = step.writes_out ? static_cast<T>(space.state(band.problem, side).variance_factor) : T{0};
   T* unfinished = space.unfinished[side];
   const auto each_element = [&](auto body) {
     each_inside(band.row(), band.way * kTile, band.n, x.width,
@@ -94,37 +98,38 @@ FK_DEVICE void add_share(const Workspace<T>& space, const Panel& panel, const Pa
   };
   // All loads come before any store, which the compiler would have to assume changes them.
   each_element([&](int r, int c, Index i, Index k, Index at) {
-    const T before = panel.first_band ? unfinished[at] : T{0};
-    shares(r, c) = before + (totals.at[r] * x.centred(i, k) - shares(r, c));
+    const T own = x.centred(i, k);
+    sums(r, c) = (step.follows_others ? unfinished[at] : T{0}) + (totals.at[r] * own - sums(r, c));
+    if (by_variance != 0) sums(r, c) += by_variance * (own - space.mean_of(band, side)[k] * x.prescale);
   });
   const T scale = all_finite(space.terms_of(band), space.call.options.terms) ? 4 * x.prescale : T{NAN};
   each_element([&](int r, int c, Index, Index, Index at) {
-    if (band.band >= panel.end_band) {
-      unfinished[at] = shares(r, c);
+    if (!step.writes_out) {
+      unfinished[at] = sums(r, c);
     } else if constexpr (std::is_same_v<Element, BFloat16>) {
-      static_cast<BFloat16*>(space.call.gradient[side])[at] = nearest_bfloat16(shares(r, c) * scale);
+      static_cast<BFloat16*>(space.call.gradient[side])[at] = nearest_bfloat16(sums(r, c) * scale);
     } else {
-      static_cast<T*>(space.call.gradient[side])[at] = shares(r, c) * scale;
+      static_cast<T*>(space.call.gradient[side])[at] = sums(r, c) * scale;
     }
   });
 }
 
 template <class T>
 FK_TILE_KERNEL(T)
-write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool finishes) {
+write_gradient(FK_ARGUMENT Workspace<T> space, Panel panel, int side, GradientStep step) {
   const PanelBand band(space.table, panel, blocks_of(space.call.width[side], kTile));
-  space.with_input(band, side, [&](auto x) { add_share(space, panel, band, side, x); });
-  if (finishes && band.band == panel.first_band && band.way == 0) finish_problem(space, band);
+  space.with_input(band, side, [&](auto x) { step_gradient(space, panel, band, side, step, x); });
+  const bool is_last_side = side == 1 || !space.call.gradient[1];
+  if (step.writes_out && is_last_side && band.band == 0 && band.way == 0) finish_problem(space, band);
 }
 
 template <class T>
-void pull_panel(const Runtime& runtime, const Workspace<T>& space, const Panel& panel) {
+void step_gradients(const Runtime& runtime, const Workspace<T>& space, const Panel& panel, GradientStep step) {
   for (int side = 0; side < 2; ++side) {
     if (!space.call.gradient[side]) continue;
-    if (space.library[side]) multiply_weights(runtime, space, panel, side);
+    if (space.library[side] && step.adds_share) multiply_weights(runtime, space, panel, side);
     const Index blocks = PanelBand::count(space.table, panel) * blocks_of(space.call.width[side], kTile);
-    const bool finishes = panel.last && (side == 1 || !space.call.gradient[1]);
-    launch(runtime, write_gradient<T>, blocks, space, panel, side, finishes);
+    launch(runtime, write_gradient<T>, blocks, space, panel, side, step);
   }
 }
 

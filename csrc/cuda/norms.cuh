@@ -14,9 +14,9 @@ struct ColumnParts {
 // A block takes 32 columns of one side of one problem, and every `ways`th row. The first way writes the centre, so
 // the linear kernel's mean is of a sample of at most 256 rows.
 template <class T>
-FK_KERNEL find_centres(FK_ARGUMENT Workspace<T> space, Index most_ways) {
-  const Index x_groups = blocks_of(space.call.width[0], kWarp);
-  const Index groups = x_groups + blocks_of(space.call.width[1], kWarp), group = block() % groups;
+FK_KERNEL find_centres(FK_ARGUMENT Workspace<T> space) {
+  const Index x_groups = blocks_of(space.call.width[0], kWarp), most_ways = space.centre_ways();
+  const Index groups = space.column_groups(), group = block() % groups;
   const Slice slice = space.table.slices[block() / groups / most_ways];
   const Index way = block() / groups % most_ways, ways = blocks_of(slice.n, kRowsPerCentreBlock);
   if (way >= ways) return;
@@ -41,15 +41,24 @@ FK_KERNEL find_centres(FK_ARGUMENT Workspace<T> space, Index most_ways) {
   atomicMax(&parts.largest, bits_as<Count>(static_cast<double>(bits_as<T>(largest))));
   __syncthreads();
   if (thread() == 0) atomicMax(&space.state(slice.problem, side).largest_deviation, parts.largest);
-  if (way > 0 || warp() > 0 || own_column >= width) return;
-  for (int w = 1; w < kWarps; ++w) {
+  const bool writes = warp() == 0 && own_column < width;
+  for (int w = 1; w < kWarps && writes; ++w) {
     const TrimmedSum<T> other = parts.of[w][lane()];
     deviations.sum += other.sum;
     deviations.add(other.least);
     deviations.add(other.most);
   }
-  const T mean = space.call.options.kernel == Kernel::linear ? deviations.sum / blocks_of(slice.n, ways) : T{0};
-  space.centre[side][slice.problem * width + column] = centre_in<T>(space.call.format[side], origin + mean);
+  if (way == 0 && writes) {
+    const T mean = space.call.options.kernel == Kernel::linear ? deviations.sum / blocks_of(slice.n, ways) : T{0};
+    space.centre[side][slice.problem * width + column] = centre_in<T>(space.call.format[side], origin + mean);
+  }
+  if (!follows_variance(space.call, side)) return;
+  T* means = space.mean_of(slice, side) + column;
+  if (writes) means[way * width] = (deviations.sum + deviations.least + deviations.most) / slice.n;
+  if (ways == 1 || !arrives_last(space.column_tickets[slice.problem * groups + group], 1, ways) || !writes) return;
+  T mean = 0;
+  for (Index part = 0; part < ways; ++part) mean += means[part * width];
+  means[0] = mean;
 }
 
 template <class T>
@@ -126,9 +135,7 @@ FK_KERNEL find_norms(FK_ARGUMENT Workspace<T> space) {
 template <class T>
 void prepare_sides(const Runtime& runtime, const Workspace<T>& space) {
   const Slice& total = space.table.total;
-  const Index groups = blocks_of(space.call.width[0], kWarp) + blocks_of(space.call.width[1], kWarp);
-  const Index ways = blocks_of(space.table.most_bands * kTile, kRowsPerCentreBlock);
-  launch(runtime, find_centres<T>, total.problem * ways * groups, space, ways);
+  launch(runtime, find_centres<T>, total.problem * space.centre_ways() * space.column_groups(), space);
   launch(runtime, find_norms<T>, total.first_band * kRowWays * (space.operands[0].chunks + space.operands[1].chunks),
          space);
 }

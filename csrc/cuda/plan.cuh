@@ -16,7 +16,6 @@ struct Panel {
   Index first_band, end_band;
   Index first_tile, tiles_each;  // tiles_each is 0 in a panel that holds everything, of a group that may be ragged
   Index tiles;                   // in all problems
-  bool last;
 
   FK_INLINE Index first_row() const { return first_band * kTile; }
 };
@@ -30,7 +29,7 @@ struct Group {
 
   Panel whole() const {
     const Index most = *std::max_element(batch.sizes.begin(), batch.sizes.end());
-    return {0, blocks_of(most, kTile), 0, 0, totals_of(batch, batch.count()).first_tile, true};
+    return {0, blocks_of(most, kTile), 0, 0, totals_of(batch, batch.count()).first_tile};
   }
 
   std::vector<Panel> panels() const {
@@ -40,7 +39,7 @@ struct Group {
     for (Index first = 0; first < shape.bands(); first += panel_bands) {
       const Index end = lesser(shape.bands(), first + panel_bands);
       const Index first_tile = shape.tile_number(first, first), each = shape.tile_number(end, end) - first_tile;
-      panels.push_back({first, end, first_tile, each, each * batch.count(), end == shape.bands()});
+      panels.push_back({first, end, first_tile, each, each * batch.count()});
     }
     return panels;
   }

@@ -34,7 +34,7 @@ FK_DEVICE Fragment<T> weigh_tile(const Workspace<T>& space, const UpperTile& til
       weights(r, c) += gradient * k.slope;
       slope += gradient * k.slope * own(r, c);
     });
-    if (!space.call.bandwidth_gradient) continue;
+    if (!space.wants_slopes()) continue;
     const double total = WholeBlock{}.sum(slope) * (tile.band == tile.column_band ? 1 : 2);
     if (thread() == 0) space.slopes[(place * terms + number) * 2 + side] += total;
   }
@@ -67,6 +67,22 @@ FK_DEVICE void store_weights(const Workspace<T>& space, Index place, int side, c
   sums[kTile + thread()] = along_column;
 }
 
+// By one block, once all of the problem's W has been made.
+template <class T>
+FK_DEVICE void find_variance_factor(const Workspace<T>& space, const Slice& slice, int side) {
+  const WholeBlock group;
+  SideState& state = space.state(slice.problem, side);
+  double moment = 0, squared_mean = 0;
+  group.each(space.slots_of(slice) * space.call.options.terms,
+             [&](Index at) { moment += space.slopes_of(slice)[2 * at + side]; });
+  group.each(space.call.width[side], [&](Index k) {
+    const double mean = space.mean_of(slice, side)[k] * state.prescale;
+    squared_mean += mean * mean;
+  });
+  moment = group.sum(moment), squared_mean = group.sum(squared_mean);
+  if (group.leads()) state.variance_factor = variance_factor(moment, slice.n, state.mean_norm, squared_mean);
+}
+
 // y has weights only where it has x's kernel, so the sides can swap.
 template <Kernel kX, Kernel kY, class T>
 FK_TILE_KERNEL(T)
@@ -83,6 +99,12 @@ write_weights(FK_ARGUMENT Workspace<T> space, Panel panel) {
     }
     const Fragment<T> swapped = own;
     own = other, other = swapped;
+  }
+  if (!space.call.options.proportional || !arrives_last(space.problem_tickets[tile.problem], 1, triangle(tile.bands())))
+    return;
+#pragma unroll 1
+  for (int side = 0; side < space.sides; ++side) {
+    if (follows_variance(space.call, side)) find_variance_factor(space, tile, side);
   }
 }
 

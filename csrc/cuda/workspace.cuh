@@ -31,7 +31,7 @@ struct Search {
 struct SideState {
   Count largest_deviation;  // a double's bits, which order as it does, with NaN last
   Count ticket;
-  double prescale, mean_norm, mean_square_norm;
+  double prescale, mean_norm, mean_square_norm, variance_factor;
   Search search;
 };
 
@@ -86,13 +86,14 @@ struct Workspace {
 
   Cleared cleared;
   SideState* states;
-  Count *bins, *problem_tickets, *term_tickets, *band_tickets, *split_tickets;
+  Count *bins, *problem_tickets, *term_tickets, *band_tickets, *split_tickets, *column_tickets;
   Count* row_hashes;      // (sides, N), where the library multiplies
   double *sums, *slopes;  // slopes are (stored tiles, S, 2)
 
   T *centre[2], *norms[2], *norm_parts[2], *tiles[2];
   T* weight_sums[2];  // (stored tiles, 2, 64): along each tile's rows, and along its columns
   T* unfinished[2];   // the gradient's sum over the panels so far
+  T* means[2];        // (problems, centre_ways(), width): parts of the mean of x − centre. The first gets their sum
   Operands<T> operands[2];
   bool* own_tiles;  // (a panel's tiles, sides): those with too many near pairs for the library's product
   T *split_tiles, *vectors, *sample;
@@ -122,6 +123,7 @@ struct Workspace {
     for (int side = 0; side < 2; ++side) {
       operands[side] = Operands<T>::take(arena, call, side, library[side] * total.first_band, runtime);
       centre[side] = arena.take<T>(total.problem * call.width[side]);
+      means[side] = arena.take<T>(follows_variance(call, side) * total.problem * centre_ways() * call.width[side]);
       norms[side] = arena.take<T>(total.first_row);
       norm_parts[side] = arena.take<T>(operands[side].chunks * total.first_row);
       tiles[side] = arena.take<T>(side < sides ? stored_tiles * kTileArea : 0);
@@ -149,6 +151,20 @@ struct Workspace {
     strip = reinterpret_cast<T*>(arena.take<char>(strip_bytes));
     pulled = arena.take<T>(total.first_band * kTile * pulled_width);
   }
+
+  // The blocks that share the rows, and the columns, as centres are found.
+  FK_INLINE Index centre_ways() const { return blocks_of(table.most_bands * kTile, kRowsPerCentreBlock); }
+  FK_INLINE Index column_groups() const { return blocks_of(call.width[0], kWarp) + blocks_of(call.width[1], kWarp); }
+  FK_DEVICE T* mean_of(const Slice& slice, int side) const {
+    return means[side] + slice.problem * centre_ways() * call.width[side];
+  }
+
+  FK_INLINE bool wants_slopes() const { return call.bandwidth_gradient || call.options.proportional; }
+  // A problem's slopes, and how many tiles' they are.
+  FK_DEVICE const double* slopes_of(const Slice& slice) const {
+    return slopes + slice.first_tile * call.options.terms * 2;
+  }
+  FK_DEVICE Index slots_of(const Slice& slice) const { return keeps ? triangle(slice.bands()) : stored_tiles; }
 
   // A strip is the rectangle of a panel's bands, from its first diagonal tile to the last column.
   FK_INLINE Index strip_width(const Panel& panel) const { return (table.most_bands - panel.first_band) * kTile; }
@@ -218,7 +234,8 @@ struct Workspace {
                            parts > 1 ? table.total.first_band * count : 0,
                            library[0] || library[1] ? sides * table.total.first_row : 0,
                            splits > 1 ? largest.tiles * sides : 0,
-                           call.bandwidth_gradient ? stored_tiles * count * 2 : 0};
+                           call.options.proportional ? problems * column_groups() : 0,
+                           wants_slopes() ? stored_tiles * count * 2 : 0};
     Count* next = arena.take<Count>(std::accumulate(std::begin(words), std::end(words), Index{0}));
     cleared.words = next;
     states = reinterpret_cast<SideState*>(next);
@@ -228,8 +245,9 @@ struct Workspace {
     band_tickets = next += words[3];
     row_hashes = next += words[4];
     split_tickets = next += words[5];
-    slopes = reinterpret_cast<double*>(next += words[6]);
-    cleared.count = next + words[7] - cleared.words;
+    column_tickets = next += words[6];
+    slopes = reinterpret_cast<double*>(next += words[7]);
+    cleared.count = next + words[8] - cleared.words;
   }
 };
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels._inputs.arrays import as_tensors
+from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
 
 KERNELS = ("rbf", "imq", "linear")
 HALVES = (torch.bfloat16, torch.float16)
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     bases: Sequence[float]  # 0 stands for the median
     gamma: float
     sizes: Sequence[int] | None
-    median_grad: bool
+    median_grad: bool | None  # None: to autograd, the median is proportional to the rows' total variance
 
     def keywords(self) -> dict[str, Any]:
         """For a registered operation. torch.compile cannot trace `_asdict` in torch 2.9."""
@@ -61,7 +61,7 @@ def make_problem(
     scales: Sequence[Number],
     unbiased: bool,
     sizes: Sizes = None,
-    median_grad: bool = False,
+    median_grad: bool | None = False,
     gamma: float = 0.0,
 ) -> Problem:
     require_choice("kernel", kernel, KERNELS)
@@ -85,7 +85,7 @@ def make_problem(
         bases=bases,
         gamma=gamma,
         sizes=counts,
-        median_grad=bool(median_grad),
+        median_grad=None if median_grad is None else bool(median_grad),
     )
     return Problem(x, y, factors, request)
 
@@ -124,7 +124,10 @@ def as_rows(name: str, value: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name}: expected a tensor or an array, but got {type(value).__name__}")
     if not value.is_floating_point():
-        raise ValueError(f"{name}: expected a floating tensor, but got {value.dtype}; only y may be class labels")
+        raise ValueError(
+            f"{name}: expected a floating tensor, but got {value.dtype} of shape {tuple(value.shape)}; integers are "
+            f"classes, one for each row, so use {name}.float() if they are measurements"
+        )
     if value.ndim > 3:
         raise ValueError(
             f"{name}: expected (n, d) or (batch, n, d), but got {tuple(value.shape)}; use {name}.flatten(1) "
@@ -138,9 +141,9 @@ def as_rows(name: str, value: Tensor) -> Tensor:
 
 def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-        x, y = as_tensors(x, y)
-    x = as_rows("x", x)
-    if isinstance(y, Tensor) and not y.is_floating_point() and not y.is_complex():
+        x, y = paired_tensors([x], [y])
+    x = as_rows("x", one_hot("x", x) if is_classes(x) and x.ndim == 1 else x)
+    if is_classes(y):
         if y.shape not in (x.shape[:-1], x.shape[-2:-1]):
             raise ValueError(
                 f"y: expected class labels of shape {tuple(x.shape[:-1])}, one for each row of x, but got "

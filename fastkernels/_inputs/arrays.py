@@ -1,74 +1,145 @@
-"""NumPy arrays, and pandas frames and series, as tensors. Neither library is needed until one is given."""
+"""Users' data as tensors, by one rule for what is a class and what is a measurement.
 
+Classes are integer tensors, strings, booleans and categoricals. Integers in a frame, or in an array given as x, are
+measurements. One array or series of integers as y is classes where it plainly is, and is otherwise refused.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-Data = Any  # a tensor, a NumPy array, or a pandas frame or series
+from fastkernels._inputs import columns
+from fastkernels._inputs.columns import Column, Data, Table, is_array
+
+MOST_ONE_HOT_ENTRIES = 1 << 27  # 1 GB in float64
 
 
-def is_array(value: Any) -> bool:
-    return not isinstance(value, Tensor) and hasattr(value, "__array__")
+def is_classes(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
 
 
-def as_tensors(x: Data, y: Data) -> tuple[Any, Any]:
-    """On the device of whichever is a tensor already. Anything else is left for the caller's check."""
+def paired_tensors(xs: Sequence[Data], ys: Sequence[Data], standardize: Sequence[bool] = (False, False)) -> list[Any]:
+    """Every x and then every y, with their rows matched, on the device of any that is a tensor already.
+
+    Each becomes rows of measurements, or integer classes. Anything unknown is left for the caller's check.
+    """
+    given = [*xs, *ys]
+    device = next((each.device for each in given if isinstance(each, Tensor)), None)
+    places = [place for place, each in enumerate(given) if is_array(each)]
+    tables = [columns.read("x" if place < len(xs) else "y", given[place]) for place in places]
+    for place, table in zip(places, columns.with_rows_matched(tables), strict=True):
+        is_y = place >= len(xs)
+        labels = _labels(table, is_y, is_batch=is_y and getattr(given[0], "ndim", 0) == 3)
+        given[place] = (features(table, standardize[is_y]) if labels is None else labels).to(device)
+    return given
+
+
+def sample_tensors(x: Data, y: Data, standardize: bool = False) -> tuple[Any, Any]:
+    """Two samples as rows of measurements, in the same columns."""
     device = next((each.device for each in (x, y) if isinstance(each, Tensor)), None)
-    x = as_features("x", x).to(device) if is_array(x) else x
-    return x, (as_labels(y) if _holds_labels(y) else as_features("y", y)).to(device) if is_array(y) else y
+    if is_classes(x) and is_classes(y) and x.ndim == y.ndim == 1:
+        rows = one_hot("x", torch.cat([x, y]))
+        return rows[: len(x)], rows[len(x) :]
+    tables = [columns.read(name, each) if is_array(each) else None for name, each in (("x", x), ("y", y))]
+    if not any(table and (table.is_frame or any(each.is_classes for each in table.columns)) for table in tables):
+        x, y = (
+            each if table is None else features(table).to(device) for each, table in zip((x, y), tables, strict=True)
+        )
+        return x, y
+    first, second = (
+        table or columns.read(name, each.double().numpy(force=True) if isinstance(each, Tensor) else each)
+        for table, name, each in zip(tables, "xy", (x, y), strict=True)
+    )
+    if not standardize and any(isinstance(each, Tensor) for each in (x, y)):
+        columns.stacked(first, second)  # for its checks. The tensor stays as it is, with any gradient
+        x, y = (
+            each if table is None else features(table).to(device) for each, table in zip((x, y), tables, strict=True)
+        )
+        return x, y
+    rows, count = features(columns.stacked(first, second), standardize).to(device), len(first.columns[0].values)
+    return rows[:count], rows[count:]
 
 
-def has_named_classes(value: Data) -> bool:
-    """Strings, or a pandas categorical."""
-    return is_array(value) and getattr(getattr(value, "dtype", None), "kind", "f") in "OUST"
+def one_hot(name: str, labels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The rows that classes stand for."""
+    classes, numbers = labels.unique(return_inverse=True)
+    if labels.numel() * len(classes) > MOST_ONE_HOT_ENTRIES:
+        raise ValueError(
+            f"{name}: {len(classes):,} classes in {labels.numel():,} rows are too many for one-hot rows. Drop it if it "
+            "names the rows, or give it as y"
+        )
+    return functional.one_hot(numbers, max(1, len(classes))).to(dtype)
 
 
-def _holds_labels(value: Data) -> bool:
-    return has_named_classes(value) or getattr(getattr(value, "dtype", None), "kind", "f") in "iub"
-
-
-def as_features(name: str, value: Data) -> Tensor:
+def feature_blocks(table: Table, standardize: bool = False) -> list[Tensor]:
+    """Each column as (n, width): one number, or one-hot rows. A frame's may be scaled to a total variance of one."""
     import numpy as np
 
-    if hasattr(value, "columns"):
-        if text := [column for column, kind in value.dtypes.items() if kind.kind not in "fiub"]:
-            raise ValueError(f"{name}: expected numbers, but the column {text[0]!r} is not; drop it, or encode it")
-    elif has_named_classes(value):
-        raise ValueError(f"{name}: expected numbers, but got {value.dtype}; only y may be class labels")
-    _require_complete(name, value)
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiubO":
-        raise ValueError(f"{name}: expected real numbers, but got {array.dtype}")
-    return torch.from_numpy(
-        np.array(array, f"f{min(8, array.itemsize)}" if array.dtype.kind == "f" else "f8", order="C")
+    kinds = [each.values.dtype for each in table.columns if not each.is_classes]
+    size = max((min(8, kind.itemsize) if kind.kind == "f" else 8 for kind in kinds), default=8)
+    dtype, blocks = {2: torch.float16, 4: torch.float32, 8: torch.float64}[size], []
+    for column in table.columns:
+        if column.is_classes:
+            where = table.name if column.name is None else f"{table.name}'s column {column.name!r}"
+            block = one_hot(where, _numbered(column), dtype)
+        else:
+            block = torch.from_numpy(np.array(column.values, f"f{size}", order="C"))
+        block = block[:, None] if block.ndim == 1 else block
+        blocks.append(standardized(block) if standardize and table.is_frame else block)
+    return blocks
+
+
+def features(table: Table, standardize: bool = False) -> Tensor:
+    blocks = feature_blocks(table, standardize)
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
+
+
+def standardized(block: Tensor) -> Tensor:
+    """With a mean of zero and, unless its rows are all equal, a total variance of one."""
+    if len(block) < 2:
+        return block
+    deviations = block.double() - block[:1].double()
+    deviations -= deviations.mean(0)
+    spread = (deviations.square().sum() / (len(block) - 1)).sqrt()
+    return (deviations / torch.where(spread > 0, spread, 1)).to(torch.promote_types(block.dtype, torch.float32))
+
+
+def _labels(table: Table, is_y: bool, is_batch: bool) -> Tensor | None:
+    """The classes, if that is what the whole table is. With `is_batch`, they may be (batch, n)."""
+    column, *others = table.columns
+    values = column.values
+    if others or table.is_frame:
+        return None
+    is_single = values.ndim == 1 or (values.ndim == 2 and (is_batch or values.shape[1] == 1))
+    if not (column.is_classes or (is_single and values.dtype.kind in ("biu" if is_y else "b"))):
+        return None
+    if not column.is_classes and not _are_plainly_classes(values):
+        raise ValueError(
+            f"y: its integers, from {values.min()} to {values.max()}, may be measurements or classes. "
+            "For measurements use y.astype(float), and for classes y.astype(str), a categorical or an integer tensor"
+        )
+    return _numbered(column) if is_batch else _numbered(column).flatten()
+
+
+def _are_plainly_classes(integers: Any) -> bool:
+    """At most two values, which either reading treats alike; or 0…k−1 or 1…k, where at least half of them repeat."""
+    import numpy as np
+
+    values, counts = np.unique(integers, return_counts=True)
+    if len(values) <= 2:
+        return True
+    return bool(
+        values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1 and 2 * (counts > 1).sum() >= len(values)
     )
 
 
-def as_labels(value: Data) -> Tensor:
-    import numpy as np
-
-    _require_complete("y", value)
-    array = np.asarray(value)
-    if array.dtype.kind in "iub":
-        return torch.from_numpy(array.astype(np.int64))
-    if not has_named_classes(value):  # pandas' nullable integers
-        return torch.tensor(array.tolist(), dtype=torch.int64)
+def _numbered(column: Column) -> Tensor:
+    """Each row's class, as a number."""
+    if column.values.dtype.kind in "biu":
+        return torch.from_numpy(column.values.astype("int64"))
     numbers: dict[Any, int] = {}
-    return torch.tensor([numbers.setdefault(each, len(numbers)) for each in array.flat]).view(array.shape)
-
-
-def _require_complete(name: str, value: Data) -> None:
-    import numpy as np
-
-    if hasattr(value, "isna"):
-        missing = np.asarray(value.isna())
-    else:
-        array = np.asarray(value)
-        missing = (
-            (array != array) | np.ma.getmaskarray(value) | (array.dtype == object and np.equal(array, np.array(None)))
-        )
-    if missing.any():
-        row, *rest = np.argwhere(np.atleast_1d(missing))[0]
-        column = f" of the column {value.columns[rest[0]]!r}" if hasattr(value, "columns") else ""
-        raise ValueError(f"{name}: row {row}{column} has a missing value; drop that row, or fill it")
+    found = [numbers.setdefault(each, len(numbers)) for each in column.values.flat]
+    return torch.tensor(found, dtype=torch.int64, device="cpu").view(column.values.shape)

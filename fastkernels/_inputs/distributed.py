@@ -20,7 +20,7 @@ def gather_rows(
 ) -> tuple[Tensor, Tensor, list[int] | None, Tensor | None]:
     """Each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none.
 
-    `keep` has a flag for each row, on every rank or on none.
+    `keep`, (problems, rows), is given on every rank or on none.
     """
     x, y = paired_inputs(x, y)
     own = checked_sizes(sizes, x, 0) or [x.shape[-2]]
@@ -34,7 +34,7 @@ def gather_rows(
     if any(len(each) != len(own) for each in table):
         raise ValueError(f"sizes: expected the same number of problems on every rank, but got {table}")
     totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
-    keep = None if keep is None else _gather(keep.byte(), 0, table, group).bool()
+    keep = None if keep is None else _gather(keep.byte(), 1, table, group).bool()
     return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals, keep
 
 

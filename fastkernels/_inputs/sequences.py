@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels._inputs.arguments import require_choice
+from fastkernels._inputs.arguments import positive_number, require_choice, result_dtype
 from fastkernels._native import torch_state
 
 POOLS = ("tokens", "mean", "first", "last")
@@ -15,19 +15,54 @@ Pool = str | Callable[[Tensor, Tensor], Tensor]  # a function gets the tokens, w
 Layers = Tensor | Sequence[Tensor]
 Masks = Tensor | Sequence[Tensor | None] | None  # one, or a pair for x and y
 _NOT_A_MASK = "mask: expected only 1 or true, at real tokens, and 0; for an additive mask, give mask == 0"
+MASK_NEEDS_POOL = 'mask: it needs a pool; give the loss pool="tokens", "mean", "first" or "last"'
 MASKS_DIFFER = 'mask: pool="tokens" needs the same tokens on both sides, but the masks differ; use pool="mean"'
 
 
 class PairedRows(NamedTuple):
     x: Tensor  # (pairs of layers, rows, width), with zeros in the rows that are not kept
     y: Tensor  # the same, or (pairs, rows) labels
-    keep: Tensor | None  # (rows,), or None for all
+    keep: Tensor | None  # (pairs, rows), or None for all
     is_sound: Tensor | None  # the checks of the masks that could not be read
+
+
+class SampleRows(NamedTuple):
+    rows: Tensor  # (rows, width), with zeros in those that are not kept
+    keep: Tensor | None  # (rows,)
+    is_sound: Tensor | None
+
+
+def too_few_rows(least: int, found: object) -> ValueError:
+    return ValueError(
+        f"expected at least {least} rows for this loss, but got {found}. If this is an epoch's last batch, give the "
+        'DataLoader drop_last=True. Otherwise use a larger batch, or pool="tokens" for sequences'
+    )
 
 
 def require_pool(pool: Pool | None) -> None:
     if pool is not None and not callable(pool):
         require_choice("pool", pool, POOLS)
+
+
+def checked_outliers(outliers: float | None, pool: Pool | None) -> float | None:
+    """None where no token is to be left out."""
+    if outliers is not None and positive_number("outliers", outliers) <= 1:
+        raise ValueError(f"outliers: expected None, or a multiple of the median norm above 1, but got {outliers!r}")
+    return None if pool in ("first", "last") else outliers
+
+
+def massive_tokens(tokens: Tensor, mask: Tensor | None, outliers: float) -> Tensor:
+    """(samples, tokens): true at real tokens whose norm is over `outliers` times the median in their sample.
+
+    Tokens that are all zeros, as padding without a mask is, are not counted in the median. Infinity stays, to be seen.
+    """
+    if mask is not None:
+        _require_fit(mask, tokens)
+    norms = torch.linalg.vector_norm(tokens.detach().flatten(2), dim=2, dtype=result_dtype(tokens))
+    counted = (norms > 0) & (norms < torch.inf)
+    counted = counted if mask is None else counted & mask.to(norms.device)
+    middle = ((counted.sum(1, keepdim=True) - 1) // 2).clamp_min(0)
+    return counted & (norms > outliers * norms.where(counted, torch.inf).sort(1).values.gather(1, middle))
 
 
 def needs_pool(name: str, layer: Tensor) -> ValueError:
@@ -104,28 +139,86 @@ def layer_pairs(x: Layers, y: Layers, pairs: Sequence[tuple[int, int]] | None) -
 
 
 def paired_rows(
-    x: Layers, y: Layers, mask: Masks, pool: Pool | None, skip_first: int, pairs: Sequence[tuple[int, int]] | None
+    x: Layers,
+    y: Layers,
+    mask: Masks,
+    pool: Pool | None,
+    skip_first: int,
+    pairs: Sequence[tuple[int, int]] | None,
+    outliers: float | None,
 ) -> PairedRows:
     """For a loss: every shape is known beforehand, and nothing is read from a GPU or within a compiled graph."""
-    sides, given = list(zip(*layer_pairs(x, y, pairs), strict=True)), mask_pair(mask)
-    masks = [_token_mask(layers, own, pool, skip_first) for layers, own in zip(sides, given, strict=True)]
+    layers, given = layer_pairs(x, y, pairs), mask_pair(mask)
+    sides = list(zip(*layers, strict=True))
+    masks = [_token_mask(side, own, pool, skip_first) for side, own in zip(sides, given, strict=True)]
     if mask is not None and all(each is None for each in masks):
         raise ValueError(f"mask: expected (samples, tokens, width) to go with it, but got {tuple(sides[0][0].shape)}")
     checks = _mask_checks(given, masks, pool)
     if skip_first:
         masks = [None if each is None else each & (each.cumsum(1) > skip_first) for each in masks]
 
-    shape = next((each.shape[:2] for layers in sides for each in layers if _has_tokens(each, pool)), None)
-    xs = [_rows_of("x", each, masks[0], pool, shape) for each in sides[0]]
-    ys = [_rows_of("y", each, masks[1], pool, shape) for each in sides[1]]
+    shape = next((each.shape[:2] for side in sides for each in side if _has_tokens(each, pool)), None)
+    xs, ys, keeps = [], [], []
+    for student, target in layers:
+        own_masks = masks if outliers is None or pool is None else _without_massive(student, target, masks, outliers)
+        xs.append(_rows_of("x", student, own_masks[0], pool, shape))
+        ys.append(_rows_of("y", target, own_masks[1], pool, shape))
+        keeps.append([each.flatten() if pool == "tokens" else each.any(1) for each in own_masks if each is not None])
     counts = [len(each) for each in (*xs, *ys)]
     if any(each != counts[0] for each in counts):
         raise ValueError(f"x and y: expected the same rows from every layer, but got {counts}")
 
-    is_real = [each.flatten() if pool == "tokens" else each.any(1) for each in masks if each is not None]
-    keep = is_real[0] & is_real[-1] if is_real else None  # a row must be real on each side that has a mask
+    keep = None
+    if any(len(each) for each in keeps):  # a row must be real on each side that has a mask
+        everywhere = xs[0].new_ones(counts[0], dtype=torch.bool)
+        keep = torch.stack([each[0] & each[-1] if each else everywhere for each in keeps])
     with torch.autocast(xs[0].device.type, enabled=False):
         return PairedRows(_stacked(xs, keep), _stacked(ys, keep), keep, _unread(checks))
+
+
+def _without_massive(student: Tensor, target: Tensor, masks: list[Any], outliers: float) -> list[Any]:
+    """Both masks less the target's massive tokens. The student loses those only if it has the same tokens."""
+    if target.ndim != 3 or not target.is_floating_point():
+        return masks
+    own, targets = masks
+    massive = massive_tokens(target, targets, outliers)
+    if student.ndim == 3 and student.shape[:2] == target.shape[:2]:
+        if own is not None:
+            _require_fit(own, student)
+        shared = massive if own is None or targets is None else massive & (own == targets).all()
+        own = ~shared if own is None else own & ~shared
+    return [own, ~massive if targets is None else targets & ~massive]
+
+
+def sample_rows(
+    name: str, tokens: Tensor, mask: Tensor | None, pool: Pool, skip_first: int, outliers: float | None
+) -> SampleRows:
+    """One of two unpaired samples. Each loses its own massive tokens."""
+    if mask is not None and tokens.ndim != 3:
+        raise ValueError(f"mask: expected (samples, tokens, width) to go with it, but got {tuple(tokens.shape)}")
+    checks = _mask_checks([mask, None], [None, None], pool)
+    real = _token_mask([tokens], mask, pool, skip_first)
+    if real is not None and skip_first:
+        real = real & (real.cumsum(1) > skip_first)
+    if outliers is not None and tokens.ndim == 3 and tokens.is_floating_point():
+        massive = massive_tokens(tokens, real, outliers)
+        real = ~massive if real is None else real & ~massive
+    rows = _rows_of(name, tokens, real, pool, tokens.shape[:2] if tokens.ndim > 2 else None)
+    keep = None if real is None else real.flatten() if pool == "tokens" else real.any(1)
+    rows = rows if keep is None else rows.masked_fill(~keep[:, None], 0)
+    return SampleRows(rows, keep, _unread(checks))
+
+
+def kept_first(keep: Tensor, *sides: Tensor) -> list[Tensor]:
+    """Each (problems, rows, ...) with the rows to keep, (problems, rows), at the front."""
+    starts = keep.shape[1] * torch.arange(len(keep), device=keep.device)[:, None]
+    order = ((~keep).byte().argsort(dim=1, stable=True) + starts).flatten()
+    return [each.flatten(0, 1).index_select(0, order).view(each.shape) for each in sides]
+
+
+def is_known_to_hold(flags: Tensor) -> bool:
+    """Whether all are true, where that costs nothing to read."""
+    return flags.is_cpu and torch_state.is_plain_eager(flags) and bool(flags.all())
 
 
 def _token_mask(layers: Sequence[Tensor], given: Tensor | None, pool: Pool | None, skip_first: int) -> Tensor | None:
@@ -181,7 +274,7 @@ def _stacked(layers: list[Tensor], keep: Tensor | None) -> Tensor:
     """Columns of zeros change no distance, so layers of several widths share one call."""
     widest = max(each.shape[-1] for each in layers)
     rows = torch.stack([padded(each, 1, widest) if each.ndim == 2 else each for each in layers])
-    return rows if keep is None else rows.masked_fill(~keep if rows.ndim == 2 else ~keep[:, None], 0)
+    return rows if keep is None else rows.masked_fill(~keep if rows.ndim == 2 else ~keep[..., None], 0)
 
 
 def _unread(checks: list[tuple[Tensor, str]]) -> Tensor | None:

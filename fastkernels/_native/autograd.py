@@ -1,4 +1,4 @@
-"""First derivatives of the native `dependence` operation. Second and forward-mode derivatives raise.
+"""Derivatives of the native `dependence` operation. The first are native, and later ones come from the reference.
 
 A scalar statistic's gradient is computed with its value, in the same pass, and backward only scales it. The
 variance has several outputs to weigh, so its backward runs the operation again with the cotangent.
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastkernels import reference
 from fastkernels._inputs.arguments import Problem, Request
 from fastkernels._native import ops, torch_state
 
@@ -19,9 +20,13 @@ def dependence(problem: Problem) -> Tensor:
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
     inputs = x, y, factors, used, _Settings(wanted, request)
-    result: Tensor = (
-        _Eager.apply(*inputs) if torch_state.is_plain_eager(x, y, factors, used) else _Dependence.apply(*inputs)[0]
-    )
+    result: Tensor
+    if torch_state.is_plain_eager(x, y, factors, used):
+        result = _Eager.apply(*inputs)
+    elif torch.compiler.is_compiling():  # which would trace a Function's backward as a constant
+        result = ops.dependence_for(x, y)(x, y, factors, None, wanted, *request, used)[0]
+    else:
+        result = _Dependence.apply(*inputs)[0]
     return result
 
 
@@ -36,8 +41,7 @@ def _save(ctx: Any, problem: Problem, wanted: list[bool], outputs: tuple[Tensor,
     ctx.settings = _Settings(wanted, problem.request)
     ctx.save_for_backward(problem.x, problem.y, problem.factors, problem.used, *outputs[1:])
     ctx.mark_non_differentiable(*outputs[1:])
-    if not torch.compiler.is_compiling():
-        ctx.set_materialize_grads(False)
+    ctx.set_materialize_grads(False)
 
 
 def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
@@ -48,9 +52,7 @@ def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
-    # Each is named, since torch.compile in torch 2.9 makes a starred target a tuple.
-    x, y, factors, used, x_gradient, y_gradient, by_log_factors, owner = ctx.saved_tensors
-    gradients = [x_gradient, y_gradient, by_log_factors]
+    x, y, factors, used, *gradients, owner = ctx.saved_tensors
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
         return [None] * 3
@@ -66,9 +68,10 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
         gradients = [again.x_gradient, again.y_gradient, again.bandwidth_gradient]
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
-    if torch.is_grad_enabled():
-        gradients = [each if each is None else _Final.apply(each, x, y, factors, cotangent) for each in gradients]
-    return [each if need else None for each, need in zip(gradients, needed, strict=True)]
+    gradients = [each if need else None for each, need in zip(gradients, needed, strict=True)]
+    if not torch.is_grad_enabled():
+        return gradients
+    return list(_Gradients.apply(x, y, factors, cotangent, used, _Settings(needed, request), *gradients))
 
 
 class _Dependence(torch.autograd.Function):
@@ -107,22 +110,37 @@ class _Eager(torch.autograd.Function):
         return (*_gradients(ctx, cotangent, Tensor.mul_ if in_place else torch.mul), None, None)
 
 
-class _Final(torch.autograd.Function):
-    """A gradient that depends on the inputs, and refuses to be differentiated where it would pass for a constant."""
+class _Gradients(torch.autograd.Function):
+    """The native gradients, as a function of the inputs and the cotangent. It is free until differentiated."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(gradient: Tensor, *_: Any) -> Tensor:
-        return gradient.clone()
+    def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else each.detach() for each in arguments[6:])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        """Nothing is needed."""
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:5])
+        ctx.settings = inputs[5]
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise RuntimeError('The native kernels have no second derivative. Use fastkernels.use_backend("reference").')
+    def backward(ctx: Any, *directions: Tensor | None) -> Any:
+        *inputs, cotangent, used = ctx.saved_tensors
+        places = [place for place, wanted in enumerate(ctx.settings.wanted) if wanted]
+
+        def value(*varied: Tensor) -> Tensor:
+            x, y, factors = (dict(enumerate(inputs)) | dict(zip(places, varied, strict=True))).values()
+            return reference.dependence(Problem(x, y, factors, ctx.settings.request, used), widens=False)
+
+        def gradients(cotangent: Tensor, *varied: Tensor) -> Any:
+            return torch.func.vjp(value, *varied)[1](cotangent)
+
+        varied = [inputs[place] for place in places]
+        along = tuple(directions[place].to(inputs[place].dtype) for place in places)  # type: ignore[union-attr]
+        by_cotangent, *by_varied = torch.func.vjp(gradients, cotangent, *varied)[1](along)
+        by_input = dict.fromkeys(range(3)) | dict(zip(places, by_varied, strict=True))
+        return (*by_input.values(), by_cotangent, *[None] * 5)
 
 
 def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -133,9 +151,11 @@ def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 
 
 def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
+    if cotangent is not None and not torch.is_grad_enabled():
+        cotangent = ops.tied_to(cotangent, *ctx.saved_tensors[:3])[0]
     return (*_gradients(ctx, cotangent), *[None] * (len(ctx.needs_input_grad) - 3))
 
 
-# The Function serves torch.func. This serves whatever calls the operation itself, such as an exported graph.
+# The Function serves torch.func. This serves whatever calls the operation itself, such as a compiled graph.
 for _operation in (ops.dependence, ops.half_dependence):
     torch.library.register_autograd(_operation, _operation_backward, setup_context=_setup_operation)

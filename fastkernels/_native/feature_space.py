@@ -24,7 +24,7 @@ def applies(problem: Problem) -> bool:
     x, y, factors, request, used = problem
     if request.kernel != "linear" or request.statistic not in ("cka", "hsic"):
         return False
-    if factors is not None or used is not None:
+    if factors is not None or (used is not None and not y.is_floating_point()):
         return False
     # Below this, torch's several passes cost more than the fused tiles do.
     smallest = x.shape[-2] if request.sizes is None else min(request.sizes)
@@ -57,34 +57,42 @@ class _Moments(NamedTuple):
 
 
 def dependence(problem: Problem) -> Tensor:
-    x, y, _, request, _ = problem
+    x, y, _, request, used = problem
     if request.sizes is not None:
         return torch.stack([dependence(each) for each in reference.split(problem)])
     is_cka = request.statistic == "cka"
     with torch.autocast(x.device.type, enabled=False):
         if y.is_floating_point():
-            values = _hsics(x, y, [(0, 1), (0, 0), (1, 1)] if is_cka else [(0, 1)], request.unbiased)
+            values = _hsics(x, y, [(0, 1), (0, 0), (1, 1)] if is_cka else [(0, 1)], request.unbiased, used)
         else:
             cross, label_self = class_sums.hsics(x, y, _find_frame(x).centre, _chunk_rows(x, x), request.unbiased)
             values = [cross, *_hsics(x, x[..., :1], [(0, 0)], request.unbiased), label_self] if is_cka else [cross]
     return (reference.normalised(*values) if is_cka else len(request.scales) * values[0]).to(result_dtype(x))
 
 
-def _hsics(x: Tensor, y: Tensor, pairs: list[tuple[int, int]], unbiased: bool) -> list[Tensor]:
+def _hsics(
+    x: Tensor, y: Tensor, pairs: list[tuple[int, int]], unbiased: bool, used: Tensor | None = None
+) -> list[Tensor]:
     """Of each pair of sides, where 0 is x and 1 is y."""
-    n, frames = x.shape[-2], [_find_frame(x), _find_frame(y)]
+    n, is_used = x.new_full(x.shape[:-2], x.shape[-2], dtype=torch.float64), None
+    if used is not None:
+        used = used.clamp(4 if unbiased else 2, x.shape[-2])
+        n, is_used = used.double(), torch.arange(x.shape[-2], device=x.device)[:, None] < used[..., None, None]
+    frames = [_find_frame(x, used), _find_frame(y, used)]
     if unbiased:
-        heavy, is_light = _set_apart([x, y], frames)
+        heavy, is_light = _set_apart([x, y], frames, is_used)
         sums = _sum_chunks(x, y, is_light, frames, pairs)
         values = [_unbiased(each, heavy[p], heavy[q], n) for each, (p, q) in zip(sums, pairs, strict=True)]
     else:
-        values = [_biased(each, n) for each in _sum_chunks(x, y, None, frames, pairs)]
+        values = [_biased(each, n) for each in _sum_chunks(x, y, is_used, frames, pairs)]
     squared_units = [frame.unit.double().square()[..., 0, 0] for frame in frames]
     return [value * squared_units[p] * squared_units[q] for value, (p, q) in zip(values, pairs, strict=True)]
 
 
-def _find_frame(x: Tensor) -> _Frame:
-    sample = x.detach()[..., :: x.shape[-2] // 256 + 1, :].to(result_dtype(x))
+def _find_frame(x: Tensor, used: Tensor | None = None) -> _Frame:
+    places = torch.arange(0, x.shape[-2], x.shape[-2] // 256 + 1, device=x.device)[:, None]
+    places = places.expand(*x.shape[:-2], -1, 1) if used is None else places * used[..., None, None] // x.shape[-2]
+    sample = x.detach().take_along_dim(places, -2).to(result_dtype(x))
     few = sample[..., ::7, :]
     centre = few.sort(-2).values[..., few.shape[-2] // 2, None, :]
     largest = (sample - centre).abs().amax((-2, -1), keepdim=True)
@@ -96,21 +104,29 @@ def _chunk_rows(x: Tensor, y: Tensor) -> int:
     return min(_MOST_CHUNK_ROWS, max(2048, entries // (x.shape[-1] + y.shape[-1])))
 
 
-def _set_apart(sides: list[Tensor], frames: list[_Frame]) -> tuple[list[Tensor], Tensor]:
+def _set_apart(sides: list[Tensor], frames: list[_Frame], is_used: Tensor | None) -> tuple[list[Tensor], Tensor]:
     """Each side's heavy rows, (..., _HEAVY_ROWS, d) in float64, and a mask of the others, (..., n, 1)."""
     scores = []
     for rows, frame in zip(sides, frames, strict=True):
         chunks = rows.detach().split(_chunk_rows(*sides), -2)
         scores.append(torch.cat([frame.apply(chunk).abs_().amax(-1, keepdim=True) for chunk in chunks], -2))
+    counts = torch.ones_like(scores[0]) if is_used is None else is_used.to(scores[0].dtype)
+    scores = [each * counts for each in scores]
     # Half of the places go to each side, so that neither can crowd out the other's outliers.
     first = scores[0].topk(_HEAVY_ROWS // 2, -2).indices
     second = scores[1].scatter(-2, first, -torch.inf).topk(_HEAVY_ROWS // 2, -2).indices
     places = torch.cat([first, second], -2)
     heavy = [
-        (rows.take_along_dim(places, -2).double() - frame.centre) / frame.unit
+        (_rows_at(rows, places).double() - frame.centre) / frame.unit * counts.take_along_dim(places, -2)
         for rows, frame in zip(sides, frames, strict=True)
     ]
-    return heavy, torch.ones_like(scores[0]).scatter(-2, places, 0.0)
+    return heavy, counts.scatter(-2, places, 0.0)
+
+
+def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
+    """`take_along_dim`, whose backward pass would make a float32 copy of half input."""
+    starts = torch.arange(0, rows.shape[:-1].numel(), rows.shape[-2], device=rows.device).view(*rows.shape[:-2], 1)
+    return rows.flatten(0, -2)[places[..., 0] + starts]
 
 
 def _sum_chunks(
@@ -151,11 +167,11 @@ def _moments(
     return found
 
 
-def _biased(sums: _Moments, n: int) -> Tensor:
-    return (sums.pq - sums.p.mT * sums.q / n).square().sum((-2, -1)) / (n - 1) ** 2
+def _biased(sums: _Moments, n: Tensor) -> Tensor:
+    return (sums.pq - sums.p.mT * sums.q / n[..., None, None]).square().sum((-2, -1)) / (n - 1) ** 2
 
 
-def _unbiased(light: _Moments, heavy_p: Tensor, heavy_q: Tensor, n: int) -> Tensor:
+def _unbiased(light: _Moments, heavy_p: Tensor, heavy_q: Tensor, n: Tensor) -> Tensor:
     """With K = PPᵀ and L = QQᵀ less their diagonals: Σ K∘L, the totals of K and L, and (K1)·(L1)."""
     k, l = reference.without_diagonal(heavy_p @ heavy_p.mT), reference.without_diagonal(heavy_q @ heavy_q.mT)
     ab, dot = light.ab[..., 0, 0], reference.dot

@@ -21,7 +21,7 @@ _STATISTICS = ("hsic", "cka", "mokd", "ssl-hsic", "variance", "centred")  # in t
 _FIT_LOSSES = {"mokd": 0, "ssl-hsic": 0, "centroid": 1, "copa": 2}  # the native FitLoss
 _REQUEST = (
     "str statistic, str kernel, bool unbiased, float[] scales, float[] bases, float gamma, SymInt[]? sizes, "
-    "bool median_grad"
+    "bool? median_grad"
 )
 _library = torch.library.Library("fastkernels", "DEF")
 
@@ -37,7 +37,7 @@ def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
             return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
 
         outputs = op(*map(lead, arguments, dims))
-        return outputs, (0,) * len(outputs)
+        return outputs, type(outputs)([0] * len(outputs))
 
     for key in ("CPU", "CUDA"):
         _library.impl(name, kernel, key)
@@ -124,7 +124,8 @@ def run_dependence(
         "weights": weights,
         "used": used,
     }
-    _run("dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs})
+    proportional = request.median_grad is None and (wanted[0] or wanted[1])
+    _run("dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs}, proportional=proportional)
     if pairs is not None and outputs.bandwidth_gradient is not None and x.numel():
         by_log = outputs.bandwidth_gradient.sum(-2)
         if used is not None:  # pairs are numbered among the rows in use
@@ -194,6 +195,17 @@ half_dependence = _register(
 def dependence_for(x: Tensor, y: Tensor) -> Any:
     """The registered operation that takes these inputs."""
     return half_dependence if x.dtype in HALVES or y.dtype in HALVES else dependence
+
+
+def _copy_of_first(cotangent: Tensor, *_: Tensor | None) -> list[Tensor]:
+    return [cotangent.clone()]
+
+
+# A compiled backward pass refuses to be differentiated only if it has kept a tensor that needs a gradient. Otherwise
+# its result passes for a constant. This makes it keep the inputs.
+tied_to = _register(
+    "tied_to(Tensor cotangent, Tensor x, Tensor y, Tensor? factors) -> Tensor[]", _copy_of_first, _copy_of_first
+)
 
 
 def _centred_outputs(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:

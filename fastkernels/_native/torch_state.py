@@ -42,6 +42,11 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
     return all(each is None or (type(each) is Tensor and not each.is_meta and not each.is_neg()) for each in tensors)
 
 
+def in_forward_mode() -> bool:
+    """Whether forward-mode derivatives are being taken, as `torch.func.jvp` and `torch.func.hessian` do."""
+    return not torch.compiler.is_compiling() and getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+
+
 def may_overwrite_saved(cotangent: Tensor) -> bool:
     """Whether the running backward pass is the last use of its saved tensors, and can scale them in place."""
     last_use = not (_keeps_graph() or torch.is_grad_enabled())

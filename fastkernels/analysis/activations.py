@@ -1,96 +1,133 @@
 """Running a model on a batch, and reducing each layer's output as it appears."""
 
+import sys
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fastkernels._inputs.arrays import is_classes
 from fastkernels.analysis import layers
 from fastkernels.analysis.batches import (
     Arguments,
     Batch,
     declared_batch_first,
     first_tensor,
+    has_images,
     map_tensors,
     without_last_sample,
 )
+from fastkernels.analysis.padding import Padding, tells_of_padding
 
 Reduced = TypeVar("Reduced")
+# Their outputs are (samples, channels, length), and so are later ones of the same shape.
+_CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d)
 
 
-class LayerReader(Generic[Reduced]):
+class Output(NamedTuple):
+    """One call of a layer."""
+
+    name: str
+    label: str  # the name, with `#2` after a second call
+    values: Tensor | None
+    layer_input: Tensor | None
+    is_feature_map: bool
+
+
+class LayerReader:
     """Reduces the chosen layers' outputs within their hooks, before an in-place operation can overwrite them.
 
-    `reduce` gets a (samples, ...) output and its mask, if it has one. With `needs_tokens`, others are left out.
+    With `needs_tokens`, layers that have none are left out.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        wanted: Sequence[str] | None,
-        blocks: bool,
-        reduce: Callable[[Tensor, Tensor | None], Reduced],
-        needs_tokens: bool,
-    ) -> None:
-        self.model, self.reduce, self.needs_tokens = model, reduce, needs_tokens
+    def __init__(self, model: nn.Module, wanted: Sequence[str] | None, blocks: bool, needs_tokens: bool) -> None:
+        if isinstance(layers.base_of(model), torch.jit.ScriptModule):
+            raise ValueError(
+                "a TorchScript model takes no hooks, so its layers can't be read; give the original module"
+            )
+        self.model, self.needs_tokens = layers.unwrapped(model), needs_tokens
         self.wanted = [wanted] if isinstance(wanted, str) else None if wanted is None else list(wanted)
+        # A leaf is a module that calls no other. It may still have children, as a quantised layer does.
+        self.only_leaves = self.wanted is None and not blocks
         if self.wanted is None:
-            self.names = layers.repeated_blocks(model) if blocks else layers.leaves(model)
+            self.layers = layers.without_repeats(
+                layers.repeated_blocks(model) if blocks else layers.plain_modules(model)
+            )
         else:
-            self.names = list(dict.fromkeys(layers.matching(model, self.wanted)))
-        self.required = set(self.wanted or ()) & set(self.names)  # named outright, and not by a pattern
-        self.left_out: set[str] = set()
+            self.layers = layers.matching(model, self.wanted)
+        scripted = {name for name, module in self.layers.items() if isinstance(module, torch.jit.ScriptModule)}
+        self.layers = {name: module for name, module in self.layers.items() if name not in scripted}
+        self.required = set(self.wanted or ()) & {*self.layers, *scripted}  # named outright, and not by a pattern
+        self.left_out = scripted
+        self._declared: dict[nn.Module, int] = {}
+        for module in self.model.modules():  # outer ones come first, so the innermost decides
+            if (batch_first := declared_batch_first(module)) is not None:
+                self._declared |= dict.fromkeys(module.modules(), int(not batch_first))
+        self._hookable = [each for each in self.model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+        self._telling = [each for each in self._hookable if tells_of_padding(each)]
         # Which dimension of each output has the samples. None until their number alone has failed to tell.
         self._probed: dict[str, int | None] | None = None
 
-    def read(self, batch: Batch) -> dict[str, Reduced]:
-        """By layer name, with `#2` after a module's second call. The model runs in eval mode, and is left as it was."""
+    def read(self, batch: Batch, reduce: Callable[[Tensor, Tensor | None, bool], Reduced]) -> dict[str, Reduced]:
+        """By label. The model runs in eval mode, and is left as it was.
+
+        `reduce` gets a (samples, ...) output, its mask if it has one, and whether it has tokens.
+        """
         found: dict[str, Reduced] = {}
         shapes: dict[str, torch.Size] = {}
         doubts: list[str] = []
+        padding = Padding(batch.mask, batch.samples, has_images(batch.arguments))
 
-        def visit(name: str, label: str, output: Tensor | None) -> None:
-            if output is not None and output.is_nested:  # nn.TransformerEncoder has dropped the padding
-                tokens = None if batch.mask is None else (*batch.mask.shape, output.size(-1))
-                output = output.to_padded_tensor(0.0, tokens)
-            if output is not None:
-                shapes[label] = output.shape
-                if self._is_in_doubt(name, output, batch.samples):
+        def visit(output: Output) -> None:
+            name, label, values = output[:3]
+            if values is not None and values.is_nested:  # nn.TransformerEncoder has dropped the padding
+                tokens = None if batch.mask is None else (*batch.mask.shape, values.size(-1))
+                values = values.to_padded_tensor(0.0, tokens)
+            if values is not None:
+                shapes[label] = values.shape
+                if self._is_in_doubt(name, values, batch.samples):
                     doubts.append(label)
                     return
-            if rows := self._usable(name, label, output, batch):
-                found[label] = self.reduce(*rows)
+            values = self._samples_first(name, label, values, batch.samples)
+            rows = None if values is None else padding.rows_of(values, output.layer_input)
+            has_tokens = rows is not None and (rows[1] is not None or (rows[0].ndim == 3 and not output.is_feature_map))
+            if rows and (has_tokens or not self.needs_tokens):
+                found[label] = reduce(*rows, has_tokens)
             elif name in self.required:
                 kind = "tokens" if self.needs_tokens else "rows"
-                shape = "no tensor" if output is None else tuple(output.shape)
-                raise ValueError(f"layer {name!r}: expected the {kind} of {batch.samples} samples, but got {shape}")
+                shape = "no tensor" if output.values is None else tuple(shapes[label])
+                cause = "" if rows or values is None else ", which no mask fits; give its mask, or None, through mask="
+                raise ValueError(
+                    f"layer {name!r}: expected the {kind} of {batch.samples} samples, but got {shape}{cause}"
+                )
             else:
-                self.left_out.add(name)
+                self.left_out.add(label if name in found else name)
 
-        ran = self._run(batch.arguments, visit, batch.samples)
+        ran = self._run(batch.arguments, visit, batch.samples, padding if batch.finds_masks else None)
         if doubts:
             self._probed = self._probe(batch, shapes, doubts)
-            return self.read(batch)
-        if absent := (self.required or (set() if found else set(self.names))) - ran:
-            raise ValueError(f"these layers did not run: {sorted(absent)}")
+            return self.read(batch, reduce)
+        if absent := (self.required or (set() if ran else set(self.layers))) - ran:
+            raise ValueError(f"these layers did not run, or take no hooks: {sorted(absent)}")
         if not found:
-            raise ValueError(f"no layer of {type(self.model).__name__} gives one row for each sample, or its tokens")
+            raise ValueError(
+                f"no layer of {type(layers.base_of(self.model)).__name__} gives one row for each sample, or tokens "
+                f"that a mask fits: {sorted(self.left_out)[:5]}"
+            )
         if self.wanted is None:  # in the order that they ran, and otherwise in the caller's
             return found
-        order = {name: place for place, name in enumerate(self.names)}
+        order = {name: place for place, name in enumerate(self.layers)}
         return dict(sorted(found.items(), key=lambda item: order.get(item[0].rpartition("#")[0] or item[0], 0)))
 
     def _declared_dimension(self, name: str) -> int | None:
         """Within one of torch's sequence modules."""
-        parts = name.split(".")
-        owners = (self.model.get_submodule(".".join(parts[:end])) for end in range(len(parts), -1, -1))
-        return next((int(not each) for each in map(declared_batch_first, owners) if each is not None), None)
+        return self._declared.get(self.layers[name])
 
     def _is_in_doubt(self, name: str, output: Tensor, samples: int) -> bool:
         may_be_sequence_first = output.ndim == 3 and output.shape[1] == samples
@@ -100,71 +137,96 @@ class LayerReader(Generic[Reduced]):
         """With one sample fewer, the dimension that shrinks is theirs."""
         found: dict[str, int | None] = {}
 
-        def visit(name: str, label: str, output: Tensor | None) -> None:
-            if output is not None and not output.is_nested and label in shapes:
-                pairs = list(zip(shapes[label], output.shape, strict=False))[:2]
+        def visit(output: Output) -> None:
+            if output.values is not None and not output.values.is_nested and output.label in shapes:
+                pairs = list(zip(shapes[output.label], output.values.shape, strict=False))[:2]
                 shrunk = (batch.samples, batch.samples - 1)
-                found[label] = pairs.index(shrunk) if shrunk in pairs else None
+                found[output.label] = pairs.index(shrunk) if shrunk in pairs else None
 
         try:
-            self._run(without_last_sample(batch), visit, batch.samples - 1)
+            self._run(without_last_sample(batch), visit, batch.samples - 1, None)
         except Exception:  # a model's own check may raise anything
             message = f"Can't tell samples from tokens in {doubts}, so taking the first dimension for the samples."
             warnings.warn(f"{message} Use another batch size to be sure.", stacklevel=4)
             return {}
         return found
 
-    def _usable(
-        self, name: str, label: str, output: Tensor | None, batch: Batch
-    ) -> tuple[Tensor, Tensor | None] | None:
-        """The output with its samples first, and its mask. None if it has no rows, or its padding is elsewhere."""
+    def _samples_first(self, name: str, label: str, output: Tensor | None, samples: int) -> Tensor | None:
+        """None if it has no row of measurements, or no class, for each sample."""
         if output is None or not output.numel():
             return None
+        if output.is_meta:
+            raise ValueError(f"layer {name!r}: its output has no data. Load the weights, or offload them with hooks")
+        output = output.dequantize() if output.is_quantized else output
+        if output.is_complex():
+            output = torch.view_as_real(output.resolve_conj()).flatten(-2 if output.ndim > 1 else -1)
         declared = self._declared_dimension(name) if output.ndim == 3 else None
         dimension = (self._probed or {}).get(label, 0) if declared is None else declared
-        if dimension is None or output.shape[dimension] != batch.samples:
+        if dimension is None or output.shape[dimension] != samples or (is_classes(output) and output.ndim > 1):
             return None
-        output = output.movedim(dimension, 0)
-        if batch.mask is None:
-            return None if self.needs_tokens and output.ndim != 3 else (output, None)
-        tokens = batch.mask.shape[1]
-        is_attention = output.ndim == 4 and output.shape[2:] == (tokens, tokens)
-        if output.ndim > 2 and output.shape[1] == tokens and not is_attention:
-            return output, batch.mask
-        return None if self.needs_tokens or tokens in output.shape[2:] else (output, None)
+        return output.movedim(dimension, 0)
 
-    def _run(self, arguments: Arguments, visit: Callable[[str, str, Tensor | None], None], samples: int) -> set[str]:
+    def _run(
+        self, arguments: Arguments, visit: Callable[[Output], None], samples: int, padding: Padding | None
+    ) -> set[str]:
         """Returns the layers that ran."""
         calls, thread = Counter[str](), threading.get_ident()
-        like = next(self.model.parameters(), first_tensor(arguments))
-        assert like is not None
+        last_begun: list[str] = []
+        feature_maps: set[torch.Size] = set()
 
-        def hook(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-            if threading.get_ident() == thread:  # another may be using the model too
-                calls[name] += 1
-                visit(name, name if calls[name] == 1 else f"{name}#{calls[name]}", first_tensor(output))
+        def here(hook: Callable[..., None], *leading: Any) -> Callable[..., None]:
+            """Another thread may be using the model too."""
+            return lambda *given: hook(*leading, *given) if threading.get_ident() == thread else None
 
-        def copied(value: Tensor) -> Tensor:
-            """On the model's device and in its precision. A copy, since a model may change its input in place."""
-            dtype = like.dtype if value.is_floating_point() and like.is_floating_point() else None
-            return value.to(like.device, dtype, copy=True)
+        def begin(name: str, *_: Any) -> None:
+            last_begun[:] = [name]
+
+        def end(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            if self.only_leaves and last_begun != [name] and layers.parts_of(module):
+                return
+            calls[name] += 1
+            label, values = name if calls[name] == 1 else f"{name}#{calls[name]}", first_tensor(output)
+            is_feature_map = values is not None and not values.is_nested and values.shape in feature_maps
+            visit(Output(name, label, values, first_tensor(inputs), is_feature_map))
 
         with ExitStack() as restore, torch.no_grad():
+            if "torch._dynamo" in sys.modules:  # compiled code calls no hook that was added after it was compiled
+                restore.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self.model.modules():
                 restore.callback(setattr, module, "training", module.training)
-                if declared_batch_first(module) is False:
-                    restore.enter_context(module.register_forward_pre_hook(partial(_require_samples, samples, thread)))
             self.model.eval()
-            for name in self.names:
-                restore.enter_context(self.model.get_submodule(name).register_forward_hook(partial(hook, name)))
-            positional, named = map_tensors(copied, arguments)
+            for module in self._hookable:
+                if declared_batch_first(module) is False:
+                    restore.enter_context(module.register_forward_pre_hook(here(_require_samples, samples)))
+                if isinstance(module, _CHANNELS_FIRST):
+                    note_shape = here(lambda _module, _inputs, output: feature_maps.add(first_tensor(output).shape))  # type: ignore[union-attr]
+                    restore.enter_context(module.register_forward_hook(note_shape))
+            for name, module in self.layers.items():
+                restore.enter_context(module.register_forward_pre_hook(here(begin, name)))
+                restore.enter_context(module.register_forward_hook(here(end, name)))
+            if padding is not None:
+                for module in self._telling:
+                    restore.enter_context(module.register_forward_pre_hook(here(padding.enter), with_kwargs=True))
+                    restore.enter_context(module.register_forward_hook(here(padding.leave)))
+            positional, named = map_tensors(partial(_copied, next(self.model.parameters(), None)), arguments)
             self.model(*positional, **named)
         return set(calls)
 
 
-def _require_samples(samples: int, thread: int, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+def _copied(weight: Tensor | None, value: Tensor) -> Tensor:
+    """On the weight's device and in its precision. A copy, since a model may change its input in place.
+
+    An offloaded weight is on no device until its layer runs, and that layer's hook then moves the input.
+    """
+    if weight is None:
+        return value.clone()
+    dtype = weight.dtype if value.is_floating_point() and weight.is_floating_point() else None
+    return value.to(value.device if weight.is_meta else weight.device, dtype, copy=True)
+
+
+def _require_samples(samples: int, module: nn.Module, inputs: tuple[Any, ...]) -> None:
     """Where a sequence-first module has as many tokens as we count samples, the count may be of tokens."""
-    given = inputs[0] if inputs and threading.get_ident() == thread else None
+    given = inputs[0] if inputs else None
     if isinstance(given, Tensor) and given.ndim == 3 and given.shape[0] == samples and given.shape[1] % samples:
         raise ValueError(
             f"{type(module).__name__} reads {tuple(given.shape)} as (tokens, samples, width), so the batch does not "

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fastkernels._inputs.sequences import checked_mask
+from fastkernels.analysis import layers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TORCH_MASKS = ("src_key_padding_mask", "key_padding_mask")  # true, or −∞, at padding
@@ -18,6 +20,7 @@ class Batch(NamedTuple):
     samples: int
     mask: Tensor | None  # (samples, tokens), true at real tokens
     sample_dimension: int  # of the inputs
+    finds_masks: bool  # the caller gave none, so the masks of inner modules count too
 
 
 def first_tensor(value: Any) -> Tensor | None:
@@ -32,6 +35,11 @@ def is_list_of_images(value: Any) -> bool:
     """As a detector takes them: each (channels, height, width), in its own size."""
     is_list = isinstance(value, tuple | list) and len(value) > 0
     return is_list and all(isinstance(each, Tensor) and each.ndim == 3 and len(each) in (1, 3) for each in value)
+
+
+def has_images(value: Any) -> bool:
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return (isinstance(value, Tensor) and value.ndim > 3) or any(map(has_images, inner))
 
 
 def declared_batch_first(module: nn.Module) -> bool | None:
@@ -49,6 +57,7 @@ def read_batch(
     mask: Callable[[Any], Tensor | None] | None,
     batch_first: bool | None,
 ) -> Batch:
+    model = layers.base_of(model)
     arguments = _as_arguments(inputs(batch)) if inputs else _guessed_arguments(model, batch)
     if (leading := first_tensor(arguments)) is None:
         raise ValueError(f"loader: expected batches that hold a tensor, but got {type(batch).__name__}")
@@ -56,7 +65,7 @@ def read_batch(
     real = None if found is None else checked_mask(found)
     first = next(iter((*arguments[0], *arguments[1].values())))
     if is_list_of_images(first):
-        return Batch(arguments, len(first), real, 0)
+        return Batch(arguments, len(first), real, 0, mask is None)
     is_batch_first = declared_batch_first(model) if batch_first is None else batch_first
     dimension = int(is_batch_first is False and leading.ndim > 1)
     if real is not None and len(real) != leading.shape[dimension]:
@@ -64,7 +73,7 @@ def read_batch(
             f"mask: expected a row for each of {leading.shape[dimension]} samples, but got {tuple(real.shape)}; "
             "if the input is (tokens, samples, ...), pass batch_first=False"
         )
-    return Batch(arguments, leading.shape[dimension], real, dimension)
+    return Batch(arguments, leading.shape[dimension], real, dimension, mask is None)
 
 
 def _as_arguments(value: Any) -> Arguments:
@@ -75,8 +84,7 @@ def _as_arguments(value: Any) -> Arguments:
 
 def _guessed_arguments(model: nn.Module, batch: Any) -> Arguments:
     """A tuple's first item, or the items of a dict that `forward` names."""
-    parameters = inspect.signature(model.forward).parameters
-    if "batch" in parameters and isinstance(batch, Mapping):
+    if "batch" in inspect.signature(model.forward).parameters and isinstance(batch, Mapping):
         return (batch,), {}
     if is_list_of_images(batch):
         return (list(batch),), {}
@@ -84,18 +92,43 @@ def _guessed_arguments(model: nn.Module, batch: Any) -> Arguments:
         return _guessed_arguments(model, batch[0])
     if not isinstance(batch, Mapping):
         return (batch,), {}
-    if named := {key: value for key, value in batch.items() if key in parameters and key != "labels"}:
-        return (), named
+    taken = _keys_taken(model, batch.keys() - {"labels"}, set())
+    if taken and _is_anothers_mask(batch, taken):
+        taken.discard("attention_mask")
+    if taken:
+        return (), {key: value for key, value in batch.items() if key in taken}
     features = [value for value in batch.values() if isinstance(value, Tensor) and value.ndim > 1]
     if len(features) != 1:
         raise ValueError(f"can't tell the model's input among the keys {list(batch)}; pass inputs=lambda batch: ...")
     return (features[0],), {}
 
 
+def _keys_taken(module: nn.Module, keys: set[str], needed: set[str]) -> set[str]:
+    """Those that `forward` names. With `**kwargs`, also those of a wrapped model: a child that takes all of them."""
+    parameters = inspect.signature(module.forward).parameters
+    taken = keys & parameters.keys()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        children = [each for each in layers.parts_of(module).values() if not isinstance(each, torch.jit.ScriptModule)]
+        taken = taken.union(*(_keys_taken(layers.base_of(each), keys, needed | taken) for each in children))
+    return taken if needed <= taken else set()
+
+
+def _is_anothers_mask(batch: Mapping[str, Any], taken: set[str]) -> bool:
+    """Whether the batch's mask fits only tokens that this model doesn't take, as a caption's does beside images."""
+    shape = getattr(batch.get("attention_mask"), "shape", None)
+    fitting = {
+        key for key, each in batch.items() if isinstance(each, Tensor) and each.ndim < 4 and each.shape[:2] == shape
+    }
+    fitting -= {"attention_mask", "labels"}
+    return bool(fitting) and not fitting & taken
+
+
 def _found_mask(model: nn.Module, arguments: Arguments, batch: Any, leading: Tensor) -> Any:
     """By its usual name: among the model's arguments, in a dict that is one of them, or in the batch if it fits."""
     beside = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    named = {"attention_mask": beside} if getattr(beside, "shape", None) == leading.shape[:2] else {}
+    named = (
+        {"attention_mask": beside} if leading.ndim < 4 and getattr(beside, "shape", None) == leading.shape[:2] else {}
+    )
     for each in (*arguments[0], arguments[1]):
         named |= each if isinstance(each, Mapping) else {}
     with suppress(TypeError):  # the model's own error will say more

@@ -1,7 +1,6 @@
 """Tests of independence on HSIC (Gretton et al. 2008)."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastkernels._inputs.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
-from fastkernels._inputs.arrays import Data, has_named_classes
+from fastkernels._inputs.arrays import paired_tensors
+from fastkernels._inputs.columns import Data
 from fastkernels.analysis.permutations import count_reaching
 from fastkernels.analysis.similarity import centred_kernel
 from fastkernels.functional import VANISHING_SIGMA, hsic, search_bandwidth
 
 MAX_ROWS = 10_000  # for permutations, which hold both kernels whole, in float64
-_MOSTLY_DISTINCT, _NEARLY_ALL_DISTINCT = 0.5, 0.8  # values of y, over its rows
 
 
 class IndependenceTest(NamedTuple):
@@ -48,14 +47,14 @@ def independence_test(
     sigma: Sigma = None,
     scale: float = 1.0,
     scales: Sequence[float] | None = None,
+    standardize: bool = True,
     seed: int | None = None,
 ) -> IndependenceTest:
     """Test whether the paired rows of x and y are independent.
 
     Args:
         x: (n, d) rows, as a tensor, an array or a frame. They must be exchangeable, so not a time series.
-        y: The same rows with a width of its own, or (n,) class labels. Integers that are nearly all distinct count as
-            measurements.
+        y: The same rows with a width of its own, or (n,) class labels.
         method: `"permutation"` is exact, and takes up to 10,000 rows. `"gamma"` is an approximation for any number of
             rows, in O(n·d) memory.
         permutations: How many. The p-value is at least 1 / (permutations + 1).
@@ -66,6 +65,7 @@ def independence_test(
         scale: Multiplies sigma².
         scales: A grid in place of `scale`. A random half of the rows chooses one and the other half is tested, which
             keeps the level.
+        standardize: Scale each of a data frame's columns to unit variance, unless `sigma` is given.
         seed: Decides the draws. Without one, torch's global generator does.
 
     Returns:
@@ -79,7 +79,7 @@ def independence_test(
     """
     require_choice("method", method, ("permutation", "gamma"))
     permutations, scale = whole_number("permutations", permutations, 1), positive_number("scale", scale)
-    are_names = has_named_classes(y)
+    x, y = paired_tensors([x], [y], [standardize and each is None for each in sigma_pair(sigma)])
     problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=True)
     x, y = problem.x.detach(), problem.y.detach()
     if x.device.type == "mps":  # which has no float64
@@ -89,7 +89,8 @@ def independence_test(
         raise ValueError(f"x: expected (n, d) with at least {least} rows, but got {tuple(x.shape)}")
     if method == "permutation" and len(x) > most:
         raise ValueError(f'x: expected at most {most:,} rows to permute, but got {len(x):,}; use method="gamma"')
-    y = y if y.is_floating_point() else _labels_or_measurements(y, are_names)
+    if not y.is_floating_point() and len(y.unique()) == len(y):
+        raise ValueError("y: it is read as classes, but none repeats. If it is a measurement, convert it to floats")
     if not (x.isfinite().all() and y.isfinite().all()):
         return IndependenceTest(math.nan, math.nan, scale)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
@@ -111,20 +112,10 @@ def independence_test(
     return IndependenceTest(float(observed) * unit, (1 + reached) / (1 + permutations), scale)
 
 
-def _labels_or_measurements(y: Tensor, are_names: bool) -> Tensor:
-    """As classes, values that never repeat say nothing about x, and the p-value would be 1."""
-    share = len(y.unique()) / len(y)
-    if share >= _NEARLY_ALL_DISTINCT and not are_names:
-        return (y - y.min()).double()[:, None]
-    if share > _MOSTLY_DISTINCT:
-        remedy = "" if are_names else " If they are measurements, give y as floats."
-        message = f"y is taken for class labels, but {share:.0%} of them are distinct, which leaves little power."
-        warnings.warn(message + remedy, stacklevel=3)
-    return y
-
-
 def _gamma_test(x: Tensor, y: Tensor, kernel: str, sigma: Sigma, scale: float) -> tuple[float, float]:
     """Under independence, biased HSIC is about gamma-distributed. It is the unbiased one plus that gamma's mean."""
+    if kernel == "linear":  # whose HSIC has the fourth power of the inputs' scale, which may not fit float32
+        x, y = (each.double() if each.is_floating_point() else each for each in (x, y))
     n, x_sigma, y_sigma = len(x), *sigma_pair(sigma)
     statistic = float(hsic(x, y, kernel=kernel, sigma=sigma, scale=scale))
     (x_trace, x_self), (y_trace, y_self) = (

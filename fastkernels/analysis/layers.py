@@ -1,43 +1,92 @@
-"""Which of a model's layers to read."""
+"""Which of a model's layers to read, and what they are called without the model's wrappers."""
 
 import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import nn
 
+# Children that make a layer's weights, or watch its output. Any child of an adapter's layer is one too.
+_HELPERS = {"parametrizations", "activation_post_process", "weight_fake_quant"}
+_ADAPTED = {"base_layer", "original_module"}  # under which PEFT keeps the layer that it replaces
 
-def leaves(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if not list(module.children())]
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without torch.compile's and DataParallel's wrappers, which change nothing that it computes."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
-def repeated_blocks(model: nn.Module) -> list[str]:
+def base_of(model: nn.Module) -> nn.Module:
+    """Also without PEFT's."""
+    model = unwrapped(model)
+    return unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+
+
+def parts_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Its children that are layers in their own right."""
+    if isinstance(module, torch.jit.ScriptModule) or _ADAPTED & module._modules.keys():
+        return {}
+    return {
+        name: unwrapped(child) for name, child in module._modules.items() if child is not None and name not in _HELPERS
+    }
+
+
+def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By the names that they have in the plain model."""
+
+    def within(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+        yield name, module
+        for part, child in parts_of(module).items():
+            yield from within(child, f"{name}.{part}".removeprefix("."))
+
+    return dict(within(base_of(model), ""))
+
+
+def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost modules that have parts, and stand beside another of their class in a list or a Sequential."""
 
-    def within(parent: nn.Module, prefix: str) -> Iterator[str]:
-        counts = Counter(map(type, parent.children()) if isinstance(parent, nn.ModuleList | nn.Sequential) else ())
-        for name, child in parent.named_children():
-            if counts[type(child)] > 1 and list(child.children()) and not isinstance(child, nn.ModuleList):
-                yield prefix + name
+    def within(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        parts = parts_of(parent)
+        counts = Counter(map(type, set(parts.values())) if isinstance(parent, nn.ModuleList | nn.Sequential) else ())
+        for name, child in parts.items():
+            if counts[type(child)] > 1 and parts_of(child) and not isinstance(child, nn.ModuleList):
+                yield prefix + name, child
             else:
                 yield from within(child, f"{prefix}{name}.")
 
-    if not (found := list(within(model, ""))):
-        raise ValueError(f"blocks: {type(model).__name__} has no repeated blocks; name its layers instead")
+    if not (found := dict(within(base_of(model), ""))):
+        raise ValueError(f"blocks: {type(base_of(model)).__name__} has no repeated blocks; name its layers instead")
     return found
 
 
-def matching(model: nn.Module, wanted: Sequence[str]) -> list[str]:
-    """Names as they are, and patterns: `*` stands for part of a name between dots, and `**` for any."""
-    names, found = [name for name, _ in model.named_modules(remove_duplicate=False)], []
+def without_repeats(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """A module that has several names keeps the first."""
+    names: dict[nn.Module, str] = {}
+    return {name: module for name, module in modules.items() if names.setdefault(module, name) == name}
+
+
+def matching(model: nn.Module, wanted: Sequence[str]) -> dict[str, nn.Module]:
+    """Names as they are, and patterns: `*` stands for part of a name between dots, and `**` for any.
+
+    Each is looked for among the plain model's names, and then among those that have the wrappers in them.
+    """
+    plain, wrapped = plain_modules(model), dict(model.named_modules(remove_duplicate=False))
+    found: dict[str, nn.Module] = {}
     for each in map(str, wanted):
         pattern = re.escape(each).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
-        matches = [each] if each in names else [name for name in names if name and re.fullmatch(pattern, name)]
-        if not matches:
+        for modules in (plain, wrapped):
+            names = [each] if each in modules else [name for name in modules if name and re.fullmatch(pattern, name)]
+            if names:
+                found |= {name: modules[name] for name in names}
+                break
+        else:
             owner = each.rpartition(".")[0]
-            nearest = owner if owner and each in model.state_dict() else difflib.get_close_matches(each, names, 1, 0)[0]
+            is_weight = owner and each in base_of(model).state_dict()
+            nearest = owner if is_weight else difflib.get_close_matches(each, plain, 1, 0)[0]
             kind = "layer that matches" if "*" in each else "layer"
-            raise ValueError(f"{type(model).__name__} has no {kind} {each!r}; the nearest is {nearest!r}")
-        found += matches
+            raise ValueError(f"{type(base_of(model)).__name__} has no {kind} {each!r}; the nearest is {nearest!r}")
     return found

@@ -1,6 +1,9 @@
 """CKA over a stream of mini-batches (Nguyen, Raghu and Kornblith, ICLR 2021)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,20 +12,20 @@ from torch import Tensor
 
 from fastkernels import reference
 from fastkernels._inputs.arguments import KERNELS, Number, require_choice
+from fastkernels._inputs.arrays import is_classes, paired_tensors
 from fastkernels._inputs.sequences import (
     MASKS_DIFFER,
     Layers,
     Masks,
     Pool,
     checked_mask,
+    checked_outliers,
     mask_pair,
-    pooled,
     require_pool,
 )
-from fastkernels.analysis.similarity import CentredKernel, centred_kernel, cka_from_table, hsic_table
+from fastkernels.analysis.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
+from fastkernels.analysis.similarity import centred_kernel, hsic_table
 
-LEAST_ROWS = 4  # for an unbiased estimate
-_MOST_TOKENS = 1024  # in one kernel. A batch with more counts as several
 _GROUPS = 32  # of batches, whose sums are kept apart for an interval
 
 
@@ -39,7 +42,12 @@ class CKA:
         pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
             `"last"`, or a function of the tokens and the mask, make one for each sample. By default, that is the mean
             where there is a mask, and otherwise each sample is flattened.
+        outliers: A token whose norm is over this many times the median in its sample is left out of both layers of a
+            pair, or counts as zeros where a sample is flattened. None keeps every token.
         group: A process group. `compute` then covers every rank's batches, and every rank must call it.
+
+    Attributes:
+        tokens_left_out: (len(x), len(y)): how many each pair of layers has lost to `outliers`, on this rank.
 
     Examples:
         >>> import torch, fastkernels as fk
@@ -57,17 +65,20 @@ class CKA:
         sigma: Number | None = None,
         scale: Number = 1.0,
         pool: Pool | None = None,
+        outliers: float | None = 3.0,
         group: Any = None,
     ) -> None:
         require_choice("kernel", kernel, KERNELS)
         require_pool(pool)
         self.kernel, self.sigma, self.scale, self.pool, self.group = kernel, sigma, scale, pool, group
+        self.outliers = checked_outliers(outliers, pool)
         self.reset()
 
     def reset(self) -> None:
         """Forget every batch."""
-        # For each group of batches, (x's layers + 1, y's layers + 1). Each layer's HSIC with itself comes last.
+        # For each group of batches, (3, x's layers, y's layers): HSIC of x with y, x with x and y with y.
         self.sums: list[Tensor] = []
+        self.tokens_left_out = torch.zeros((), dtype=torch.int64, device="cpu")
         self.batches, self._is_matrix = 0, False
 
     def update(self, x: Layers, y: Layers, mask: Masks = None) -> None:
@@ -75,15 +86,22 @@ class CKA:
 
         Args:
             x: (samples, ...), or a list of such layers.
-            y: The same for the other side.
+            y: The same for the other side. Either may be (samples,) classes, as in `cka`.
             mask: (samples, tokens), true or 1 at real tokens, or a pair for x and y.
         """
         masks = [None if each is None else checked_mask(each) for each in mask_pair(mask)]
-        self.require_same_rows(masks)
-        self._is_matrix = not (isinstance(x, Tensor) and isinstance(y, Tensor))
-        sides = ([each] if isinstance(each, Tensor) else each for each in (x, y))
-        xs, ys = ([self.kernels(each, own) for each in layers] for layers, own in zip(sides, masks, strict=True))
-        self.add(xs, ys)
+        self._is_matrix = isinstance(x, tuple | list) or isinstance(y, tuple | list)
+        xs, ys = (list(each) if isinstance(each, tuple | list) else [each] for each in (x, y))
+        layers = paired_tensors(xs, ys)
+        if not (xs and ys and all(isinstance(each, Tensor) and each.ndim for each in layers)):
+            raise ValueError("x and y: expected a (samples, ...) tensor each, or a list of at least one")
+        own_masks = [masks[0]] * len(xs) + [masks[1]] * len(ys)
+        if self.pool == "tokens":
+            layers, own_masks = _spread_over_tokens(layers, own_masks)
+        found = [
+            self.layer(each, own, self._has_tokens(each, own)) for each, own in zip(layers, own_masks, strict=True)
+        ]
+        self.add(found[: len(xs)], found[len(xs) :])
 
     def compute(self) -> Tensor:
         """CKA so far, on the CPU: a scalar, or (len(x), len(y)) for lists of layers."""
@@ -96,42 +114,73 @@ class CKA:
         matrix = cka_of_sums(torch.stack(totals).sum(0)).float()
         return matrix if any(is_matrix for _, is_matrix in found) else matrix[0, 0]
 
-    def require_same_rows(self, masks: Sequence[Tensor | None]) -> None:
-        first, second = masks
-        if self.pool == "tokens" and first is not None and second is not None and not first.cpu().equal(second.cpu()):
+    def layer(self, values: Tensor, mask: Tensor | None, has_tokens: bool) -> LayerKernels:
+        """One layer's part of a batch."""
+        kernel_of = partial(centred_kernel, kernel=self.kernel, sigma=self.sigma, scale=self.scale, unbiased=True)
+        return LayerKernels(values, mask, has_tokens, self.pool, self.outliers, kernel_of)
+
+    def add(self, xs: Sequence[LayerKernels], ys: Sequence[LayerKernels]) -> None:
+        """A batch."""
+        if len(samples := {each.samples for each in (*xs, *ys)}) > 1:
+            raise ValueError(f"expected layers that all have the same rows, but got {sorted(samples)} rows")
+        if self.pool == "tokens" and not all(each.tokens.line_up_with(xs[0].tokens) for each in (*xs, *ys)):
             raise ValueError(MASKS_DIFFER)
-
-    def kernels(self, layer: Tensor, mask: Tensor | None) -> list[CentredKernel]:
-        """One layer's part of a batch: a kernel, several for many tokens, or none for too few rows."""
-        pool = self.pool or (None if mask is None else "mean")
-        rows = layer.detach() if layer.is_floating_point() else layer.float()
-        rows = pooled(rows, mask, pool) if pool and rows.ndim > 2 else rows
-        if len(rows) < LEAST_ROWS:
-            return []
-        parts = -(-len(rows) // _MOST_TOKENS) if pool == "tokens" else 1
-        flat = rows.reshape(len(rows), -1)
-        return [centred_kernel(flat[part::parts], self.kernel, self.sigma, self.scale, True) for part in range(parts)]
-
-    def add(self, xs: Sequence[list[CentredKernel]], ys: Sequence[list[CentredKernel]]) -> None:
-        """A batch, as each layer's `kernels`."""
-        if len(rows := {sum(len(each.matrix) for each in layer) for layer in (*xs, *ys)}) > 1 or not (xs and ys):
-            raise ValueError(f"expected layers on both sides, all with the same rows, but got {sorted(rows)} rows")
-        if not xs[0]:
-            return
-        table = reference.widened(xs[0][0].matrix.new_zeros(len(xs) + 1, len(ys) + 1))
-        for part in range(len(xs[0])):
-            cross, x_self, y_self = hsic_table([each[part] for each in xs], [each[part] for each in ys])
-            table[:-1, :-1] += cross
-            table[:-1, -1] += x_self
-            table[-1, :-1] += y_self
-        if self.sums and table.shape != self.sums[0].shape:
+        if self.sums and self.sums[0].shape[1:] != (len(xs), len(ys)):
             raise ValueError(f"expected the same layers in every batch, but got {len(xs)} and {len(ys)} in this one")
+        table, left_out = None, torch.zeros(len(xs), len(ys), dtype=torch.int64, device="cpu")
+        for (x_tokens, rows), (y_tokens, columns) in product(_by_tokens(xs), _by_tokens(ys)):
+            block = torch.tensor(rows, device="cpu")[:, None], torch.tensor(columns, device="cpu")
+            both = x_tokens.massive, y_tokens.massive
+            left_out[block] = len(both[0] | both[1]) if x_tokens.line_up_with(y_tokens) else sum(map(len, both))
+            x_parts = zip(*(xs[row].beside(y_tokens) for row in rows), strict=True)
+            y_parts = zip(*(ys[column].beside(x_tokens) for column in columns), strict=True)
+            for x_kernels, y_kernels in zip(x_parts, y_parts, strict=True):
+                cross, x_self, y_self = hsic_table(x_kernels, y_kernels)
+                table = cross.new_zeros(3, len(xs), len(ys)) if table is None else table
+                table[:, *block] += torch.stack(torch.broadcast_tensors(cross, x_self[:, None], y_self)).to(table)
+        if table is None:
+            return
         if len(self.sums) < _GROUPS:
             self.sums.append(table)
         else:
             self.sums[self.batches % _GROUPS] = self.sums[self.batches % _GROUPS] + table
         self.batches += 1
+        self.tokens_left_out = self.tokens_left_out + left_out
+
+    def keep_layers(self, rows: list[int], columns: list[int]) -> None:
+        """Forget the others."""
+        if self.sums:
+            self.sums = [each[:, rows][:, :, columns] for each in self.sums]
+            self.tokens_left_out = self.tokens_left_out[rows][:, columns]
+
+    def _has_tokens(self, layer: Tensor, mask: Tensor | None) -> bool:
+        if is_classes(layer):
+            return layer.ndim == 2 and self.pool == "tokens"
+        return layer.ndim == 3 or (layer.ndim > 3 and (mask is not None or self.pool is not None))
+
+
+def _spread_over_tokens(layers: list[Tensor], masks: list[Any]) -> tuple[list[Tensor], list[Any]]:
+    """An attribute of each sample goes to each of its tokens, and a side without a mask takes the other's."""
+    shape = next((each.shape[:2] for each in layers if each.ndim > 2), None)
+    if shape is None:
+        return layers, masks
+
+    def spread(layer: Tensor) -> Tensor:
+        if is_classes(layer):
+            return layer[:, None].expand(-1, shape[1]) if layer.ndim == 1 else layer
+        return layer.reshape(len(layer), 1, -1).expand(-1, shape[1], -1) if layer.ndim < 3 else layer
+
+    given = next((each for each in masks if each is not None), None)
+    return [spread(each) for each in layers], [given if each is None else each for each in masks]
+
+
+def _by_tokens(layers: Sequence[LayerKernels]) -> list[tuple[Tokens, list[int]]]:
+    """The layers' places, in groups that have the same massive tokens."""
+    groups = defaultdict(list)
+    for place, layer in enumerate(layers):
+        groups[layer.tokens].append(place)
+    return list(groups.items())
 
 
 def cka_of_sums(sums: Tensor) -> Tensor:
-    return cka_from_table(sums[:-1, :-1], sums[:-1, -1], sums[-1, :-1])
+    return reference.normalised(*sums).clamp(-1, 1)  # which only rounding can pass

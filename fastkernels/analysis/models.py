@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from fastkernels._inputs.arguments import Number
 from fastkernels._inputs.sequences import Pool
 from fastkernels.analysis.activations import LayerReader
-from fastkernels.analysis.batches import read_batch
-from fastkernels.analysis.meter import CKA, LEAST_ROWS, cka_of_sums
+from fastkernels.analysis.batches import Batch, read_batch
+from fastkernels.analysis.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
+from fastkernels.analysis.layers import base_of
+from fastkernels.analysis.meter import CKA, cka_of_sums
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +35,7 @@ class ModelComparison:
         samples: How many were counted.
         names: The networks' classes.
         sums: HSIC summed over groups of batches, for `interval`.
+        tokens_left_out: `tokens_left_out[i, j]` is how many massive tokens that pair of layers lost to `outliers`.
 
     Examples:
         >>> import torch, fastkernels as fk
@@ -47,6 +50,7 @@ class ModelComparison:
     samples: int
     names: tuple[str, str] = ("a", "b")  # the models' classes
     sums: Sequence[Tensor] = field(default=(), repr=False)  # as in `CKA`
+    tokens_left_out: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.int64))
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Each entry's lower and upper end at this `level`, by the jackknife over batches, which should be shuffled."""
@@ -60,7 +64,7 @@ class ModelComparison:
         without_each = torch.stack([cka_of_sums(total - each) for each in self.sums])
         error = ((count - 1) * without_each.var(0, correction=0)).sqrt()
         half = (float(stats.t.ppf((1 + level) / 2, count - 1)) * error).to(self.matrix)
-        return self.matrix - half, (self.matrix + half).clamp_max(1).maximum(self.matrix)
+        return (self.matrix - half).clamp(-1, 1), (self.matrix + half).clamp(-1, 1)
 
     def to_frame(self) -> Any:
         """A pandas frame, with a row for each of a's layers and a column for each of b's."""
@@ -109,6 +113,7 @@ def compare_models(
     blocks: bool = False,
     pool: Pool | None = None,
     mask: OfBatch | Sequence[OfBatch | None] | None = None,
+    outliers: float | None = 3.0,
     batch_first: bool | None = None,
     progress: bool = True,
 ) -> ModelComparison:
@@ -133,6 +138,8 @@ def compare_models(
             where there is a mask, and otherwise each sample is flattened.
         mask: Gives a batch's (samples, tokens) mask, true at real tokens, or None. It may be a pair. The default is the
             batch's `attention_mask` or, with torch's opposite meaning, its `src_key_padding_mask`.
+        outliers: A token whose norm is over this many times the median in its sample is left out of both layers of a
+            pair, or counts as zeros where a sample is flattened. None keeps every token.
         batch_first: False if the networks' own input is (tokens, samples, ...).
         progress: Show a bar, where standard error is a terminal or a notebook.
 
@@ -147,14 +154,8 @@ def compare_models(
     """
     from tqdm.auto import tqdm
 
-    meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool)
-
-    def reduce(output: Tensor, real: Tensor | None) -> Any:  # a feature map has no tokens to pool
-        return meter.kernels(output if real is not None or output.ndim <= 3 else output.flatten(1), real)
-
-    readers = [
-        LayerReader(model, wanted, blocks, reduce, pool == "tokens") for model, wanted in ((a, layers_a), (b, layers_b))
-    ]
+    meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool, outliers=outliers)
+    readers = [LayerReader(model, wanted, blocks, pool == "tokens") for model, wanted in ((a, layers_a), (b, layers_b))]
     sides = list(zip((a, b), _pair("inputs", inputs), _pair("mask", mask), strict=True))
     names: list[list[str]] = []
     samples = 0
@@ -166,20 +167,45 @@ def compare_models(
             )
         if batches[0].samples < LEAST_ROWS:
             continue
-        meter.require_same_rows([each.mask for each in batches])
-        kernels = [reader.read(batch) for reader, batch in zip(readers, batches, strict=True)]
-        names = names or [list(each) for each in kernels]
-        if changed := {name for old, new in zip(names, kernels, strict=True) for name in set(old) ^ set(new)}:
-            raise ValueError(f"these layers give one row per sample in some batches only: {sorted(changed)}")
-        meter.add(*([found[name] for name in order] for order, found in zip(names, kernels, strict=True)))
+        found = _read_both(meter, readers, batches)
+        names = names or [list(each) for each in found]
+        # A layer counts only if it serves in every batch.
+        places = [[at for at, name in enumerate(order) if name in own] for order, own in zip(names, found, strict=True)]
+        if not all(places):
+            raise ValueError(f"these layers give one row per sample in some batches only: {names[places.index([])]}")
+        for reader, order, own in zip(readers, names, found, strict=True):
+            reader.left_out |= set(order) ^ set(own)
+        if list(map(len, places)) != list(map(len, names)):
+            meter.keep_layers(*places)
+            names = [[order[at] for at in kept] for order, kept in zip(names, places, strict=True)]
+        meter.add(*([own[name] for name in order] for order, own in zip(names, found, strict=True)))
         samples += batches[0].samples
-    if not samples:
+    if not meter.sums:
         raise ValueError("loader: expected a batch of at least 4 rows, but got none")
     if left_out := sorted(readers[0].left_out | readers[1].left_out):
-        warnings.warn(f"Leaving out layers whose output is not one row per sample: {left_out}.", stacklevel=2)
+        cause = "give no row for each sample, have padding that no mask fits, or take no hooks"
+        warnings.warn(f"Leaving out layers that {cause}: {left_out}.", stacklevel=2)
     sums = [each.cpu() for each in meter.sums]
     matrix = cka_of_sums(torch.stack(sums).sum(0)).float()
-    return ModelComparison(matrix, names[0], names[1], samples, (type(a).__name__, type(b).__name__), sums)
+    classes = type(base_of(a)).__name__, type(base_of(b)).__name__
+    return ModelComparison(matrix, names[0], names[1], samples, classes, sums, meter.tokens_left_out)
+
+
+def _read_both(meter: CKA, readers: list[LayerReader], batches: list[Batch]) -> list[dict[str, LayerKernels]]:
+    """Outputs are not kept. So if the second model has massive tokens that the first lacks, the first runs again."""
+
+    def read(side: int, partners: set[Tokens]) -> dict[str, LayerKernels]:
+        return readers[side].read(batches[side], lambda *output: meter.layer(*output).settle(partners))
+
+    first = read(0, set())
+    second = read(1, {each.tokens for each in first.values()})
+    partners = {each.tokens for each in second.values()}
+    if not all(each.serves(partners) for each in first.values()):
+        again = read(0, partners)
+        first = {name: each for name, each in first.items() if name in again}
+        for name, each in first.items():
+            each.adopt(again[name], partners)
+    return [first, second]
 
 
 def _pair(name: str, value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fastkernels._inputs.arguments import Number
-from fastkernels._inputs.arrays import Data
+from fastkernels._inputs.columns import Data
 from fastkernels.analysis.independence import independence_test
 from fastkernels.two_samples import mmd, pooled_samples
 
@@ -33,6 +33,7 @@ def two_sample_test(
     kernel: str = "rbf",
     sigma: Number | None = None,
     scale: float = 1.0,
+    standardize: bool = True,
     seed: int | None = None,
 ) -> TwoSampleTest:
     """Test whether two samples come from one distribution.
@@ -47,6 +48,7 @@ def two_sample_test(
             bandwidth.
         sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
         scale: Multiplies sigma².
+        standardize: Scale each of a data frame's columns to unit variance, unless `sigma` is given.
         seed: Decides the draws. Without one, torch's global generator does.
 
     Returns:
@@ -57,7 +59,7 @@ def two_sample_test(
         >>> fk.two_sample_test(torch.linspace(0, 1, 30), torch.linspace(1, 2, 20), seed=0).pvalue
         0.001
     """
-    rows, labels, m, n = pooled_samples(x, y, 2)
+    rows, labels, m, n = pooled_samples(x, y, 2, standardize and sigma is None)
     options: dict[str, Any] = {"method": method, "permutations": permutations, "kernel": kernel, "scale": scale}
     pvalue = independence_test(rows, labels, sigma=(sigma, None), seed=seed, **options).pvalue
     return TwoSampleTest(float(mmd(*rows.detach().split([m, n]), kernel=kernel, sigma=sigma, scale=scale)), pvalue)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastkernels import backend, reference
 from fastkernels._inputs.arguments import Number, make_problem
-from fastkernels._inputs.arrays import Data, as_features, is_array
+from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
+from fastkernels._inputs.columns import Data, is_array
 from fastkernels._native import ops, torch_state
 from fastkernels.functional import cka
 
@@ -65,23 +66,24 @@ def cka_matrix(
     kernel: str = "rbf",
     sigma: Number | None = None,
     scale: Number = 1.0,
-    unbiased: bool = False,
-    median_grad: bool = False,
+    unbiased: bool = True,
+    median_grad: bool | None = None,
 ) -> Tensor:
     """`cka` of every pair from two lists of representations of the same n samples.
 
     Each kernel is built once. Where a gradient is needed, or the kernels would pass 1 GB, each pair runs by itself.
 
     Args:
-        xs: Tensors of shape (n, ...), each of which is flattened to rows.
-        ys: The same. By default, `xs`.
+        xs: Tensors, arrays or frames of shape (n, ...), each of which is flattened to rows, or (n,) classes.
+        ys: The same, each read as `cka` reads y. By default, `xs`.
         kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
             bandwidth.
         sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
         scale: Multiplies sigma².
         unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
             high on few rows.
-        median_grad: Differentiate through the median, which is otherwise a constant.
+        median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.
+            True is the exact derivative, and False holds the median constant.
 
     Returns:
         (len(xs), len(ys)).
@@ -92,9 +94,9 @@ def cka_matrix(
         >>> fk.cka_matrix(layers).diagonal().round(decimals=4).tolist()
         [1.0, 1.0]
     """
-    left = _flattened("xs", xs)
-    right = left if ys is None else _flattened("ys", ys)
-    everything = left if ys is None else [*left, *right]
+    xs, others = _listed("xs", xs), [] if ys is None else _listed("ys", ys)
+    everything = [_flattened(each) for each in paired_tensors(xs, others)]
+    left, right = everything[: len(xs)], everything if ys is None else everything[len(xs) :]
     n, device = len(left[0]), left[0].device
     for each in everything:
         if len(each) != n or each.device != device:
@@ -130,9 +132,15 @@ def _centred_kernels(layers: list[Tensor], *options: Any) -> list[CentredKernel]
     return [found[number] for number in range(len(layers))]
 
 
-def _flattened(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    given = [] if getattr(tensors, "ndim", 3) < 3 else list(tensors)
-    listed = [as_features(name, each) if is_array(each) else each for each in given]
-    if not listed or not all(isinstance(each, Tensor) and each.ndim for each in listed):
-        raise ValueError(f"{name}: expected a list of at least one (n, ...) tensor, but got {type(tensors).__name__}")
-    return [each.flatten(1) if each.ndim > 2 else each for each in listed]
+def _listed(name: str, layers: Sequence[Data]) -> list[Data]:
+    is_one_layer = is_array(layers) or isinstance(layers, Tensor)
+    listed = [] if is_one_layer and len(getattr(layers, "shape", ())) < 3 else list(layers)
+    if not listed or not all(is_array(each) or (isinstance(each, Tensor) and each.ndim) for each in listed):
+        raise ValueError(f"{name}: expected a list of at least one (n, ...) tensor, but got {type(layers).__name__}")
+    return listed
+
+
+def _flattened(layer: Tensor) -> Tensor:
+    if is_classes(layer) and layer.ndim == 1:
+        return one_hot("classes", layer)
+    return layer.flatten(1) if layer.ndim > 2 else layer

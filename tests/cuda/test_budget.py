@@ -129,7 +129,7 @@ def test_a_t4_is_given_no_bfloat16_product(planned, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("n", "triangles", "launches", "products"), [(16_384, 2, 41, 24), (50_000, 6, 385, 215)])
+@pytest.mark.parametrize(("n", "triangles", "launches", "products"), [(16_384, 2, 41, 24), (50_000, 6, 386, 215)])
 def test_many_rows(planned, dtype, n, triangles, launches, products):
     work = planned(fk.cka, *rows(n, 512, dtype))
     # A panel is a rectangle, so its square on the diagonal is multiplied whole.

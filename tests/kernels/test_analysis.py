@@ -119,14 +119,9 @@ def test_independence_level_and_power(scales):
     assert rejections(100, lambda x: x.square() + 0.3 * torch.randn_like(x)) > 0.85
 
 
-def test_integers_that_hardly_repeat_are_measurements():
-    x = torch.arange(200.0)
-    found = fk.independence_test(x, torch.arange(200) * 3 + 2**60, permutations=99, seed=0)
-    assert found == fk.independence_test(x, 3 * x.double(), permutations=99, seed=0) and found.pvalue == 0.01
-    with pytest.warns(UserWarning, match="give y as floats"):
-        fk.independence_test(x, torch.arange(200) * 2 // 3, permutations=9)
-    with pytest.warns(UserWarning, match="100% of them are distinct"):
-        fk.independence_test(x, x.numpy().astype(str), permutations=9)
+def test_classes_that_never_repeat_are_refused():
+    with pytest.raises(ValueError, match="none repeats"):
+        fk.independence_test(torch.randn(20), torch.arange(20))
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])

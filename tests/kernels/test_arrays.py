@@ -1,4 +1,6 @@
-"""NumPy arrays and pandas objects give what tensors give."""
+"""Arrays, series and frames give what tensors give, by one rule for classes and measurements."""
+
+import importlib
 
 import numpy as np
 import pytest
@@ -18,15 +20,131 @@ def test_features(form, dtype):
     assert fk.cka(a, b) == fk.cka(x, b) == fk.cka(x, y) and fk.hsic(a, y) == fk.hsic(x, y)
     assert torch.equal(fk.search_bandwidth(a, b).power, fk.search_bandwidth(x, y).power)
     assert torch.equal(fk.cka_matrix([a, b]), fk.cka_matrix([x, y]))
-    assert fk.independence_test(a, b, permutations=9, seed=0) == fk.independence_test(x, y, permutations=9, seed=0)
+    assert fk.independence_test(a, b, seed=0, standardize=False) == fk.independence_test(x, y, seed=0)
 
 
-def test_labels():
+def by_meter(x, y):
+    meter = fk.CKA()
+    meter.update(x, y)
+    return meter.compute()
+
+
+EVERYWHERE = pytest.mark.parametrize(
+    "function",
+    [fk.cka, by_meter, lambda x, y: fk.cka_matrix([x], [y])[0, 0], lambda x, y: 1 - fk.CKALoss()(x, y)],
+    ids=["cka", "meter", "matrix", "loss"],
+)
+
+
+@EVERYWHERE
+def test_classes_on_either_side(function):
     x, labels = related(30, 4, 0, torch.float64)
-    names = [f"class {each}" for each in labels.tolist()]
-    forms = [labels.numpy(), np.array(names), np.array(names, object), pd.Series(names), pd.Categorical(names)]
-    for y in (*forms, pd.Series(labels.numpy(), dtype="Int64"), pd.Series(labels.numpy() / 2, dtype="category")):
-        assert_close(fk.hsic(x, y), fk.hsic(x, labels), 1e-12)
+    names, numbers = [f"class {each}" for each in labels.tolist()], labels.unique(return_inverse=True)[1].numpy()
+    expected = fk.cka(x, torch.eye(3, dtype=torch.float64)[numbers])
+    forms = [labels, np.array(names), np.array(names, object), pd.Series(names), pd.Categorical(numbers * 7)]
+    for y in (*forms, pd.Series(numbers / 2, dtype="category"), pd.DataFrame({"kind": names})):
+        assert_close(function(x, y), expected, 1e-5)
+        assert_close(function(y, x), expected, 1e-5)
+    for y in (numbers, numbers + 1, numbers[:, None], pd.Series(numbers, dtype="Int64")):
+        assert_close(function(x, y), expected, 1e-5)
+    for y in (numbers > 0, np.sign(numbers - 0.5).astype(int)):
+        assert_close(function(x, y), fk.cka(x, torch.tensor(numbers > 0)), 1e-5)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize(
+    "integers", [20 + np.arange(30) % 9, np.arange(30), np.arange(30) % 3 * 2, np.arange(30).clip(1)]
+)
+def test_other_integers_are_measurements_as_x_and_refused_as_y(function, integers):
+    assert_close(function(integers, integers.astype(float)), 1, 1e-6)
+    assert_close(function(pd.Series(integers), pd.DataFrame({"age": integers})), 1, 1e-6)
+    assert_close(function(integers, pd.Series(integers / 1, dtype=object)), 1, 1e-6)
+    for y in (integers, pd.Series(integers)):
+        with pytest.raises(ValueError, match=r"astype\(float\).*astype\(str\)"):
+            function(integers, y)
+
+
+@EVERYWHERE
+def test_paired_rows_are_matched_by_index(function):
+    x, y = (pd.DataFrame(each.numpy(), index=[f"row {at}" for at in range(30)]) for each in related(30, 4, 2))
+    assert function(x, y.sample(frac=1, random_state=0)) == function(x, y)
+    assert function(x, y[0][::-1]) == function(x, y[0].to_numpy())
+    with pytest.raises(ValueError, match="lacks the label 'row 0'"):
+        function(x, y.reset_index(drop=True))
+    with pytest.raises(ValueError, match="repeat"):
+        function(x.set_axis([0, 1] * 15), y.set_axis([1, 0] * 15))
+
+
+def people(n, seed):
+    draws = np.random.default_rng(seed)
+    return {
+        "income": draws.normal(5e4, 1e4, n),
+        "height": draws.normal(1.7, 0.1, n),
+        "city": draws.choice(list("abc"), n),
+    }
+
+
+@pytest.mark.parametrize(
+    "library", ["pandas", pytest.param("polars", marks=[pytest.mark.slow, pytest.mark.needs("polars")])]
+)
+def test_two_samples_share_their_columns_classes_and_scales(library):
+    frame, old, new = importlib.import_module(library).DataFrame, people(40, 0), people(30, 1)
+    new["city"][new["city"] == "a"] = "d"
+    pooled = {name: np.concatenate([old[name], new[name]]) for name in old}
+    cities = (pooled["city"][:, None] == np.array(list("abcd"))) * 1.0
+    blocks = [pooled["income"][:, None], pooled["height"][:, None], cities]
+    raw, scaled = np.hstack(blocks), np.hstack([each / each.var(0, ddof=1).sum() ** 0.5 for each in blocks])
+    x, y = frame(old), frame(dict(reversed(new.items())))
+    assert_close(fk.mmd(x, y), fk.mmd(raw[:40], raw[40:]), 1e-9)
+    for options, rows in (({}, scaled), ({"standardize": False}, raw), ({"sigma": 1e4}, raw)):
+        assert_close(
+            fk.two_sample_test(x, y, seed=0, **options)[:2],
+            fk.two_sample_test(rows[:40], rows[40:], seed=0, **options)[:2],
+            1e-9,
+        )
+    assert (
+        fk.independence_test(x, x["height"], seed=0).pvalue
+        < 0.01
+        < fk.independence_test(x, x["height"], seed=0, standardize=False).pvalue
+    )
+    assert fk.two_sample_test(x["city"], y["city"], seed=0).pvalue < 0.01
+    with pytest.raises(ValueError, match=r"only one of them has \['city'\]"):
+        fk.two_sample_test(x, y[["income", "height"]])
+    with pytest.raises(ValueError, match="classes in the column 'city'"):
+        fk.mmd(x, frame(new | {"city": new["height"]}))
+    with pytest.raises(ValueError, match="row 1 of the column 'height'"):
+        fk.mmd(x, frame(new | {"height": np.where(np.arange(30) == 1, np.nan, 1.0)}))
+
+
+def test_a_frame_beside_an_array_or_a_tensor():
+    x, y = torch.randn(2, 20, 3)
+    frame = pd.DataFrame(x.numpy(), columns=list("abc"))
+    assert fk.mmd(frame, y.numpy()) == fk.mmd(frame, y) == fk.mmd(x, y)
+    assert fk.mmd(frame, y.requires_grad_()).requires_grad
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1e10])
+@pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
+def test_the_scale_of_a_whole_input_changes_nothing(factor, kernel):
+    x, y = torch.randn(2, 1100, 3)
+    y, labels = y + 0.1 * x, (y[:, 0] + 0.1 * x[:, 0] > 0).long()
+
+    def results(x, y):
+        meter = fk.CKA(kernel=kernel)
+        meter.update(x, y)
+        found = [fk.cka(x, other, kernel=kernel) for other in (y, labels)]
+        found += [
+            fk.cka(x[:200], y[:200], kernel=kernel),
+            fk.cka_matrix([x], [y], kernel=kernel)[0, 0],
+            meter.compute(),
+        ]
+        for options in ({"permutations": 99}, {"method": "gamma"}):
+            for test in (fk.independence_test, fk.two_sample_test):
+                found.append(test(x[:60], y[:60], kernel=kernel, seed=0, **options).pvalue)
+        return found
+
+    for actual, expected in zip(results(factor * x, factor * y), results(x, y), strict=True):
+        assert_close(actual, expected, 1e-3)
 
 
 def test_whole_numbers_among_features():
@@ -38,13 +156,15 @@ def test_whole_numbers_among_features():
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (pd.DataFrame({"a": [1.0, 2, 3, 4], "city": list("abcd")}), np.ones(4), "column 'city'"),
+        (pd.DataFrame({"a": [1.0, 2, 3, 4], "when": pd.date_range("2020", periods=4)}), np.ones(4), "column 'when'"),
         (pd.DataFrame({"a": [1.0, 2, None, 4]}), np.ones(4), "row 2 of the column 'a' has a missing value"),
         (np.array([1, np.nan, 2, 3]), np.ones(4), "x: row 1 has a missing"),
         (np.ma.masked_equal([1.0, 2, 3, 4], 4), np.ones(4), "x: row 3 has a missing"),
         (np.ones(4), pd.Series(["a", None, "b", "a"]), "y: row 1 has a missing"),
         (np.ones(4), np.array(["a", "b", None, "a"]), "y: row 2 has a missing"),
-        (np.array(list("abcd")), np.ones(4), "only y may be class labels"),
+        (pd.DataFrame({"a": [1.0, 2, "n/a", 4]}), np.ones(4), "numbers in the column 'a', but also 'n/a'"),
+        (pd.DataFrame({"id": np.arange(20_000).astype(str)}), np.ones(20_000), "column 'id': 20,000 classes"),
+        (torch.ones(4, 2).long(), np.ones(4), r"x.float\(\)"),
     ],
 )
 def test_mistakes_are_named(x, y, message):

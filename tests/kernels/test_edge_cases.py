@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastkernels as fk
+from fastkernels._native import engine
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
 
 KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
@@ -14,7 +15,7 @@ KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
 @pytest.fixture(params=["kept", "recomputed", "reference"])
 def everywhere(request, target, monkeypatch):
     if request.param == "recomputed":
-        monkeypatch.setattr(fk.engine, "TILE_BUDGET", {"cpu": 0, "cuda": 0})
+        monkeypatch.setattr(engine, "TILE_BUDGET", {"cpu": 0, "cuda": 0})
     with fk.use_backend("reference" if request.param == "reference" else "native"):
         yield
 
@@ -26,7 +27,7 @@ def test_small_exact_values(everywhere):
     assert_close(fk.cka(x, y, kernel="linear", unbiased=True), -0.693375, 2e-6)
     labels = torch.tensor([0] * 8 + [1] * 2)
     for y in (labels, labels.float(), labels.bool(), labels * 2**60):
-        assert_close(fk.cka(torch.arange(10.0), y), 0.482466, 2e-6)
+        assert_close(fk.cka(torch.arange(10.0), y, unbiased=False), 0.482466, 2e-6)
 
 
 @KERNELS
@@ -113,7 +114,7 @@ X, LABELS = torch.zeros(6, 3), torch.arange(6)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fk.cka(X[:1], X[:1]), "at least 2 rows.*got 1"),
+        (lambda: fk.cka(X[:1], X[:1], unbiased=False), "at least 2 rows.*got 1"),
         (lambda: fk.hsic(X[:3], X[:3]), "at least 4 rows.*got 3"),
         (lambda: fk.cka(X, X[:5]), r"\(6,\).*\(5,\)"),
         (lambda: fk.cka(X, LABELS[:5]), r"\(6,\).*\(5,\)"),
@@ -125,7 +126,7 @@ X, LABELS = torch.zeros(6, 3), torch.arange(6)
         (lambda: fk.cka(X[:, :0], X), "one feature"),
         (lambda: fk.cka(X.view(6, 3, 1, 1), X), r"flatten\(1\)"),
         (lambda: fk.cka(X, X, sizes=[3, 2]), "sum of 6.*got 5"),
-        (lambda: fk.cka(X, X, sizes=[7, -1]), "at least 2.*got -1"),
+        (lambda: fk.cka(X, X, sizes=[7, -1]), "at least 4.*got -1"),
         (lambda: fk.cka(X, X, sizes=[3.0, 3.0]), "whole numbers"),
         (lambda: fk.cka(X, X, sizes=6), "whole numbers"),
         (lambda: fk.cka(X[None], X[None], sizes=[6]), "2-D"),

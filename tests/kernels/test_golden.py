@@ -13,14 +13,14 @@ PRECISIONS = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e
 def check_pair(case, dtype, tolerance):
     x, y = golden_pair(case, dtype)
     for name, function in {
-        "cka_rbf": lambda x: fk.cka(x, y),
-        "hsic_scale_half": lambda x: fk.hsic(x, y, scale=0.5),
-        "variance_scale_half": lambda x: fk.hsic_with_variance(x, y, scale=0.5)[1],
+        "cka_rbf": lambda x: fk.cka(x, y, unbiased=False, median_grad=False),
+        "hsic_scale_half": lambda x: fk.hsic(x, y, scale=0.5, median_grad=False),
+        "variance_scale_half": lambda x: fk.hsic_with_variance(x, y, scale=0.5, median_grad=False)[1],
     }.items():
         value, gradient = with_gradients(function, x)
         assert_close(value, case[name], tolerance)
         assert_summary(gradient, case[f"{name}_grad_x"], tolerance)
-    assert_close(fk.cka(x, y, kernel="linear"), case["cka_linear"], tolerance)
+    assert_close(fk.cka(x, y, kernel="linear", unbiased=False), case["cka_linear"], tolerance)
 
 
 def check_task(case, dtype, tolerance, fit=True):

@@ -175,7 +175,7 @@ def test_the_meter_sums_unbiased_hsic():
 
 
 def test_many_tokens_count_as_several_batches():
-    x, meter, expected = torch.randn(3, 400, 2), fk.CKA(pool="tokens"), fk.CKA()
+    x, meter, expected = torch.randn(3, 400, 2), fk.CKA(pool="tokens", outliers=None), fk.CKA()
     meter.update(x, x.square())
     for part in range(2):
         expected.update(rows := x.flatten(0, 1)[part::2], rows.square())

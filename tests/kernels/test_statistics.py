@@ -119,7 +119,7 @@ def test_invariances(seed, n, width, kernel):
     x, y = related(n, width, 3, torch.float64)
     order, rotation = torch.randperm(n), torch.linalg.qr(torch.randn(width, width, dtype=x.dtype)).Q
     value = fk.cka(x, y, kernel=kernel)
-    assert 0 <= value <= 1
+    assert -1 <= value <= 1 and 0 <= fk.cka(x, y, kernel=kernel, unbiased=False) <= 1
     assert_close(fk.cka(y[order], 3 * x[order] @ rotation + 5, kernel=kernel), value, 1e-9)
     assert_close(fk.cka(x, x, kernel=kernel), 1, 1e-12)
 

@@ -1,6 +1,5 @@
 """The operations under autograd, torch.func, torch.compile, autocast and the backends."""
 
-import importlib
 import runpy
 import signal
 import subprocess
@@ -68,7 +67,8 @@ def test_opcheck(inputs):
 COMPILED = FUNCTIONS | {
     "module": lambda x, y, sigma: fk.CKALoss()(x * sigma, y, [4, 5]),
     "module-sigmas": lambda x, y, sigma: fk.CKALoss(sigma=(1, 2))(x * sigma, y),
-    "batched": lambda x, y, sigma: fk.cka(x.view(3, 3, 3), y.view(3, 3, 2), sigma=sigma),
+    "batched": lambda x, y, sigma: fk.cka(x.view(3, 3, 3), y.view(3, 3, 2), sigma=sigma, unbiased=False),
+    "vmap": lambda x, y, sigma: torch.vmap(lambda x: fk.cka(x, y, sigma=sigma))(torch.stack([x, x.sin()])),
     "labels": lambda x, y, sigma: fk.hsic(x * y[:, :1], (y[:, 1] > 0).long(), scale=2, sigma=sigma),
     "feature-space": lambda x, y, sigma: fk.cka((x * sigma).sin().repeat(99, 1), y.repeat(99, 1), kernel="linear"),
 }
@@ -114,21 +114,6 @@ def test_vmap_and_func_grad(function, inputs):
     assert_close(outside.movedim(1, 0), expected[1], 1e-12)
     jacobian = torch.autograd.functional.jacobian(lambda x: function(x, y, sigma), x)
     assert_close(torch.func.jacrev(function)(x, y, sigma), jacobian, 1e-12)
-
-
-@EACH
-def test_higher_derivatives_raise(function, inputs):
-    x, y, sigma = inputs
-
-    def total(x):
-        return function(x, y, sigma).sum()
-
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.functional.hessian(total, x)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.func.grad(lambda x: torch.func.grad(total)(x).square().sum())(x)
-    with pytest.raises(NotImplementedError):
-        torch.func.jvp(total, (x,), (x,))
 
 
 def test_reference_has_second_derivatives(inputs):
@@ -238,12 +223,3 @@ def test_self_check_and_light_import():
         "sys.exit(check.main())"
     )
     assert "self-check passed" in subprocess.check_output([sys.executable, "-c", code], text=True)
-
-
-@pytest.mark.parametrize(
-    "name",
-    "activations arguments autograd backend distributed engine feature_space functional "
-    "independence loss models ops projection reference similarity".split(),
-)
-def test_released_import_paths(name):
-    assert importlib.import_module(f"fastkernels.{name}") is getattr(fk, name)

@@ -67,7 +67,7 @@ class URLLoss(nn.Module):
         for weight in self.adaptors.parameters():
             nn.init.xavier_normal_(weight)
         self.feature_loss = _PAIRWISE.get(feature_loss) if isinstance(feature_loss, str) else feature_loss
-        self.cka = fk.CKALoss(reduction="none", group=group)
+        self.cka = fk.CKALoss(unbiased=False, median_grad=False, reduction="none", group=group)  # as the paper has it
         self.feature_weights = self._each("feature_weight", feature_weight)
         self.kl_weights = self._each("kl_weight", kl_weight)
         self.anneal_steps = self._each("anneal_steps", anneal_steps)

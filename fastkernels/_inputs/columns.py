@@ -1,0 +1,147 @@
+"""An array, a series or a data frame as columns, each of measurements or of classes.
+
+NumPy and narwhals, which reads pandas, Polars and Arrow alike, are imported only once such an input is given.
+"""
+
+import numbers
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Data = Any  # a tensor, a NumPy array, or a series or frame
+
+
+class Column(NamedTuple):
+    name: Any
+    values: Any  # a NumPy array with an item for each row. Only an array's one Column may have further dimensions
+    is_classes: bool
+
+
+class Table(NamedTuple):
+    name: str  # of the argument
+    columns: list[Column]
+    is_frame: bool = False
+    index: Any = None  # pandas' labels of the rows
+
+    def rows(self, places: Any) -> "Table":
+        return self._replace(columns=[each._replace(values=each.values[places]) for each in self.columns])
+
+
+def is_array(value: Any) -> bool:
+    """Also a series or a frame."""
+    return not isinstance(value, Tensor) and (hasattr(value, "__array__") or hasattr(value, "collect_schema"))
+
+
+def read(name: str, value: Data) -> Table:
+    import narwhals as nw
+    import numpy as np
+
+    found = value if isinstance(value, np.ndarray) else nw.from_native(value, allow_series=True, pass_through=True)
+    if isinstance(found, nw.LazyFrame):
+        raise ValueError(f"{name}: expected data, but got a lazy frame; collect it first")
+    if isinstance(found, nw.Series):
+        return Table(name, [_read_series(name, found, None)], False, nw.maybe_get_index(found))
+    if isinstance(found, nw.DataFrame):
+        if not found.columns:
+            raise ValueError(f"{name}: expected at least one column, but got none")
+        columns = [_read_series(name, each, each.name) for each in found.iter_columns()]
+        return Table(name, columns, True, nw.maybe_get_index(found))
+    array, is_category = np.atleast_1d(value), getattr(getattr(value, "dtype", None), "name", "") == "category"
+    missing = np.ma.getmaskarray(array)
+    if array.ndim == 2 and array.dtype.kind in "OUST":  # as a frame's values are, if some of its columns are text
+        return Table(name, [_column(name, at, array[:, at], missing[:, at], False) for at in range(array.shape[1])])
+    return Table(name, [_column(name, None, array, missing, is_category)])
+
+
+def _read_series(name: str, series: Any, label: Any) -> Column:
+    import narwhals as nw
+
+    if series.dtype.is_temporal() or series.dtype.is_nested():
+        raise ValueError(
+            f"{name}: expected numbers or classes{_within(label)}, but got {series.dtype}; drop it, or convert it"
+        )
+    is_category = series.dtype in (nw.Categorical, nw.Enum)
+    return _column(name, label, series.to_numpy(), series.is_null().to_numpy(), is_category)
+
+
+def _column(name: str, label: Any, values: Any, missing: Any, is_category: bool) -> Column:
+    import numpy as np
+
+    values = np.asarray(values)
+    if not missing.any():
+        missing = (values != values) | (values.dtype == object and np.equal(values, np.array(None)))
+    if missing.any():
+        row = np.argwhere(missing)[0, 0]
+        raise ValueError(f"{name}: row {row}{_within(label, 'of')} has a missing value; drop that row, or fill it")
+    if values.dtype == object and not is_category:
+        is_number = [isinstance(each, numbers.Number | np.bool_) for each in values.flat]
+        if any(is_number) and not all(is_number):
+            text = values.flat[is_number.index(False)]
+            raise ValueError(
+                f"{name}: there are numbers{_within(label)}, but also {text!r}; make them all one or the other"
+            )
+        if all(is_number):
+            inferred = np.array(values.tolist())
+            values = inferred.astype(float) if inferred.dtype == object else inferred
+    if values.dtype.kind not in "fiubOUST" and not is_category:
+        raise ValueError(f"{name}: expected real numbers or classes{_within(label)}, but got {values.dtype}")
+    return Column(label, values, is_category or values.dtype.kind in "OUST")
+
+
+def _within(label: Any, word: str = "in") -> str:
+    return "" if label is None else f" {word} the column {label!r}"
+
+
+def with_rows_matched(tables: list[Table]) -> list[Table]:
+    """Paired data. Rows that have pandas' labels take the order of the first that do."""
+    first = next((each for each in tables if each.index is not None), None)
+    return [each if first is None or each.index is None else _in_order_of(first, each) for each in tables]
+
+
+def _in_order_of(first: Table, table: Table) -> Table:
+    if len(table.index) != len(first.index) or table.index.equals(first.index):  # other lengths are refused later
+        return table
+    if not (first.index.is_unique and table.index.is_unique):
+        cause = "it differs, and has labels that repeat"
+    elif (absent := (places := table.index.get_indexer(first.index)) < 0).any():
+        cause = f"it lacks the label {first.index[absent].tolist()[0]!r}"
+    else:
+        return table.rows(places)
+    raise ValueError(
+        f"{table.name}: expected the index of {first.name}, in any order, but {cause}. If the rows are paired by "
+        "position, use .reset_index(drop=True) on both"
+    )
+
+
+def stacked(first: Table, second: Table) -> Table:
+    """Two samples' rows, one after the other. Two frames' columns are matched by name."""
+    import numpy as np
+
+    others = second.columns
+    if first.is_frame and second.is_frame:
+        by_name, names = {each.name: each for each in others}, [each.name for each in first.columns]
+        if lone := [each for each in (*names, *by_name) if (each in names) != (each in by_name)]:
+            raise ValueError(
+                f"{second.name}: expected the columns of {first.name}, but only one of them has {lone[:5]}. If they "
+                "are matched by position, give them the same names"
+            )
+        others = [by_name[each] for each in names]
+    ours, others = _one_by_one(first.columns), _one_by_one(others)
+    if len(ours) != len(others):
+        raise ValueError(f"{second.name}: expected the width of {first.name}, {len(ours)}, but got {len(others)}")
+    columns = []
+    for one, other in zip(ours, others, strict=True):
+        if one.is_classes != other.is_classes:
+            raise ValueError(
+                f"{second.name}: one sample has classes{_within(one.name)} and the other has numbers; convert one"
+            )
+        parts = [each.values.astype(object) if each.is_classes else each.values for each in (one, other)]
+        columns.append(one._replace(values=np.concatenate(parts)))
+    return Table(first.name, columns, first.is_frame or second.is_frame)
+
+
+def _one_by_one(columns: list[Column]) -> list[Column]:
+    """An array's one Column, as a Column for each of its columns."""
+    if columns[0].values.ndim != 2:
+        return columns
+    return [Column(at, values, False) for at, values in enumerate(columns[0].values.T)]
