@@ -32,8 +32,9 @@ nav:
   - Tutorials:
       - tutorials/cka-loss.md
       - tutorials/compare-networks.md
+      - tutorials/find-a-drift.md
       - tutorials/your-photos.md
-  - Kernels: [api.md, analysis.md, performance.md, cuda.md]
+  - Kernels: [api.md, analysis.md, statistics.md, performance.md, cuda.md]
   - Few-shot learning: [few-shot.md, heads.md, accuracy.md, methods.md, data.md, training.md, evaluation.md, papers.md]
   - Reference: [reference/fastkernels.md, reference/url_models.md, formats.md, limits.md]
   - Inside: [derivations.md, architecture.md, development.md]

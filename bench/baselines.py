@@ -197,6 +197,17 @@ def linear_mmd(x, y):
     return (x_mean - y_mean).square().sum() - x_variance.sum() / len(x) - y_variance.sum() / len(y)
 
 
+def two_sample_test(x, y, permutations):
+    """Every relabelling at once, as one product of the kernel with a matrix of signs."""
+    k, n = rbf(torch.cat([x, y])).fill_diagonal_(0), len(x) + len(y)
+    orders = [torch.arange(n, device=x.device), *(torch.randperm(n, device=x.device) for _ in range(permutations))]
+    is_x = (torch.stack(orders, 1) < len(x)).to(k.dtype)
+    within_x, x_with_all, m = (is_x * (k @ is_x)).sum(0), k.sum(0) @ is_x, len(x)
+    within_y = k.sum() - 2 * x_with_all + within_x
+    values = within_x / (m * (m - 1)) + within_y / ((n - m) * (n - m - 1)) - 2 * (x_with_all - within_x) / (m * (n - m))
+    return (values >= values[0]).float().mean()
+
+
 def permutation_test(x, y, permutations):
     k, l = centred(rbf(x)), rbf(y)
     orders = (torch.randperm(len(x), device=x.device) for _ in range(permutations))

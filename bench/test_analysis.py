@@ -1,4 +1,4 @@
-"""Layer-by-layer CKA and the independence test."""
+"""Layer-by-layer CKA the tests, and comparisons of sets."""
 
 import contextlib
 import io
@@ -60,7 +60,8 @@ def test_independence(device, compare):
     x, y = torch.randn(2, 200, 5, dtype=torch.float64, device=device)
     arrays = x.numpy(force=True), y.numpy(force=True)
     contenders = {
-        "ours": lambda: fk.independence_test(x, y, permutations=999),
+        "ours": lambda: fk.independence_test(x, y, scale=1.0),
+        "ours with four scales": lambda: fk.independence_test(x, y),
         "hyppo": lambda: hyppo.Hsic().test(*arrays, reps=1000, auto=False),
     }
     compare("Independence test, n = 200, 999 orders", contenders, baselines=["hyppo"], memory=False)
@@ -69,8 +70,59 @@ def test_independence(device, compare):
 def test_independence_at_scale(device, compare):
     x, y = torch.randn(2, 2000, 5, device=device)
     contenders = {
-        "ours": lambda: fk.independence_test(x, y),
+        "ours": lambda: fk.independence_test(x, y, method="permutation", scale=1.0),
+        "bootstrap with four scales": lambda: fk.independence_test(x, y),
         "eager": lambda: baselines.permutation_test(x, y, 999),
         "gamma": lambda: fk.independence_test(x, y, method="gamma"),
     }
     compare("Independence test, n = 2,000, 999 orders", contenders, memory=False)
+
+
+def test_two_samples(device, compare):
+    x, y = torch.randn(2, 3000, 384, device=device)
+    contenders = {
+        "ours": lambda: fk.two_sample_test(x, y, scale=1.0),
+        "eager": lambda: baselines.two_sample_test(x, y, 999),
+        "ours with four scales": lambda: fk.two_sample_test(x, y),
+    }
+    compare("Two-sample test, 3,000 + 3,000, d = 384, 999 orders", contenders, flops=6000**2 * (384 + 1000), budget=6)
+    baselines.forget_triangles()
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_conditional_independence(device, compare, width):
+    kci = pytest.importorskip("causallearn.utils.KCI.KCI", reason="causal-learn is not installed")
+    z = torch.randn(2000, width, dtype=torch.float64, device=device)
+    x, y = z.sum(1, keepdim=True) + torch.randn(2, 2000, 1, device=device)
+    arrays = [each.numpy(force=True) for each in (x, y, z)]
+    contenders = {
+        "ours": lambda: fk.independence_test(x, y, given=z),
+        "causal-learn": lambda: kci.KCI_CInd().compute_pvalue(*arrays),
+    }
+    compare(f"Conditional test, n = 2,000, z of width {width}", contenders, baselines=["causal-learn"], memory=False)
+
+
+def test_selection(device, compare):
+    """Mutual information only ranks the columns, and takes no account of copies."""
+    selection = pytest.importorskip("sklearn.feature_selection")
+    x = torch.randn(1000, 500, device=device)
+    y = x[:, 0] + x[:, 1].square()
+    arrays = x.numpy(force=True), y.numpy(force=True)
+    contenders = {
+        "ours": lambda: fk.select_features(x, y, 10),
+        "scikit-learn's ranking": lambda: selection.mutual_info_regression(*arrays),
+    }
+    compare("Choosing 10 of 500 columns, n = 1,000", contenders, memory=False)
+
+
+def test_precision_recall(device, compare):
+    prdc = pytest.importorskip("prdc", reason="prdc is not installed")
+    x, y = torch.randn(2, 10_000, 1000, device=device)
+    arrays = x.numpy(force=True), y.numpy(force=True)
+
+    def theirs():
+        with contextlib.redirect_stdout(io.StringIO()):
+            prdc.compute_prdc(*arrays, 5)
+
+    contenders = {"ours": lambda: fk.precision_recall(x, y), "prdc": theirs}
+    compare("Precision and recall, 10,000 + 10,000, d = 1,000", contenders, baselines=["prdc"], flops=20_000**2 * 1000)

@@ -3,7 +3,10 @@
 from fastkernels.analysis.independence import IndependenceTest, independence_test
 from fastkernels.analysis.meter import CKA
 from fastkernels.analysis.models import ModelComparison, compare_models
-from fastkernels.analysis.same_distribution import TwoSampleTest, two_sample_test
+from fastkernels.analysis.mutual_neighbours import mutual_knn
+from fastkernels.analysis.same_distribution import TwoSampleTest, two_sample_test, witness
+from fastkernels.analysis.selection import FeatureSelection, select_features
+from fastkernels.analysis.sets import PrecisionRecall, cmmd, kid, precision_recall
 from fastkernels.analysis.similarity import cka_matrix
 from fastkernels.backend import use_backend
 from fastkernels.functional import (
@@ -25,23 +28,31 @@ __all__ = [
     "DEFAULT_SCALES",
     "BandwidthSearch",
     "CKALoss",
+    "FeatureSelection",
     "HSICLoss",
     "IndependenceTest",
     "MMDLoss",
     "ModelComparison",
+    "PrecisionRecall",
     "ProjectionFit",
     "TwoSampleTest",
     "cka",
     "cka_matrix",
+    "cmmd",
     "compare_models",
     "fit_copa",
     "fit_projection",
     "hsic",
     "hsic_with_variance",
     "independence_test",
+    "kid",
     "mmd",
     "mokd_loss",
+    "mutual_knn",
+    "precision_recall",
     "search_bandwidth",
+    "select_features",
     "two_sample_test",
     "use_backend",
+    "witness",
 ]

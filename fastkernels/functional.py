@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastkernels import backend, reference
-from fastkernels._inputs.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number
+from fastkernels._inputs.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number, result_dtype
 from fastkernels._inputs.columns import Data
 from fastkernels._native import autograd, feature_space, ops, torch_state
 
@@ -39,6 +39,8 @@ class BandwidthSearch(NamedTuple):
 
 
 def solve(problem: Problem) -> Tensor:
+    if (wide := reference.in_precision_needed(problem)) is not problem:
+        return solve(wide).to(result_dtype(problem.x))
     if not backend.is_native(problem.x.device):
         return reference.dependence(problem)
     if feature_space.applies(problem):
@@ -66,10 +68,10 @@ def cka(
     Args:
         x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s), `"imq"` is 1 / √(1 + D/s) and `"energy"` is −√D.
+            `"linear"` is x·y, and `"polynomial"` is (x·y / d + 1)³. Only the first two have a bandwidth.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         scale: Multiplies sigma²: a number, or a tensor with one value for each result.
         unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
             high on few rows.
@@ -112,10 +114,9 @@ def hsic(
     Args:
         x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         scale: Multiplies sigma²: a number, or a tensor with one value for each result.
         unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
             high on few rows.
@@ -163,10 +164,9 @@ def hsic_with_variance(
     Args:
         x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         scale: Multiplies sigma²: a number, or a tensor with one value for each result.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
@@ -215,10 +215,9 @@ def search_bandwidth(
     Args:
         x: (n, d) rows, or (batch, n, d). A 1-D tensor is one feature. Arrays and data frames will do.
         y: The same rows with a width of its own, or integer class labels, (n,) or (batch, n).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         scales: The multiples of sigma² to try.
         eps: Keeps the power finite where the variance vanishes.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
@@ -282,10 +281,9 @@ def mokd_loss(
         scale_zy: Multiplies sigma² in HSIC(Z, Y): a number, or a tensor such as `search_bandwidth` gives.
         scale_zz: The same for HSIC(Z, Z).
         gamma: The weight of HSIC(Z, Z).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
         median_grad: Differentiate through the median, which is otherwise a constant.

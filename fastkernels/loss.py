@@ -196,10 +196,9 @@ class CKALoss(_DependenceLoss):
     Call it as `loss(x, y)`, with any `mask=`: (samples, tokens), true at real tokens, or a pair for x and y.
 
     Args:
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
+            sigma² is the median squared distance. An `nn.Parameter` is registered, here and as `scale`.
         scale: Multiplies sigma².
         unbiased: Use the unbiased estimate, which needs 4 rows. The biased one needs 2, and rates noise as a match
             where rows are few.
@@ -237,10 +236,9 @@ class HSICLoss(_DependenceLoss):
     tokens, or is (samples, tokens) labels. One tensor is paired with every layer of a list.
 
     Args:
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D. An `nn.Parameter` is registered, here and as `scale`.
+            sigma² is the median squared distance. An `nn.Parameter` is registered, here and as `scale`.
         scale: Multiplies sigma².
         unbiased: On by default. The loss may then be negative.
         median_grad: How a gradient passes through the median. By default it has no part along a rescaling of the rows.

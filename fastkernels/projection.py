@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastkernels import backend, reference
 from fastkernels._inputs.arguments import (
+    WITH_BANDWIDTH,
     Number,
     Problem,
     Sigma,
@@ -68,10 +69,9 @@ def fit_projection(
         gamma: The weight of the term in HSIC(Z, Z).
         scale_zy: Multiplies sigma² in HSIC(Z, Y): a number, or a tensor with one value for each problem.
         scale_zz: The same for HSIC(Z, Z) in `"mokd"`. By default, `scale_zy`.
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        kernel: `"rbf"`, `"imq"` or `"linear"`, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
+            sigma² is the median squared distance.
         sizes: Splits the rows of 2-D inputs into problems of these sizes, which run in one call and give one result
             each.
         history: Keep the weights before every step too.
@@ -86,6 +86,7 @@ def fit_projection(
         True
     """
     require_choice("loss", loss, LOSSES)
+    require_choice("kernel", kernel, (*WITH_BANDWIDTH, "linear"))
     scales = distinct_scales(scale_zy, scale_zz) if loss == "mokd" and scale_zz is not None else [scale_zy]
     problem = make_problem(
         loss, x, labels, kernel=kernel, sigma=sigma, scales=scales, unbiased=loss == "mokd", sizes=sizes, gamma=gamma

@@ -54,17 +54,35 @@ def squared_bandwidth(distances: Tensor, median_grad: bool | None) -> Tensor:
 
 def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, request: Request) -> Tensor:
     """(..., terms, n, n), up to an added constant, which no statistic sees. `scales` is (..., terms)."""
-    scales = scales[..., None, None]
+    scales, kernel = scales[..., None, None], request.kernel
     if labels:
         same = (x[..., :, None] == x[..., None, :]).to(scales.dtype)
-    if request.kernel == "linear":
+    if kernel == "linear":
         return (same if labels else centred_rows(x) @ centred_rows(x).mT)[..., None, :, :] + 0 * scales
+    if kernel == "polynomial":
+        u = None if labels else x @ x.mT / x.shape[-1]
+        return (same if u is None else u * (3 + u * (3 + u)))[..., None, :, :] + 0 * scales
     distances = 2 - 2 * same if labels else squared_distances(x)
+    if kernel == "energy":
+        return -root(distances)[..., None, :, :] + 0 * scales
     unit = base or squared_bandwidth(distances, request.median_grad)[..., None, None, None]
     u = distances[..., None, :, :] / (scales * unit)
-    logarithm = -u / 2 if request.kernel == "rbf" else -u.log1p() / 2
+    if kernel == "rbf":
+        logarithm = -u / 2
+    elif kernel == "imq":
+        logarithm = -u.log1p() / 2
+    else:
+        raise NotImplementedError(f"the reference has no formula for the kernel {kernel!r}")
     nearly_one = logarithm.mean((-2, -1), keepdim=True) > -1
     return torch.where(nearly_one, logarithm.expm1(), logarithm.exp())
+
+
+def in_precision_needed(problem: Problem) -> Problem:
+    """The polynomial kernel's rows can't be centred, so float32 would lose its digits to their mean."""
+    if problem.request.kernel != "polynomial" or problem.x.dtype == widest(problem.x.device):
+        return problem
+    x, y, factors = (None if each is None else widened(each) for each in problem[:3])
+    return Problem(x, y, factors, *problem[3:])  # type: ignore[arg-type]
 
 
 def without_diagonal(matrix: Tensor) -> Tensor:
@@ -175,6 +193,33 @@ def centred_kernel(x: Tensor, factors: Tensor | None, request: Request) -> tuple
     x = widened(x)
     kernel = kernel_matrices(x, False, scales_of(x, factors, request)[..., 0], request.bases[0], request)
     return centre(kernel, request.unbiased)[..., 0, :, :], x.new_ones(x.shape[:-2])
+
+
+def quadratic_forms(x: Tensor, y: Tensor | None, vectors: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """As in `_native/reductions.py`, and so are the next two."""
+    x, matrices = widened(x), []
+    for side, rows in enumerate([x] if y is None else [x, widened(y)]):
+        scales = scales_of(x, None, request)[:, side]
+        matrices.append(
+            centre(kernel_matrices(rows, not rows.is_floating_point(), scales, request.bases[side], request), True)
+        )
+    sizes = torch.stack([dot(each, each).sqrt() for each in matrices]).prod(0)
+    matrix = torch.stack(matrices).prod(0) / torch.where(sizes > 0, sizes, 1)[:, None, None]
+    return (vectors.to(x) * (matrix @ vectors.to(x))).sum(1), sizes
+
+
+def kernel_products(x: Tensor, vectors: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    x = widened(x)
+    (kernel,) = kernel_matrices(x, False, scales_of(x, None, request)[:, 0], request.bases[0], request)
+    return (without_diagonal(kernel) @ vectors.to(x)).to(vectors.dtype), kernel[0, 0]
+
+
+def neighbours(x: Tensor, count: int, split: int) -> tuple[Tensor, Tensor]:
+    distances, is_first = squared_distances(widened(x)), torch.arange(len(x), device=x.device) < split
+    across = is_first[:, None] != is_first
+    nearest = distances.masked_fill(across, math.inf).fill_diagonal_(math.inf).sort(dim=1, stable=True)
+    inside = across & (distances < nearest.values[:, count - 1, None])
+    return nearest.indices[:, :count], torch.stack([inside.sum(1), inside.sum(0)], 1)
 
 
 def centroid_loss(z: Tensor, labels: Tensor) -> Tensor:

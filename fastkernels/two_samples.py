@@ -69,16 +69,19 @@ def _summed_over_scales(
         median_grad=median_grad,
     )
     if keep is None:
-        return (solve(problem) * mmd_over_hsic(m, n, unbiased)).to(dtype)
+        return (solve(problem) * mmd_over_hsic(m, n, unbiased, kernel)).to(dtype)
     first, second = sizes.clamp_min(least).to(dtype)
-    factor = mmd_over_hsic(first, second, unbiased) * (sizes.min() >= least)
+    factor = mmd_over_hsic(first, second, unbiased, kernel) * (sizes.min() >= least)
     return (solve(problem._replace(used=sizes.sum()[None]))[0] * factor).to(dtype)
 
 
-def mmd_over_hsic(m: Any, n: Any, unbiased: bool) -> Any:
-    total = m + n
+def mmd_over_hsic(m: Any, n: Any, unbiased: bool, kernel: str) -> Any:
+    total, gap = (
+        m + n,
+        math.sqrt(2) if kernel == "energy" else 1,
+    )  # of the labels' kernel, within a sample and between two
     factor = total * (total - 1) / (m * n)
-    return factor * ((total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor) / 2
+    return factor * ((total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor) / (2 * gap)
 
 
 def mmd(
@@ -96,9 +99,8 @@ def mmd(
     Args:
         x: (m, d) rows, or (batch, m, d). Arrays and data frames will do.
         y: (n, d), or (batch, n, d).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the pooled rows' median squared distance.
         scale: Multiplies sigma²: a number, or a tensor with one value for each result.
         unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
         median_grad: Differentiate through the median, which is otherwise a constant.
@@ -120,9 +122,8 @@ class MMDLoss(nn.Module):
     Call it as `loss(x, y)`. With a `pool`, each is (samples, tokens, width), and `mask=` is a pair for x and y.
 
     Args:
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the pooled rows' median squared distance.
         scales: Multiples of sigma², at most 64.
         unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
         median_grad: Differentiate through the median, which is otherwise a constant.

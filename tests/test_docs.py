@@ -63,7 +63,7 @@ def test_python(example, as_a_user):
 
 @pytest.mark.slow
 @pytest.mark.needs("transformers", "onnxruntime")
-@pytest.mark.parametrize("name", ["cka-loss", "compare-networks", "your-photos"])
+@pytest.mark.parametrize("name", ["cka-loss", "compare-networks", "find-a-drift", "your-photos"])
 def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -79,6 +79,10 @@ def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
         assert names["curves"]["student with CKA"][-1] > names["curves"]["student alone"][-1] + 5
     elif name == "compare-networks":
         assert names["found"].matrix.shape == (4, 7) and names["found"].matrix[0].argmax() == 0
+    elif name == "find-a-drift":
+        clean, smeared, partial = names["compared"].values()
+        assert names["found"].pvalue == 0.001 and names["is_smeared"][names["suspects"][:50]].sum() > 45
+        assert smeared.precision < clean.precision - 0.05 and partial.recall < clean.recall - 0.1
     else:
         printed, model = capsys.readouterr().out, um.FewShotClassifier.load("larger.pt")
         assert "Groups of duplicates: 1." in printed and printed.endswith("flower\n")
@@ -155,3 +159,10 @@ def test_distilling_text_and_comparing_the_result(tmp_path, monkeypatch):
     first, *_, last = runpy.run_path(str(ROOT / "examples/distil_text.py"))["losses"]
     found = runpy.run_path(str(ROOT / "examples/compare_text_models.py"))["found"]
     assert last < first / 2 and found.matrix.shape == (3, 6) and (tmp_path / "cka.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.needs("causallearn")
+def test_finding_causes():
+    edges = runpy.run_path(str(ROOT / "examples/find_causes.py"))["edges"]
+    assert edges == ["rain --> wet", "sprinkler --> wet", "wet --> slippery"]

@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <exception>
 #include <stdexcept>
 
 #include "common/problem.h"
@@ -69,6 +70,10 @@ class Fields {
     call.centred = get<void*>("centred");
     call.owner = get<Index*>("owner");
     call.median_pairs = get<Index*>("median_pairs");
+    call.vectors = {get<void*>("vectors"), static_cast<Format>(get<int>("vectors_format")), get<Index>("vectors_count"),
+                    get<void*>("multiplied"), get<double*>("term_sizes")};
+    call.neighbours = {get<Index>("neighbours_count"), get<Index>("split"), get<void*>("neighbour_distances"),
+                       get<Index*>("neighbour_rows"), get<Index*>("inside")};
     return call;
   }
 
@@ -79,7 +84,7 @@ class Fields {
             get<void*>("weight"), get<void*>("losses")};
   }
 
-  // `host` has the methods `allocate` and `multiply` of fastkernels._native.engine.Host.
+  // `host` has the methods `allocate`, `multiply` and `report` of fastkernels._native.engine.Host.
   template <class Call>
   void run(void (*entry)(const Call&, const Batch&, const Runtime&), const Call& call,
            const pybind11::object& host) const {
@@ -107,16 +112,22 @@ class Fields {
                             view(product.b, product.depth, product.columns),
                             view(product.out, product.rows, product.columns));
     };
-    bool raised = false;  // by a signal's handler, as for Ctrl-C
-    runtime.interrupted = [&raised] {
+    std::exception_ptr raised;  // by a signal's handler, as for Ctrl-C
+    runtime.interrupted = [&](double done) {
       pybind11::gil_scoped_acquire lock;
-      return raised = PyErr_CheckSignals() != 0;
+      try {
+        if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+        host.attr("report")(done);
+      } catch (...) {
+        raised = std::current_exception();
+      }
+      return raised != nullptr;
     };
     if (batch.count() > 0) {
       pybind11::gil_scoped_release unlock;
       entry(call, batch, runtime);
     }
-    if (raised) throw pybind11::error_already_set();
+    if (raised) std::rethrow_exception(raised);
   }
 
  private:

@@ -25,8 +25,27 @@ using Index = std::int64_t;
 constexpr int kMaxTerms = 64;  // scales travel by value, in a CUDA kernel's 4 KB of arguments
 
 enum class Format : int { float32, float64, bfloat16, float16 };
-enum class Kernel : int { rbf, imq, linear };
-enum class Statistic : int { hsic, cka, mokd, ssl_hsic, variance, centred };
+enum class Kernel : int { rbf, imq, linear, polynomial, energy };
+enum class Statistic : int { hsic, cka, mokd, ssl_hsic, variance, centred, forms, products, neighbours };
+
+// What the stages ask of a kernel. This switch and the others on Kernel have no default, so that the compiler names
+// each one that a new kernel is missing from.
+struct KernelKind {
+  bool of_distances;  // its tiles hold squared distances, and otherwise the Gram matrix
+  bool has_bandwidth;
+  bool shifts;  // its statistics don't change if every row moves alike, so the rows can be centred
+};
+
+FK_INLINE constexpr KernelKind kind_of(Kernel kernel) {
+  switch (kernel) {
+    case Kernel::rbf:
+    case Kernel::imq: return {true, true, true};
+    case Kernel::linear: return {false, false, true};
+    case Kernel::polynomial: return {false, false, false};
+    case Kernel::energy: return {true, false, true};
+  }
+  return {};
+}
 
 struct Options {
   Kernel kernel;
@@ -38,6 +57,29 @@ struct Options {
   int terms;
   double gamma;
   double scales[kMaxTerms];
+};
+
+// A matrix M of one problem, times vectors. It is zero on the diagonal.
+// - For `forms` it is x's centred kernel over its norm, times the same of y's, entry by entry, if there is a y.
+// - For `products` it is x's kernel less a constant.
+struct Vectors {
+  const void* data;  // (n, count)
+  Format format;
+  Index count;
+  // Starts as zero. For `forms`, (⌈n / 64⌉, S, count): parts of vᵀMv. For `products`, (n, count): MV.
+  void* out;
+  double* sizes;  // (S). For `forms`, the norms that M was divided by, as HSIC. For `products`, what its diagonal lacks
+};
+
+// Each row's nearest others, in one problem. With a `split`, they are sought within the rows before it and within the
+// rest, and a row's radius is its distance to the last of them.
+struct Neighbours {
+  Index count, split;
+  void* distances;  // (n, count), ascending, in units of their own. They start as infinity
+  Index* rows;      // (n, count). Of equally distant rows, the earlier comes first
+  // (n, 2), with a split, and zero at first: the other set's rows within this row's radius, and those whose radius
+  // this row is within.
+  Index* inside;
 };
 
 // Arrays are contiguous. Those with no stated format are double if the inputs are, and otherwise float.
@@ -57,6 +99,8 @@ struct Dependence {
   void* centred;             // (P, n, n), to be multiplied by `result`
   Index* owner;              // (N): each row's problem
   Index* median_pairs;       // (P, 2): i·n + j of the first pair at the side's median distance, or -1
+  Vectors vectors;
+  Neighbours neighbours;
 };
 
 // `used` is read where the rows are, so nobody has checked it.
@@ -112,7 +156,9 @@ struct Runtime {
 
   // CPU
   int threads;
-  std::function<bool()> interrupted;  // asked now and then, on the caller's thread; true abandons the call
+  // Asked now and then, on the caller's thread, with the share of a long reduction that is done. True abandons the
+  // call.
+  std::function<bool(double)> interrupted;
 
   // CUDA
   int device;

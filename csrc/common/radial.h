@@ -3,7 +3,7 @@
 // Every statistic is unchanged by adding a constant to a kernel, and scales with it. So the tiles hold
 //     K' = gain · (k − shift),    shift = k(a typical D),    gain ≈ 1 / (1 − k(about the mean D)),
 // which is at most of order one at any bandwidth, and is evaluated without the cancellation of k − shift.
-// For the linear kernel the tile holds the Gram matrix in place of D, and for labels [same class].
+// For the linear and polynomial kernels the tile holds the Gram matrix in place of D, and for labels [same class].
 #pragma once
 
 #include <type_traits>
@@ -19,7 +19,7 @@ template <>
 struct Real<float> {
   using Bits = std::int32_t;
   static constexpr int kMantissa = 23, kBias = 127;
-  static constexpr float kEpsilon = 0x1p-23f, kHuge = 0x1p100f;
+  static constexpr float kEpsilon = 0x1p-23f, kHuge = 0x1p100f, kLeast = 0x1p-126f;
   // Below this share of the two squared norms, a distance from the Gram product has lost too many digits.
   static constexpr float kNear = 0x1p-10f;
 };
@@ -28,7 +28,7 @@ template <>
 struct Real<double> {
   using Bits = std::int64_t;
   static constexpr int kMantissa = 52, kBias = 1023;
-  static constexpr double kEpsilon = 0x1p-52, kHuge = 0x1p1000, kNear = 0x1p-16;
+  static constexpr double kEpsilon = 0x1p-52, kHuge = 0x1p1000, kLeast = 0x1p-1022, kNear = 0x1p-16;
 };
 
 // What the lanes of V need beyond operators. cpu/vector.h adds the vectors.
@@ -46,8 +46,8 @@ FK_INLINE V filled(T value) {
 template <class T>
 struct Radial {
   T rate, shift, gain;
-  T slope;                    // ∂K'/∂D at D = 0
-  T complement = 0;           // for IMQ: 1 − shift²
+  T slope;           // the constant factor of ∂K'/∂D. For a Gram matrix, that is −½ of the derivative in its entry
+  T complement = 0;  // for IMQ: 1 − shift²
   T cutoff = 0, rounder = 0;  // for RBF: the D from which k is zero, and the number that `evaluate` rounds with
 };
 
@@ -88,15 +88,30 @@ FK_INLINE KernelValue<V> evaluate(const Radial<T>& radial, V entry) {
     const V root = Lanes<V>::root(square);
     const V value = (radial.complement - radial.shift * radial.shift * u) / (root + radial.shift * square);
     return {value * radial.gain, radial.slope / (root * square)};
+  } else if constexpr (kKernel == Kernel::energy) {  // its slope at zero is infinite, and callers leave it out
+    const V root = Lanes<V>::root(entry);
+    return {(radial.shift - root) * radial.gain, radial.slope / root};
+  } else if constexpr (kKernel == Kernel::polynomial) {
+    // With t = 1 + rate · entry, and c the same of `shift`: t³ − c³ = (t − c)(t² + tc + c²).
+    const V t = entry * radial.rate + T{1};
+    const T c = radial.shift * radial.rate + 1;
+    return {(entry - radial.shift) * radial.gain * ((t + c) * t + c * c), t * t * radial.slope};
   } else {
+    static_assert(kKernel == Kernel::linear, "a new kernel needs its value and slope here");
     return {(entry - radial.shift) * radial.gain, filled<V>(radial.slope)};
   }
 }
 
 // 1 − k at D / s = u, and its derivative in u.
 FK_INLINE KernelValue<double> drop_from_one(Kernel kernel, double u) {
-  if (kernel == Kernel::rbf) return {-expm1(-u / 2), exp(-u / 2) / 2};
-  return {-expm1(-log1p(u) / 2), 0.5 / ((1 + u) * sqrt(1 + u))};
+  switch (kernel) {
+    case Kernel::rbf: return {-expm1(-u / 2), exp(-u / 2) / 2};
+    case Kernel::imq: return {-expm1(-log1p(u) / 2), 0.5 / ((1 + u) * sqrt(1 + u))};
+    case Kernel::linear:
+    case Kernel::polynomial:
+    case Kernel::energy: break;
+  }
+  return {NAN, NAN};  // it has no bandwidth
 }
 
 template <class T>
@@ -106,7 +121,7 @@ FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double t
   const T shift = static_cast<T>(1 - drop_from_one(kernel, typical_distance * inverse).value);
   // The gain is a power of two, so that RBF gets it for nothing, in its exponent.
   const int log_gain = drop * Real<T>::kHuge > 1 ? -ilogb(drop) : 0;
-  const double gain = ldexp(1.0, log_gain), rate = kernel == Kernel::rbf ? -inverse / (2 * kLn2) : inverse;
+  const double gain = ldexp(1.0, log_gain), rate = kernel == Kernel::rbf ? -inverse / (2 * kLn2) : inverse;  // of D
   const int exponent_bias = Real<T>::kBias + log_gain;
   Radial<T> radial{static_cast<T>(rate), shift, static_cast<T>(gain), static_cast<T>(-inverse * gain / 2)};
   radial.complement = static_cast<T>((1.0 - shift) * (1.0 + shift));
@@ -115,20 +130,24 @@ FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double t
   return radial;
 }
 
-// Calls `body` with the kernel as a compile-time constant.
-template <class Body>
+// Calls `body` with the kernel as a compile-time constant. The polynomial can't be centred, so it is only ever double.
+template <class T, class Body>
 inline __attribute__((always_inline)) void with_kernel(Kernel kernel, Body body) {
   switch (kernel) {
     case Kernel::rbf: return body(std::integral_constant<Kernel, Kernel::rbf>{});
     case Kernel::imq: return body(std::integral_constant<Kernel, Kernel::imq>{});
     case Kernel::linear: return body(std::integral_constant<Kernel, Kernel::linear>{});
+    case Kernel::energy: return body(std::integral_constant<Kernel, Kernel::energy>{});
+    case Kernel::polynomial:
+      if constexpr (std::is_same_v<T, double>) body(std::integral_constant<Kernel, Kernel::polynomial>{});
   }
 }
 
 // Calls `body` with the kernels of x and y as compile-time constants. Labels use the linear one.
-template <class Body>
+template <class T, class Body>
 void with_kernels(Kernel kernel, bool labels, Body body) {
-  with_kernel(kernel, [&](auto x) { labels ? body(x, std::integral_constant<Kernel, Kernel::linear>{}) : body(x, x); });
+  with_kernel<T>(kernel,
+                 [&](auto x) { labels ? body(x, std::integral_constant<Kernel, Kernel::linear>{}) : body(x, x); });
 }
 
 }  // namespace fk::FK_PATH

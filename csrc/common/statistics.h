@@ -87,9 +87,10 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
   for (int side = 0; side < 2; ++side) {
     const double sum = total[side] = group.sum(total[side]), energy = group.sum(squares[side]);
     self[side] = estimator.hsic(energy, sum * sum, group.sum(row_squares[side]));
-    // A centred kernel that is rounding noise counts as zero. Sums of labels' entries are exact.
+    // A centred kernel that is rounding noise, or whose squares underflow, counts as zero. Sums of labels' entries are
+    // exact.
     const double epsilon = call.input[side] ? Real<T>::kEpsilon : Real<double>::kEpsilon;
-    const double noise = 4 * epsilon * energy + term.noise[side] * term.noise[side] * n * n;
+    const double noise = 4 * epsilon * energy + (term.noise[side] * term.noise[side] + Real<T>::kLeast) * n * n;
     if (self[side] * estimator.m0 <= noise) self[side] = 0;
   }
   const double hsic = estimator.hsic(group.sum(cross), total[0] * total[1], group.sum(dot));
@@ -102,6 +103,16 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
     value = self[0] == 0 ? 0 : term.unit[0] / sqrt(estimator.m0);
     alpha = 0, beta[0] = 1;
   }
+  if (options.statistic == Statistic::forms) {  // each side's centred kernel over its norm is β K_ij + u_i + u_j
+    alpha = 0;
+    for (int side = 0; side < 2; ++side) beta[side] = self[side] > 0 ? 1 / sqrt(self[side] * estimator.m0) : 0;
+    const double y_size = call.input[1] || call.labels ? sqrt(self[1]) * term.unit[1] : 1;
+    if (group.leads()) call.vectors.sizes[number] = sqrt(self[0]) * term.unit[0] * y_size;
+  }
+  if (options.statistic == Statistic::products) {  // which is not centred
+    alpha = 0, beta[0] = term.unit[0];
+    if (group.leads()) call.vectors.sizes[number] = term.unit[0] * diagonal_entry(call, term, 0, x_norms, 0);
+  }
   if (group.leads()) {  // none of these is read above, so the rest of the group may still be there
     term.silent = self[0] == 0 || self[1] == 0;
     term.hsic = hsic;
@@ -111,7 +122,8 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
     for (int side = 0; side < 2; ++side) term.total[side] = total[side], term.self[side] = static_cast<T>(beta[side]);
   }
   group.each(n, [&](Index i) {
-    const double x_centre = estimator.centring(total[0], a[i]), y_centre = estimator.centring(total[1], b[i]);
+    const double x_centre = options.statistic == Statistic::products ? 0 : estimator.centring(total[0], a[i]);
+    const double y_centre = estimator.centring(total[1], b[i]);
     rows.vector(kRowX)[i] = static_cast<T>(a[i]);
     rows.vector(kRowY)[i] = static_cast<T>(b[i]);
     rows.vector(kOffsetX)[i] = static_cast<T>(alpha * y_centre + beta[0] * x_centre);
@@ -123,6 +135,25 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
 template <class T, class V>
 FK_INLINE V entry_gradient(T cross, T self, V own, V other, T row_offset, V column_offset) {
   return cross * other + self * own + (row_offset + column_offset);
+}
+
+FK_INLINE bool multiplies_vectors(const Dependence& call) {
+  return call.options.statistic == Statistic::forms || call.options.statistic == Statistic::products;
+}
+
+// A kernel that doesn't shift has ∂f/∂X = 4 (diag(w) − W) X, in which w_i comes from K's own diagonal, and not from W1.
+template <class T, class RowsOf>
+FK_DEVICE T diagonal_weight(const Dependence& call, const Term<T>* terms, RowsOf rows_of, const T* own_norms,
+                            const T* other_norms, int side, Index i) {
+  T total = 0;
+  for (int number = 0; number < call.options.terms && !call.options.unbiased; ++number) {
+    const Term<T>& term = terms[number];
+    const auto own = evaluate<Kernel::polynomial>(term.radial[side], own_norms[i]);
+    const T other = static_cast<T>(diagonal_entry(call, term, 1 - side, other_norms, i));
+    const T offset = rows_of(number).vector(kOffsetX + side)[i];
+    total -= entry_gradient(term.cross, term.self[side], own.value, other, offset, offset) * own.slope;
+  }
+  return total;
 }
 
 template <class T>
@@ -155,7 +186,7 @@ FK_DEVICE void write_results(Group group, const Dependence& call, Index problem,
       double slope = 0;
       if (!call.input[side]) {
         slope = terms[number].value_by_label_unit * terms[number].label_slope;
-      } else if (options.kernel != Kernel::linear) {
+      } else if (kind_of(options.kernel).has_bandwidth) {
         group.each(slots, [&](Index slot) { slope -= slopes[(slot * options.terms + number) * 2 + side]; });
         slope = group.sum(slope);
       }
@@ -167,7 +198,7 @@ FK_DEVICE void write_results(Group group, const Dependence& call, Index problem,
 
 FK_INLINE bool follows_variance(const Dependence& call, int side) {
   const Options& options = call.options;
-  return options.proportional && call.gradient[side] && options.median[side] && options.kernel != Kernel::linear;
+  return options.proportional && call.gradient[side] && options.median[side] && kind_of(options.kernel).has_bandwidth;
 }
 
 // With s ∝ V = Σ ‖x_i − mean‖², the gradient gains ∂f/∂log s · 2 (x_i − mean) / V. This is the factor of x_i − mean

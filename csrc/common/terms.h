@@ -55,6 +55,71 @@ struct TermRows {
   }
 };
 
+// Labels' tiles hold [same class], so their kernel is that times a gap. Classes are at D = 2, which is their median.
+template <class T>
+FK_INLINE void set_labels(Term<T>& term, const Options& options, int side, double scale) {
+  term.radial[side] = {0, 0, 1, 0};
+  const double u = options.median[side] ? 1 / scale : 2 / scale;
+  switch (options.kernel) {
+    case Kernel::rbf:
+    case Kernel::imq: {
+      const auto drop = drop_from_one(options.kernel, u);
+      term.unit[side] = drop.value;
+      term.label_slope = drop.slope * drop.value > 0 ? -u * drop.slope / drop.value : 0;
+      return;
+    }
+    case Kernel::linear:
+    case Kernel::polynomial: term.unit[side] = 1; return;
+    case Kernel::energy: term.unit[side] = sqrt(2.0); return;
+  }
+}
+
+template <class T>
+FK_INLINE void set_rows(Term<T>& term, const Dependence& call, int side, double scale, Index n, const Spread& spread) {
+  const Options& options = call.options;
+  const double square = spread.prescale * spread.prescale, rounding = 8.0 * Real<T>::kEpsilon;
+  // Rounding moves a Gram entry by ε |x_i| |x_j|. Its mean square is taken over i ≠ j, so one huge row counts once.
+  const double products =
+      sqrt(greater((n * spread.mean_norm * spread.mean_norm - spread.mean_square_norm) / (n - 1), 0.0));
+  // It moves D by ε times the two squared norms. An outlier inflates their mean, hence the limit.
+  const double norms = lesser(2 * spread.mean_norm, 16 * spread.typical);
+  const double inverse_norm = spread.mean_norm > 0 ? 1 / spread.mean_norm : 1;
+  Radial<T>& radial = term.radial[side];
+  switch (options.kernel) {
+    case Kernel::rbf:
+    case Kernel::imq: {
+      const double s = scale * (options.median[side] && spread.median > 0 ? spread.median : square);
+      const double u = lesser(spread.typical / s, static_cast<double>(Real<T>::kHuge));
+      radial = radial_for<T>(options.kernel, s, spread.typical, 2 * spread.mean_norm);
+      term.unit[side] = 1.0 / radial.gain;
+      term.noise[side] = rounding * lesser(norms / s, 16 * u) * drop_from_one(options.kernel, u).slope * radial.gain;
+      return;
+    }
+    case Kernel::linear: {
+      const T gain = static_cast<T>(inverse_norm);
+      radial = {0, static_cast<T>(spread.typical), gain, -gain / 2};
+      term.unit[side] = 1 / (gain * square);
+      term.noise[side] = rounding * gain * products;
+      return;
+    }
+    case Kernel::polynomial: {
+      const double rate = 1 / (call.width[side] * square), t = 1 + rate * spread.mean_norm;
+      const T gain = static_cast<T>(inverse_norm / (t * t));
+      radial = {static_cast<T>(rate), static_cast<T>(spread.typical), gain, -3 * gain / 2};
+      term.unit[side] = rate / gain;
+      term.noise[side] = 3 * rounding * inverse_norm * products;
+      return;
+    }
+    case Kernel::energy: {
+      const T gain = static_cast<T>(sqrt(inverse_norm));
+      radial = {0, static_cast<T>(sqrt(spread.typical)), gain, -gain / 2};
+      term.unit[side] = 1 / (gain * spread.prescale);
+      term.noise[side] = spread.typical > 0 ? rounding * norms * gain / (2 * radial.shift) : 0;
+      return;
+    }
+  }
+}
+
 template <class T>
 FK_INLINE Term<T> make_term(const Dependence& call, Index problem, int number, Index n, const Spread* spreads) {
   const Options& options = call.options;
@@ -63,35 +128,8 @@ FK_INLINE Term<T> make_term(const Dependence& call, Index problem, int number, I
   for (int side = 0; side < 2; ++side) {
     double scale = options.scales[number] * (options.median[side] ? 1 : options.base[side]);
     if (call.factors) scale *= static_cast<const T*>(call.factors)[(problem * options.terms + number) * 2 + side];
-    term.finite = term.finite && scale > 0 && scale < INFINITY;
-    if (!call.input[side]) {
-      const double u = options.median[side] ? 1 / scale : 2 / scale;  // classes are at D = 2, their median
-      const auto drop = drop_from_one(options.kernel, u);
-      const bool linear = options.kernel == Kernel::linear;
-      term.radial[side] = {0, 0, 1, 0};
-      term.unit[side] = linear ? 1 : drop.value;
-      term.label_slope = linear || !(drop.slope * drop.value > 0) ? 0 : -u * drop.slope / drop.value;
-      continue;
-    }
-    const Spread& spread = spreads[side];
-    const double square = spread.prescale * spread.prescale;
-    term.finite = term.finite && spread.finite;
-    if (options.kernel == Kernel::linear) {
-      const T gain = static_cast<T>(spread.mean_norm > 0 ? 1 / spread.mean_norm : 1);
-      term.radial[side] = {0, static_cast<T>(spread.typical), gain, -gain / 2};
-      term.unit[side] = 1 / (gain * square);
-      // Rounding moves an entry by ε |x_i| |x_j|. Its mean square is taken over i ≠ j, so one huge row counts once.
-      const double products = (n * spread.mean_norm * spread.mean_norm - spread.mean_square_norm) / (n - 1);
-      term.noise[side] = 8.0 * Real<T>::kEpsilon * gain * sqrt(greater(products, 0.0));
-    } else {
-      const double s = scale * (options.median[side] && spread.median > 0 ? spread.median : square);
-      const double u = lesser(spread.typical / s, static_cast<double>(Real<T>::kHuge));
-      term.radial[side] = radial_for<T>(options.kernel, s, spread.typical, 2 * spread.mean_norm);
-      term.unit[side] = 1.0 / term.radial[side].gain;
-      // Rounding moves D by ε times the two squared norms. An outlier inflates their mean, hence the limit.
-      const double norms = lesser(2 * spread.mean_norm / s, 16 * u);
-      term.noise[side] = 8.0 * Real<T>::kEpsilon * norms * drop_from_one(options.kernel, u).slope / term.unit[side];
-    }
+    term.finite = term.finite && scale > 0 && scale < INFINITY && (!call.input[side] || spreads[side].finite);
+    call.input[side] ? set_rows(term, call, side, scale, n, spreads[side]) : set_labels(term, options, side, scale);
   }
   return term;
 }
@@ -107,8 +145,17 @@ FK_INLINE bool all_finite(const Term<T>* terms, int count) {
 // K' on the diagonal, which sweeps leave out.
 template <class T>
 FK_INLINE double diagonal_entry(const Dependence& call, const Term<T>& term, int side, const T* norms, Index row) {
-  const bool gram = call.input[side] && call.options.kernel == Kernel::linear;
-  return ((gram ? norms[row] : 1.0) - static_cast<double>(term.radial[side].shift)) * term.radial[side].gain;
+  const Radial<T>& radial = term.radial[side];
+  const double shift = radial.shift;
+  if (!call.input[side]) return 1;
+  switch (call.options.kernel) {
+    case Kernel::rbf:
+    case Kernel::imq: return (1 - shift) * radial.gain;
+    case Kernel::linear: return (norms[row] - shift) * radial.gain;
+    case Kernel::polynomial: return evaluate<Kernel::polynomial>(radial, norms[row]).value;
+    case Kernel::energy: return shift * radial.gain;
+  }
+  return NAN;
 }
 
 }  // namespace fk::FK_PATH

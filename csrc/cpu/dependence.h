@@ -3,7 +3,9 @@
 
 #include "cpu/centred.h"
 #include "cpu/gradient.h"
+#include "cpu/neighbours.h"
 #include "cpu/statistics.h"
+#include "cpu/vectors.h"
 
 namespace fk::FK_PATH {
 
@@ -13,8 +15,8 @@ void prepare_side(Team team, Workspace<T>& space, int number) {
   Side<T>& side = space.sides[number];
   side.prepare(team);
   Index pair = -1;
-  const bool has_distances = side.rows.width && side.kernel != Kernel::linear && side.spread.finite;
-  if (has_distances && call.options.median[number] && side.spread.mean_norm > 0) {
+  const bool has_bandwidth = side.rows.width && kind_of(side.kernel).has_bandwidth && side.spread.finite;
+  if (has_bandwidth && call.options.median[number] && side.spread.mean_norm > 0) {
     side.spread.median = space.median.find(team, side, space.scratch(team, 0), space.scratch(team, 1));
     if (call.median_pairs && side.spread.median > 0) pair = space.median.first_pair(team, side, space.scratch(team, 0));
   }
@@ -41,6 +43,7 @@ void solve_dependence(Team team, Workspace<T>& space) {
   const Slice slice = space.slice;
   const int terms = call.options.terms;
   for (int side = 0; side < 2; ++side) prepare_side(team, space, side);
+  if (call.options.statistic == Statistic::neighbours) return find_neighbours(team, space);
   team.once([&] {
     const Spread spreads[] = {space.sides[0].spread, space.sides[1].spread};
     for (int term = 0; term < terms; ++term)
@@ -55,6 +58,7 @@ void solve_dependence(Team team, Workspace<T>& space) {
     compute_statistics(team, space);
     if (wants_gradient(call)) compute_gradients(team, space);
     if (call.centred) write_centred(team, space);
+    if (multiplies_vectors(call)) multiply_vectors(team, space);
   }
   team.once([&] {
     write_results(OneThread{}, call, slice.problem, space.terms, space.slopes, space.slots);
@@ -65,7 +69,7 @@ void solve_dependence(Team team, Workspace<T>& space) {
 
 template <class T>
 void run_dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const double per_pair = call.width[0] + call.width[1] + 64.0 * call.options.terms;
+  const double per_pair = call.width[0] + call.width[1] + (64.0 + call.vectors.count) * call.options.terms;
   run_batch(
       batch, runtime, [&](double n) { return (n + 32) * (n + 32) * per_pair; },
       [&](Slice slice, Arena& arena, int threads) {

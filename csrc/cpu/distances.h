@@ -1,4 +1,4 @@
-// Stage 1: one side's symmetric tiles of squared distances. The linear kernel keeps the Gram matrix itself, and
+// Stage 1: one side's symmetric tiles of squared distances. Some kernels keep the Gram matrix itself, and
 // labels have [same class]. A diagonal tile holds nothing under its blocks of lanes on the diagonal.
 #pragma once
 
@@ -55,7 +55,7 @@ class Side : public Gram<T> {
   // One entry. Unless tiles are kept, it may differ from theirs by rounding.
   T entry(Pair pair) const {
     if (kept) return *address(pair);
-    if (kernel == Kernel::linear) return rows.sum_columns(pair, rows.centred_product());
+    if (!kind_of(kernel).of_distances) return rows.sum_columns(pair, rows.centred_product());
     return rows.sum_columns(pair, rows.squared_difference());
   }
 
@@ -79,7 +79,7 @@ class Side : public Gram<T> {
     const double largest = rows.largest_deviation();
     spread.finite = largest < INFINITY;
     if (!spread.finite || (largest == 0 && !this->uncentred)) return;
-    rows.prescale = static_cast<T>(spread.prescale = prescale_for(largest));
+    rows.prescale = static_cast<T>(spread.prescale = kind_of(kernel).shifts ? prescale_for(largest) : 1);
     this->uncentred = false;
     team.wait();  // all have read the norms
     measure(team);
@@ -101,7 +101,7 @@ class Side : public Gram<T> {
 
   // From the Gram product to distances. Rows are cleared up to a whole strip, so that all of it is finite.
   void finish(Tile tile, T* out) const {
-    if (rows.width && kernel != Kernel::linear) subtract_from_norms(tile, out);
+    if (rows.width && kind_of(kernel).of_distances) subtract_from_norms(tile, out);
     std::fill(out + tile.rows * kTile, out + round_up(tile.rows, lanes) * kTile, T{0});
   }
 

@@ -49,7 +49,7 @@ class Puller {
     const Side<T>& own = space.sides[side];
     if (!own.splits || own.has_close_rows()) return false;
     if (own.rows.matrix.format == Format::bfloat16) return true;
-    return own.kernel != Kernel::linear &&
+    return kind_of(own.kernel).has_bandwidth &&
            std::all_of(space.terms, space.terms + space.call.options.terms,
                        [&](const Term<T>& term) { return term.radial[side].gain <= 0x1p10; });
   }
@@ -83,7 +83,11 @@ void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* cen
       for (Index part = 0; part < (space.keeps ? space.parts : 1); ++part) {
         sum += space.weight_sums(side, part)[tile.row + r];
       }
-      const T total = static_cast<T>(sum);
+      const T total = kind_of(space.call.options.kernel).shifts
+                          ? static_cast<T>(sum)
+                          : diagonal_weight(
+                                space.call, space.terms, [&](int term) { return space.rows(term); },
+                                space.sides[side].norms, space.sides[1 - side].norms, side, tile.row + r);
       auto* to = out.at(tile.row + r, tile.column);
       for (int c = 0; c < tile.columns; c += kLanes<T>) {
         const Vector<T> own = load(centred + r * kTile + c);
@@ -120,8 +124,7 @@ void multiply_kept_weights(Team team, const Workspace<T>& space, int side) {
   });
 }
 
-// W is recomputed, each tile once, and adds to the rows of both its bands. Bands form groups, and in round r the
-// groups a and b meet if a + b ≡ r. No two tasks of a round share a row, so sums need no atomics and have one order.
+// W is recomputed, each tile once, and adds to the rows of both its bands.
 template <class T>
 void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side) {
   const Side<T>& own = space.sides[side];
@@ -147,19 +150,7 @@ void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side)
   each_tile(team, n, width, [&](Tile tile) {
     std::fill_n(pulled.at(tile.row, tile.column), round_up(tile.rows, kPadding) * kTile, T{0});
   });
-  // Larger groups reuse more of the cache, and smaller ones give every thread several tasks in a round.
-  const Index group_rows = kTile * std::clamp<Index>(space.tiles.side() / (16 * team.size), 1, 4);
-  const Index groups = blocks_of(n, group_rows);
-  for (Index round = 0; round < groups; ++round) {
-    team.each(groups, [&](Index a) {
-      const Index b = (round + groups - a) % groups;
-      for (Index column = b * group_rows; a <= b && column < lesser(n, (b + 1) * group_rows); column += kTile) {
-        for (Index row = a * group_rows; row <= column && row < (a + 1) * group_rows; row += kTile) {
-          add_tile(space.tiles.at(row, column), a);
-        }
-      }
-    });
-  }
+  each_tile_apart(team, space.tiles, add_tile);
   const T by_variance = find_variance_factor(team, space, side);
   each_tile(team, n, width, [&](Tile tile) {
     own.rows.write_centred(tile.row, tile.column, space.scratch(team, 0));

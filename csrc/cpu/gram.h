@@ -22,7 +22,7 @@ struct Triangle {
 // Halves are multiplied uncentred only where |x_i|² + |x_j|² is mostly within this multiple of D_ij. Wide rows are
 // allowed less, since their distances differ less from one another.
 FK_INLINE double most_cancellation(Kernel kernel, Index width) {
-  return kernel == Kernel::linear || width > 4096 ? 3 : 8;
+  return !kind_of(kernel).of_distances || width > 4096 ? 3 : 8;
 }
 
 // The copy holds one of four things:
@@ -156,7 +156,7 @@ class Gram {
         });
       }
     }
-    rows.find_centre(panel, kernel == Kernel::linear);
+    rows.find_centre(panel, kernel);
     rows.matrix.visit([&](auto x) {
       const auto* top = x.at(0, panel);
       const T prescale = rows.prescale, *centre = rows.centre + panel;
@@ -169,7 +169,7 @@ class Gram {
 
   void pack_bits(Index panel) const {
     if constexpr (std::is_same_v<T, float>) {
-      rows.find_centre(panel, kernel == Kernel::linear);
+      rows.find_centre(panel, kernel);
       const HalfBits* top = rows.matrix.template as<HalfBits>().at(0, panel);
       const Index stride = rows.matrix.row_stride, columns = rows.width - panel;
       transpose_panel(panel, narrow_copy<HalfBits>(), panel, [=](Index i, int c, auto whole) {
@@ -218,7 +218,7 @@ class Gram {
   void split(Team team) const {
     if constexpr (kHasMatrixUnit<T>) {
       team.each(uncentred ? 0 : blocks_of(rows.width, kTile),
-                [&](Index panel) { rows.find_centre(panel * kTile, kernel == Kernel::linear); });
+                [&](Index panel) { rows.find_centre(panel * kTile, kernel); });
       team.each(tiles.side(), [&](Index block) {
         std::fill_n(norms + block * kTile, kTile, T{0});
         SplitRows(packed, rows.n, rows.width, pieces()).fill(rows, block * kTile, 0, norms);
@@ -246,7 +246,7 @@ class Gram {
       for (Index first = begin; first < end && !team.stopping(); first += kStreamedDepth / pieces()) {
         const Index count = lesser<Index>(kStreamedDepth / pieces(), end - first);
         for (Index panel = first; panel < first + count && !uncentred; panel += kTile) {
-          rows.find_centre(panel, kernel == Kernel::linear);
+          rows.find_centre(panel, kernel);
         }
         const SplitRows slab(room, rows.n, count, pieces());
         for (Index row = 0; row < rows.n; row += kTile) slab.fill(rows, row, first, own_norms);

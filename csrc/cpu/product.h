@@ -102,21 +102,27 @@ inline void multiply_by_split(float* c, const float* a, bool transposed, Split b
   multiply_split(c, kTile, left, b, rows, columns, add);
 }
 
+// multiply_tile, or where that pays the matrix unit, with b in so many pieces. With none it stays in T.
+template <class T>
+void multiply_tiles(T* c, const T* a, bool transposed, const T* b, int rows, int columns, int depth, bool add,
+                    [[maybe_unused]] int pieces) {
+  if constexpr (kHasMatrixUnit<T>) {
+    if (pieces && is_worth_splitting(lesser(rows, columns)) && is_worth_splitting(depth)) {
+      Block room[kTileBlocks];
+      return multiply_by_split(c, a, transposed, split_right(room, {b, kTile, depth, columns}, pieces), rows, columns,
+                               add);
+    }
+  }
+  (transposed ? multiply_tile<true, false, T> : multiply_tile<false, false, T>)(c, a, b, rows, columns, depth, add,
+                                                                                false);
+}
+
 // One tile of a·b, or aᵀ·b, over the whole depth.
 template <bool kTransposed, class T>
 void multiply_deep(T* c, const Matrix<T>& a, const Matrix<T>& b, Tile tile, Index depth) {
   for (Index k = 0; k < depth; k += kTile) {
-    const T *left = kTransposed ? a.at(k, tile.row) : a.at(tile.row, k), *right = b.at(k, tile.column);
-    const int steps = tile_extent(depth, k);
-    if constexpr (kHasMatrixUnit<T>) {
-      if (is_worth_splitting(lesser(tile.rows, tile.columns)) && is_worth_splitting(steps)) {
-        Block room[kTileBlocks];
-        multiply_by_split(c, left, kTransposed, split_right(room, {right, kTile, steps, tile.columns}, 2), tile.rows,
-                          tile.columns, k > 0);
-        continue;
-      }
-    }
-    multiply_tile<kTransposed>(c, left, right, tile.rows, tile.columns, steps, k > 0);
+    multiply_tiles(c, kTransposed ? a.at(k, tile.row) : a.at(tile.row, k), kTransposed, b.at(k, tile.column), tile.rows,
+                   tile.columns, tile_extent(depth, k), k > 0, 2);
   }
 }
 

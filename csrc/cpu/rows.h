@@ -47,8 +47,10 @@ struct Rows {
   T* centre;  // padded with zeros to whole vectors
   T prescale = 1;
 
-  void find_centre(Index panel, bool refine) const {
+  void find_centre(Index panel, Kernel kernel) const {
     const int columns = tile_extent(width, panel);
+    if (!kind_of(kernel).shifts) return std::fill(centre + panel, centre + panel + kTile, T{0});
+    const bool refine = !kind_of(kernel).of_distances;
     matrix.visit([&](auto x) {
       const auto* top = x.at(0, panel);
       V origin[kTile / lanes];

@@ -64,7 +64,7 @@ struct StripBuffer {
 template <class T>
 __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, Strip<T> strip, const T* entries,
                                               StripBuffer<T>& values) {
-  with_kernel(kernel, [&](auto constant) {
+  with_kernel<T>(kernel, [&](auto constant) {
     strip.each_vector([&](int r, int c) {
       store(values.data + r * kTile + c, evaluate<constant.value>(radial, strip.read(entries, r, c)).value);
     });
@@ -76,14 +76,14 @@ __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, S
 template <class T>
 __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, Strip<T> strip, const T* entries,
                                               StripBuffer<T>& values, StripBuffer<T>& slopes) {
-  with_kernel(kernel, [&](auto constant) {
+  with_kernel<T>(kernel, [&](auto constant) {
     strip.each_vector([&](int r, int c) {
       const int at = r * kTile + c;
       const Vector<T> entry = strip.read(entries, r, c);
       const auto k = evaluate<constant.value>(radial, entry);
       store(values.data + at, k.value);
       // Equal rows pull nowhere, and a steep kernel would only magnify the rounding between the two products.
-      store(slopes.data + at, constant.value == Kernel::linear ? k.slope : entry > T{0} ? k.slope : Vector<T>{});
+      store(slopes.data + at, !kind_of(constant.value).of_distances ? k.slope : entry > T{0} ? k.slope : Vector<T>{});
     });
   });
   strip.clear_outside(values.data);

@@ -9,6 +9,26 @@ namespace fk::FK_PATH {
 constexpr int kScratchTiles = 3;            // per thread: each side's distances, and an operand
 constexpr Index kMostSumBytes = 256 << 20;  // row sums come in a part per thread, up to this size
 
+// body(tile, slot) for the whole triangle, where no two that run at once share a row or a slot. So sums over a tile's
+// rows and columns need no atomics, and have one order. Bands form groups, and in round r the groups a and b meet if
+// a + b ≡ r.
+template <class Body>
+void each_tile_apart(Team team, Triangle tiles, Body body) {
+  // Larger groups reuse more of the cache, and smaller ones give every thread several tasks in a round.
+  const Index group_rows = kTile * std::clamp<Index>(tiles.side() / (16 * team.size), 1, 4);
+  const Index groups = blocks_of(tiles.n, group_rows);
+  for (Index round = 0; round < groups; ++round) {
+    team.each(groups, [&](Index a) {
+      const Index b = (round + groups - a) % groups;
+      for (Index column = b * group_rows; a <= b && column < lesser(tiles.n, (b + 1) * group_rows); column += kTile) {
+        for (Index row = a * group_rows; row <= column && row < (a + 1) * group_rows; row += kTile) {
+          body(tiles.at(row, column), a);
+        }
+      }
+    });
+  }
+}
+
 template <class T>
 struct Workspace {
   const Dependence& call;
@@ -22,6 +42,7 @@ struct Workspace {
   Index stride, parts, slots;
   double *sums, *slopes;
   T *vectors, *scratch_tiles;
+  T* term_tiles;    // for each thread, a tile of M in each term
   T* product_rows;  // with kept tiles, the packed rows and later each thread's panel of X; otherwise WX
   T* mean;          // of one side's centred rows
   Index* by_class;  // the rows in the order of their labels
@@ -55,6 +76,7 @@ struct Workspace {
     vectors = arena.take<T>(count * kRowVectors * stride);
     scratch_tiles = arena.take<T>(threads * kScratchTiles * kTileArea);
     mean = arena.take<T>(call.options.proportional ? round_up(widest, kTile) : 0);
+    term_tiles = arena.take<T>(multiplies_vectors(call) ? threads * count * kTileArea : 0);
     by_class = arena.take<Index>(slice.n);
   }
 

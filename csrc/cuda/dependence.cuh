@@ -4,9 +4,11 @@
 #include "cuda/centred.cuh"
 #include "cuda/gradient.cuh"
 #include "cuda/median.cuh"
+#include "cuda/neighbours.cuh"
 #include "cuda/norms.cuh"
 #include "cuda/statistics.cuh"
 #include "cuda/tiles.cuh"
+#include "cuda/vectors.cuh"
 #include "cuda/weights.cuh"
 
 namespace fk::FK_PATH {
@@ -27,15 +29,28 @@ void prepare_terms(const Runtime& runtime, const Workspace<T>& space, const Grou
   launch(runtime, make_terms<T>, space.table.total.problem, space);
 }
 
+// body(a panel whose tiles are stored), until the whole triangle has been seen.
+template <class T, class Body>
+void each_stored_panel(const Runtime& runtime, const Workspace<T>& space, const Group& group, Body body) {
+  if (space.keeps) return body(group.whole());
+  for (const Panel& panel : group.panels()) store_tiles(runtime, space, panel, false), body(panel);
+}
+
+template <class T>
+void find_neighbours(const Runtime& runtime, const Workspace<T>& space, const Group& group) {
+  for (const NeighbourPass pass : {NeighbourPass::nearest, NeighbourPass::inside}) {
+    if (pass == NeighbourPass::inside && !space.call.neighbours.split) return;
+    each_stored_panel(runtime, space, group, [&](const Panel& panel) {
+      launch(runtime, meet_neighbours<T>, blocks_of(space.table.total.first_row - panel.first_row(), kThreads), space,
+             panel, pass);
+    });
+  }
+}
+
 template <Kernel kX, Kernel kY, class T>
 void solve_terms(const Runtime& runtime, const Workspace<T>& space, const Group& group) {
   const Dependence& call = space.call;
-  const std::vector<Panel> panels = group.panels();
-  // body(a panel whose tiles are stored), until the whole triangle has been seen.
-  const auto each_stored = [&](auto body) {
-    if (space.keeps) return body(group.whole());
-    for (const Panel& panel : panels) store_tiles(runtime, space, panel, false), body(panel);
-  };
+  const auto each_stored = [&](auto body) { each_stored_panel(runtime, space, group, body); };
 
   each_stored([&](const Panel& panel) {
     if (call.median_pairs) launch(runtime, find_median_pair<true, T>, panel.tiles * space.sides, space, panel);
@@ -50,6 +65,7 @@ void solve_terms(const Runtime& runtime, const Workspace<T>& space, const Group&
   if (call.centred) {
     each_stored([&](const Panel& panel) { launch(runtime, write_centred<kX, T>, panel.tiles, space, panel); });
   }
+  if (multiplies_vectors(call)) each_stored([&](const Panel& panel) { multiply_panel<kX, kY>(runtime, space, panel); });
   if (wants_gradient(call)) {
     each_stored([&](const Panel& stored) {
       launch(runtime, write_weights<kX, kY, T>, stored.tiles, space, stored);
@@ -80,8 +96,10 @@ class Pipeline {
       Arena arena(memory_);
       const Workspace<T> space(arena, call_, group, runtime);
       prepare_terms(runtime, space, group);
-      with_kernels(call_.options.kernel, space.sides == 1,
-                   [&](auto x, auto y) { solve_terms<decltype(x)::value, decltype(y)::value>(runtime, space, group); });
+      if (call_.options.statistic == Statistic::neighbours) return find_neighbours(runtime, space, group);
+      with_kernels<T>(call_.options.kernel, space.sides == 1, [&](auto x, auto y) {
+        solve_terms<decltype(x)::value, decltype(y)::value>(runtime, space, group);
+      });
     }
   }
 

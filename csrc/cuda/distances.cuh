@@ -1,4 +1,4 @@
-// Stage 1: a tile of squared distances, from our own product or from the library's. The linear kernel keeps the Gram
+// Stage 1: a tile of squared distances, from our own product or from the library's. Some kernels keep the Gram
 // matrix itself. Both are zero on the diagonal and outside the matrix.
 #pragma once
 

@@ -89,7 +89,18 @@ template <class T, class Element>
 FK_DEVICE void step_gradient(const Workspace<T>& space, const Panel& panel, const PanelBand& band, int side,
                              GradientStep step, const Input<T, Element>& x) {
   Fragment<T> sums = step.adds_share ? pull_tile(space, panel, band, side, x) : Fragment<T>{};
-  const Quad<T> totals = step.adds_share ? sum_weights(space, panel, band, side) : Quad<T>{};
+  const bool shifts = kind_of(space.call.options.kernel).shifts;
+  Quad<T> totals = step.adds_share && shifts ? sum_weights(space, panel, band, side) : Quad<T>{};
+  if constexpr (std::is_same_v<T, double>) {
+#pragma unroll
+    for (int r = 0; r < kQuad; ++r) {
+      const Index i = band.row() + fragment_row() + r;
+      if (shifts || !step.writes_out || i >= band.n) continue;
+      totals.at[r] = diagonal_weight(
+          space.call, space.terms_of(band), [&](int term) { return space.rows(band, term); },
+          space.norms[side] + band.first_row, space.norms[1 - side] + band.first_row, side, i);
+    }
+  }
   const T by_variance = step.writes_out ? static_cast<T>(space.state(band.problem, side).variance_factor) : T{0};
   T* unfinished = space.unfinished[side];
   const auto each_element = [&](auto body) {

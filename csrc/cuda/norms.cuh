@@ -49,8 +49,10 @@ FK_KERNEL find_centres(FK_ARGUMENT Workspace<T> space) {
     deviations.add(other.most);
   }
   if (way == 0 && writes) {
-    const T mean = space.call.options.kernel == Kernel::linear ? deviations.sum / blocks_of(slice.n, ways) : T{0};
-    space.centre[side][slice.problem * width + column] = centre_in<T>(space.call.format[side], origin + mean);
+    const KernelKind kind = kind_of(space.call.options.kernel);
+    const T mean = kind.of_distances ? T{0} : deviations.sum / blocks_of(slice.n, ways);
+    space.centre[side][slice.problem * width + column] =
+        kind.shifts ? centre_in<T>(space.call.format[side], origin + mean) : T{0};
   }
   if (!follows_variance(space.call, side)) return;
   T* means = space.mean_of(slice, side) + column;
@@ -94,7 +96,8 @@ FK_KERNEL find_norms(FK_ARGUMENT Workspace<T> space) {
   band.way %= kRowWays;
   SideState& state = space.state(band.problem, side);
   const Operands<T>& operands = space.operands[side];
-  const double prescale = prescale_for(bits_as<double>(state.largest_deviation));
+  const double prescale =
+      kind_of(space.call.options.kernel).shifts ? prescale_for(bits_as<double>(state.largest_deviation)) : 1;
   const Index i = band.warp_row(), first = chunk * operands.chunk_width;
   const Index count = i < band.n ? lesser(operands.chunk_width, space.call.width[side] - first) : 0;
   T norm = 0;

@@ -22,8 +22,8 @@ FK_DEVICE void make_terms_of(const Workspace<T>& space, const Slice& slice) {
       const Index place = space.place(slice, {}, pair.i / kTile, pair.j / kTile);
       entry = space.tiles[side][place * kTileArea + pair.i % kTile * kTile + pair.j % kTile];
     } else {
-      const bool linear = space.call.options.kernel == Kernel::linear;
-      entry = space.with_input(slice, side, [&](auto x) { return linear ? x.dot(pair) : x.distance(pair); });
+      const bool of_distances = kind_of(space.call.options.kernel).of_distances;
+      entry = space.with_input(slice, side, [&](auto x) { return of_distances ? x.distance(pair) : x.dot(pair); });
     }
     if (lane() == 0) sampled.of[side][number] = entry;
   }

@@ -28,7 +28,7 @@ FK_DEVICE void store_distances(const Workspace<T>& space, const Panel& panel, co
 }
 
 // `splits` blocks share a tile's depth. The last to finish adds their parts, in a fixed order.
-template <bool kLinear, class T>
+template <bool kGram, class T>
 FK_TILE_KERNEL(T)
 store_own_tiles(FK_ARGUMENT Workspace<T> space, Panel panel, SideRange sides, bool counts) {
   // A grid has under 2³¹ blocks, and narrow numbers leave the product its registers.
@@ -38,8 +38,7 @@ store_own_tiles(FK_ARGUMENT Workspace<T> space, Panel panel, SideRange sides, bo
   if (space.library[side] && !space.own_tiles[task / sides.count * space.sides + side]) return;
   const Index width = space.call.width[side], depth = round_up(blocks_of(width, space.splits), kSlabDepth<T>);
   const Index begin = split * depth, end = lesser(width, begin + depth);
-  Fragment<T> entries =
-      kLinear ? own_gram(space, tile, side, begin, end) : own_distances(space, tile, side, begin, end);
+  Fragment<T> entries = kGram ? own_gram(space, tile, side, begin, end) : own_distances(space, tile, side, begin, end);
   if (space.splits > 1) {
     T* parts = space.split_tiles + Index{task} * space.splits * kTileArea;
     store_tile(parts + split * kTileArea, entries);
@@ -56,7 +55,8 @@ FK_TILE_KERNEL(T)
 store_library_tiles(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool counts) {
   const UpperTile tile(space.table, panel, block());
   Fragment<T> entries = library_gram(space, panel, tile, side);
-  const bool serves = space.call.options.kernel == Kernel::linear || subtract_from_norms(entries, space, tile, side);
+  const bool serves =
+      !kind_of(space.call.options.kernel).of_distances || subtract_from_norms(entries, space, tile, side);
   if (thread() == 0) space.own_tiles[block() * space.sides + side] = !serves;
   if (serves) store_distances(space, panel, tile, side, entries, counts);
 }
@@ -64,16 +64,16 @@ store_library_tiles(FK_ARGUMENT Workspace<T> space, Panel panel, int side, bool 
 // Our own product follows the library's, for the tiles that have too many near pairs. Its other blocks return at once.
 template <class T>
 void store_tiles(const Runtime& runtime, const Workspace<T>& space, const Panel& panel, bool counts) {
-  const bool linear = space.call.options.kernel == Kernel::linear;
+  const bool gram = !kind_of(space.call.options.kernel).of_distances;
   SideRange own{0, 0};
   for (int side = 0; side < space.sides; ++side) {
     if (space.library[side]) {
       multiply_gram(runtime, space, panel, side);
       launch(runtime, store_library_tiles<T>, panel.tiles, space, panel, side, counts);
     }
-    if (!space.library[side] || !linear) own = {own.count ? own.first : side, own.count + 1};
+    if (!space.library[side] || !gram) own = {own.count ? own.first : side, own.count + 1};
   }
-  launch(runtime, linear ? store_own_tiles<true, T> : store_own_tiles<false, T>, panel.tiles * own.count * space.splits,
+  launch(runtime, gram ? store_own_tiles<true, T> : store_own_tiles<false, T>, panel.tiles * own.count * space.splits,
          space, panel, own, counts);
 }
 

@@ -25,7 +25,7 @@ FK_DEVICE Fragment<T> weigh_tile(const Workspace<T>& space, const UpperTile& til
     T slope = 0;
     each_entry([&](int r, int c) {
       if (r > last_row || c > last_column || c - r == diagonal) return;
-      if (kOwn != Kernel::linear && own(r, c) <= 0) return;  // equal rows pull nowhere
+      if (kind_of(kOwn).of_distances && own(r, c) <= 0) return;  // equal rows pull nowhere
       const Index i = row + r, j = column + c;
       const T l = evaluate<kOther>(other_radial, other(r, c)).value;
       const auto k = evaluate<kOwn>(own_radial, own(r, c));

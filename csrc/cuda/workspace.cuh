@@ -96,6 +96,7 @@ struct Workspace {
   T* means[2];        // (problems, centre_ways(), width): parts of the mean of x − centre. The first gets their sum
   Operands<T> operands[2];
   bool* own_tiles;  // (a panel's tiles, sides): those with too many near pairs for the library's product
+  T* term_tiles;    // one term's M, in the places of the stored tiles
   T *split_tiles, *vectors, *sample;
   T *strip, *pulled;  // the library's: a panel of the Gram matrix or of W, and W times X
   Term<T>* terms;
@@ -130,6 +131,7 @@ struct Workspace {
       weight_sums[side] = arena.take<T>(call.gradient[side] ? stored_tiles * 2 * kTile : 0);
       unfinished[side] = arena.take<T>(call.gradient[side] && !keeps ? total.first_row * call.width[side] : 0);
     }
+    term_tiles = arena.take<T>(multiplies_vectors(call) ? stored_tiles * kTileArea : 0);
     own_tiles = arena.take<bool>(panels[0].tiles * sides);
     split_tiles = arena.take<T>(splits > 1 ? panels[0].tiles * sides * splits * kTileArea : 0);
     sums = arena.take<double>(parts * count * kSums * total.first_row);
@@ -176,7 +178,7 @@ struct Workspace {
   }
 
   FK_INLINE bool has_median(int side) const {
-    return side < sides && call.options.median[side] && call.options.kernel != Kernel::linear;
+    return side < sides && call.options.median[side] && kind_of(call.options.kernel).has_bandwidth;
   }
 
   FK_DEVICE SideState& state(Index problem, int side) const { return states[problem * sides + side]; }

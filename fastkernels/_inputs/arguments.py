@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
 
-KERNELS = ("rbf", "imq", "linear")
+KERNELS = ("rbf", "imq", "linear", "polynomial", "energy")  # in the order of the native enum
+WITH_BANDWIDTH = ("rbf", "imq")
 HALVES = (torch.bfloat16, torch.float16)
 Number = float | Tensor
 Sigma = Number | Sequence[Number | None] | None

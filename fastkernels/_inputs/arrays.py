@@ -21,7 +21,9 @@ def is_classes(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex()
 
 
-def paired_tensors(xs: Sequence[Data], ys: Sequence[Data], standardize: Sequence[bool] = (False, False)) -> list[Any]:
+def paired_tensors(
+    xs: Sequence[Data], ys: Sequence[Data], standardize: Sequence[bool] = (False, False), names: Sequence[str] = ()
+) -> list[Any]:
     """Every x and then every y, with their rows matched, on the device of any that is a tensor already.
 
     Each becomes rows of measurements, or integer classes. Anything unknown is left for the caller's check.
@@ -29,7 +31,8 @@ def paired_tensors(xs: Sequence[Data], ys: Sequence[Data], standardize: Sequence
     given = [*xs, *ys]
     device = next((each.device for each in given if isinstance(each, Tensor)), None)
     places = [place for place, each in enumerate(given) if is_array(each)]
-    tables = [columns.read("x" if place < len(xs) else "y", given[place]) for place in places]
+    names = names or ["x"] * len(xs) + ["y"] * len(ys)
+    tables = [columns.read(names[place], given[place]) for place in places]
     for place, table in zip(places, columns.with_rows_matched(tables), strict=True):
         is_y = place >= len(xs)
         labels = _labels(table, is_y, is_batch=is_y and getattr(given[0], "ndim", 0) == 3)

@@ -37,6 +37,8 @@ def check_problem(
     require_choice("statistic", request.statistic, statistics)
     require_choice("kernel", request.kernel, KERNELS)
     _check_rows("x", x, dtypes)
+    if request.kernel == "polynomial" and x.dtype != torch.float64:
+        raise ValueError(f"x: expected torch.float64 for the polynomial kernel, but got {x.dtype}")
     if request.statistic == "variance" and not request.unbiased:
         raise ValueError("unbiased: the variance is that of the unbiased estimate, so expected True")
     counts = checked_counts(request.sizes, x.shape[-2], 4 if request.unbiased else 2) or [x.shape[-2]]

@@ -4,6 +4,7 @@ import importlib
 import os
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -96,7 +97,7 @@ def run(entry: str, tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
         if not fields[name] and tensor.numel():
             raise ValueError(f"{name}: the tensor has no memory, as when sharded training has freed its storage")
     fields["tile_budget"] = tile_budget(device)
-    call, host = getattr(module_for(device), entry), Host(tensors)
+    call, host = getattr(module_for(device), entry), Host(tensors, fields.pop("listener", None))
     if device.type == "cuda":
         stream = torch.cuda.current_stream(device).cuda_stream
         with _selected(device):
@@ -139,14 +140,19 @@ def workspace(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
+Listener = Callable[[float], None]  # gets the share of a long call that is done
 View = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape and strides
 
 
 class Host:
     """What the native code calls back during one call: see `Runtime` in csrc/common/problem.h."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: dict[str, Tensor], listener: Listener | None) -> None:
+        self.tensors, self.listener = tensors, listener
+
+    def report(self, done: float) -> None:
+        if self.listener:
+            self.listener(min(1.0, done))
 
     def allocate(self, size: int) -> int:
         memory = self.tensors["workspace"] = workspace(size, self.tensors["x"].device)

@@ -5,19 +5,28 @@ and the registered kernel checks them first.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastkernels._inputs.arguments import HALVES, KERNELS, Request, positive_number, result_dtype, whole_number
+from fastkernels._inputs.arguments import (
+    HALVES,
+    KERNELS,
+    WITH_BANDWIDTH,
+    Request,
+    positive_number,
+    result_dtype,
+    whole_number,
+)
 from fastkernels._native import contracts, engine
 from fastkernels._native.contracts import FULL, results_shape
 
 MAX_TERMS = contracts.MAX_TERMS
-_STATISTICS = ("hsic", "cka", "mokd", "ssl-hsic", "variance", "centred")  # in the order of the native enum
+_DIFFERENTIABLE = ("hsic", "cka", "mokd", "ssl-hsic", "variance")
+_STATISTICS = (*_DIFFERENTIABLE, "centred", "forms", "products", "neighbours")  # in the order of the native enum
 _FIT_LOSSES = {"mokd": 0, "ssl-hsic": 0, "centroid": 1, "copa": 2}  # the native FitLoss
 _REQUEST = (
     "str statistic, str kernel, bool unbiased, float[] scales, float[] bases, float gamma, SymInt[]? sizes, "
@@ -46,7 +55,7 @@ def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
     return op
 
 
-def _run(entry: str, request: Request, arrays: dict[str, Tensor | None], **fields: Any) -> None:
+def call_native(entry: str, request: Request, arrays: Mapping[str, Tensor | None], **fields: Any) -> None:
     """Outputs are fresh, so only inputs are ever copied here."""
     tensors = {name: tensor.contiguous() for name, tensor in arrays.items() if tensor is not None}
     x, y = tensors["x"], tensors.get("y")
@@ -115,7 +124,7 @@ def run_dependence(
 ) -> Outputs:
     """`wanted` asks for the gradients in x, y and the factors, of the result weighed by `weights` or by ones."""
     outputs = _new_outputs(x, y, wanted, request, used)
-    through_median = request.median_grad and (wanted[0] or wanted[1]) and request.kernel != "linear"
+    through_median = request.median_grad and (wanted[0] or wanted[1]) and request.kernel in WITH_BANDWIDTH
     pairs = x.new_empty((*results_shape(x, request), 2), dtype=torch.int64) if through_median else None
     inputs = {
         "x": x,
@@ -125,7 +134,9 @@ def run_dependence(
         "used": used,
     }
     proportional = request.median_grad is None and (wanted[0] or wanted[1])
-    _run("dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs}, proportional=proportional)
+    call_native(
+        "dependence", request, {**inputs, **outputs._asdict(), "median_pairs": pairs}, proportional=proportional
+    )
     if pairs is not None and outputs.bandwidth_gradient is not None and x.numel():
         by_log = outputs.bandwidth_gradient.sum(-2)
         if used is not None:  # pairs are numbered among the rows in use
@@ -166,7 +177,7 @@ def _checked_dependence(
     *fields: Any,
 ) -> tuple[Tensor, ...]:
     request, used = split_fields(fields)
-    contracts.check_problem(x, factors, request, _STATISTICS[:-1], dtypes)
+    contracts.check_problem(x, factors, request, _DIFFERENTIABLE, dtypes)
     contracts.check_tensor("used", used, x, x.shape[:-2], torch.int64)
     if used is not None and request.sizes is not None:
         raise ValueError("used: a ragged batch counts its rows by its sizes, so expected None")
@@ -216,7 +227,7 @@ def _centred_outputs(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[T
 
 def run_centred_kernel(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     matrix, unit = _centred_outputs(x, factors)
-    _run("dependence", Request(*fields), {"x": x, "factors": factors, "centred": matrix, "result": unit})
+    call_native("dependence", Request(*fields), {"x": x, "factors": factors, "centred": matrix, "result": unit})
     return matrix, unit
 
 
@@ -257,7 +268,7 @@ def _fit_projection(
     positive_number("weight_decay", decay, or_zero=True)
     weight, losses = _projection_outputs(x, labels, factors, steps, lr, decay, history, *fields)
     fit_loss = _FIT_LOSSES[request.statistic]
-    _run(
+    call_native(
         "projection",
         request._replace(statistic="mokd") if fit_loss else request,
         {"x": x, "labels": labels, "factors": factors, "weight": weight, "losses": losses},

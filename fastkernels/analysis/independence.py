@@ -1,72 +1,99 @@
-"""Tests of independence on HSIC (Gretton et al. 2008)."""
+"""Tests of independence on HSIC (Gretton et al. 2008), alone or given other variables."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fastkernels._inputs.arguments import Sigma, make_problem, positive_number, require_choice, sigma_pair, whole_number
-from fastkernels._inputs.arrays import paired_tensors
+from fastkernels import reference
+from fastkernels._inputs.arguments import (
+    Problem,
+    Sigma,
+    make_problem,
+    paired_inputs,
+    require_choice,
+    sigma_pair,
+    whole_number,
+)
+from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
 from fastkernels._inputs.columns import Data
-from fastkernels.analysis.permutations import count_reaching
-from fastkernels.analysis.similarity import centred_kernel
-from fastkernels.functional import VANISHING_SIGMA, hsic, search_bandwidth
+from fastkernels.analysis import permutations as whole_kernels
+from fastkernels.analysis import resampling
+from fastkernels.analysis.conditional import conditional_test
+from fastkernels.analysis.gamma import gamma_test
+from fastkernels.analysis.progress import bar
+from fastkernels.functional import hsic
 
-MAX_ROWS = 10_000  # for permutations, which hold both kernels whole, in float64
+METHODS = ("auto", "permutation", "bootstrap", "gamma")
+_MOST_ROWS_TO_PERMUTE = 1000  # by default: about a second
 
 
-class IndependenceTest(NamedTuple):
-    """What `independence_test` found.
-
-    Attributes:
-        statistic: Unbiased HSIC on the tested rows.
-        pvalue: The chance of so large a statistic, if x and y were independent.
-        scale: The scale that was used.
-
-    Examples:
-        >>> import torch, fastkernels as fk
-        >>> fk.independence_test(torch.randn(20, 2), torch.randn(20, 3)).scale
-        1.0
-    """
-
+class _Outcome(NamedTuple):
     statistic: float
     pvalue: float
     scale: float
+
+
+class IndependenceTest(_Outcome):
+    """What `independence_test` found. It unpacks as its first three attributes.
+
+    Attributes:
+        statistic: Unbiased HSIC, at the median bandwidth unless one `scale` was given. With `given`, KCI's statistic.
+        pvalue: The chance of so large a statistic, if x and y were independent.
+        scale: The scale that gave the most evidence.
+        method: Where the p-value came from: `"permutation"`, `"bootstrap"` or `"gamma"`.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> fk.independence_test(torch.randn(20, 2), torch.randn(20, 3)).method
+        'permutation'
+    """
+
+    method: str
+
+    def __new__(cls, statistic: float, pvalue: float, scale: float, method: str = "permutation") -> Self:
+        result = super().__new__(cls, statistic, pvalue, scale)
+        result.method = method
+        return result
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, method={self.method!r})"
 
 
 def independence_test(
     x: Data,
     y: Data,
     *,
-    method: str = "permutation",
+    given: Data | None = None,
+    method: str = "auto",
     permutations: int = 999,
     kernel: str = "rbf",
     sigma: Sigma = None,
-    scale: float = 1.0,
+    scale: float | None = None,
     scales: Sequence[float] | None = None,
     standardize: bool = True,
     seed: int | None = None,
+    progress: bool = True,
 ) -> IndependenceTest:
-    """Test whether the paired rows of x and y are independent.
+    """Test whether the paired rows of x and y are independent. Memory is linear in the rows.
 
     Args:
         x: (n, d) rows, as a tensor, an array or a frame. They must be exchangeable, so not a time series.
         y: The same rows with a width of its own, or (n,) class labels.
-        method: `"permutation"` is exact, and takes up to 10,000 rows. `"gamma"` is an approximation for any number of
-            rows, in O(n·d) memory.
-        permutations: How many. The p-value is at least 1 / (permutations + 1).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
+        given: The same rows of a few other variables, to test independence given those (KCI, Zhang et al. 2011). That
+            test has its own kernel and bandwidths, standardises every column, and draws nothing.
+        method: `"permutation"` is exact. It takes up to 10,000 rows, or any number if y has two classes.
+            `"bootstrap"` is the wild bootstrap, whose level is right as n grows. `"auto"` permutes where that is cheap,
+            and bootstraps beyond. `"gamma"` is a quick approximation at one bandwidth.
+        permutations: How many resamples. The p-value is at least 1 / (permutations + 1).
+        kernel: Its name, as in `cka`.
         sigma: The bandwidth, with s = scale · sigma²: a number, a tensor, or a pair for the two sides. By default
-            sigma² is the median of D.
-        scale: Multiplies sigma².
-        scales: A grid in place of `scale`. A random half of the rows chooses one and the other half is tested, which
-            keeps the level.
+            sigma² is the median squared distance.
+        scale: One multiple of sigma², in place of several.
+        scales: The multiples of sigma² to combine. By default 0.01, 0.1, 1 and 4, or only 1 if `sigma` is given.
         standardize: Scale each of a data frame's columns to unit variance, unless `sigma` is given.
         seed: Decides the draws. Without one, torch's global generator does.
+        progress: Show a bar in a long run, where standard error is a terminal or a notebook.
 
     Returns:
         An `IndependenceTest`. A small `pvalue` is evidence of dependence.
@@ -77,74 +104,77 @@ def independence_test(
         >>> fk.independence_test(x, x.square(), seed=0).pvalue
         0.001
     """
-    require_choice("method", method, ("permutation", "gamma"))
-    permutations, scale = whole_number("permutations", permutations, 1), positive_number("scale", scale)
+    require_choice("method", method, METHODS)
+    if given is not None:
+        if (
+            method not in ("auto", "gamma")
+            or kernel != "rbf"
+            or any(each is not None for each in (sigma, scale, scales))
+        ):
+            raise ValueError(
+                "given: the conditional test has its own method, kernel and bandwidths, so leave those out"
+            )
+        return _conditional(x, y, given, progress)
     x, y = paired_tensors([x], [y], [standardize and each is None for each in sigma_pair(sigma)])
-    problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=True)
-    x, y = problem.x.detach(), problem.y.detach()
-    if x.device.type == "mps":  # which has no float64
-        x, y = x.cpu(), y.cpu()
-    least, most = (4, MAX_ROWS) if scales is None else (8, 2 * MAX_ROWS)
-    if x.ndim != 2 or len(x) < least:
-        raise ValueError(f"x: expected (n, d) with at least {least} rows, but got {tuple(x.shape)}")
-    if method == "permutation" and len(x) > most:
-        raise ValueError(f'x: expected at most {most:,} rows to permute, but got {len(x):,}; use method="gamma"')
-    if not y.is_floating_point() and len(y.unique()) == len(y):
+    sigma, chosen = resampling.plain_sigma(sigma), resampling.chosen_scales(kernel, sigma, scale, scales, method)
+    problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=chosen, unbiased=True)
+    return run_test(problem, sigma, method, permutations, seed, progress)
+
+
+def run_test(
+    problem: Problem, sigma: Sigma, method: str, count: int, seed: int | None, progress: bool
+) -> IndependenceTest:
+    count, (x, y) = whole_number("permutations", count, 1), _checked_rows(x=problem.x, y=problem.y)
+    problem, n, scales = reference.in_precision_needed(problem._replace(x=x, y=y)), len(x), problem.request.scales
+    classes = len(y.unique()) if is_classes(y) else 0
+    if classes == n:
         raise ValueError("y: it is read as classes, but none repeats. If it is a measurement, convert it to floats")
-    if not (x.isfinite().all() and y.isfinite().all()):
-        return IndependenceTest(math.nan, math.nan, scale)
-    generator = None if seed is None else torch.Generator().manual_seed(seed)
-    if scales is not None:
-        order = torch.randperm(len(x), generator=generator, device="cpu").to(x.device)
-        searched, tested = order.tensor_split([len(x) // 2])
-        scale = float(search_bandwidth(x[searched], y[searched], kernel=kernel, sigma=sigma, scales=scales).scale)
-        x, y = x[tested], y[tested]
     if method == "gamma":
-        return IndependenceTest(*_gamma_test(x, y, kernel, sigma, scale), scale)
-    if not y.is_floating_point():
-        y = functional.one_hot(y.unique(return_inverse=True)[1])
-    sigmas = sigma_pair(sigma)
-    k, l = (centred_kernel(rows.double(), kernel, each, scale, True) for rows, each in zip((x, y), sigmas, strict=True))
-    unit, observed = float(k.unit * l.unit), k.matrix.flatten() @ l.matrix.flatten()
-    if unit == 0 or math.isnan(unit):
-        return IndependenceTest(unit, 1 + unit, scale)
-    reached = count_reaching(k.matrix, l.matrix, permutations, generator)
-    return IndependenceTest(float(observed) * unit, (1 + reached) / (1 + permutations), scale)
+        return IndependenceTest(*gamma_test(problem, sigma), scales[0], method)
+    if method == "auto":
+        method = "permutation" if classes in (1, 2) or n <= _MOST_ROWS_TO_PERMUTE else "bootstrap"
+    generator = resampling.generator_of(seed)
+    with bar("testing", progress) as listener:
+        if method == "bootstrap":
+            draws = resampling.sign_flipped(problem, count, generator, listener)
+        elif classes in (1, 2):
+            draws = resampling.relabelled(problem, count, generator, listener)
+        elif n <= whole_kernels.MAX_ROWS:
+            draws = whole_kernels.permuted(problem, sigma, count, generator, listener)
+        else:
+            raise ValueError(
+                f"x: expected at most {whole_kernels.MAX_ROWS:,} rows to permute, but got {n:,}; leave the method out"
+            )
+    if draws.sizes.isnan().any():
+        raise ValueError(f"x and y: their differences overflow {x.dtype}; scale them down")
+    pvalue, loudest = resampling.combined(draws, n)
+    if len(scales) == 1 or 1.0 in scales:
+        place = 0 if len(scales) == 1 else scales.index(1.0)
+        statistic = float(draws.alignments[place, 0] * draws.sizes[place])
+    else:
+        statistic = float(hsic(x, y, kernel=problem.request.kernel, sigma=sigma))
+    return IndependenceTest(statistic, pvalue, scales[loudest], method)
 
 
-def _gamma_test(x: Tensor, y: Tensor, kernel: str, sigma: Sigma, scale: float) -> tuple[float, float]:
-    """Under independence, biased HSIC is about gamma-distributed. It is the unbiased one plus that gamma's mean."""
-    if kernel == "linear":  # whose HSIC has the fourth power of the inputs' scale, which may not fit float32
-        x, y = (each.double() if each.is_floating_point() else each for each in (x, y))
-    n, x_sigma, y_sigma = len(x), *sigma_pair(sigma)
-    statistic = float(hsic(x, y, kernel=kernel, sigma=sigma, scale=scale))
-    (x_trace, x_self), (y_trace, y_self) = (
-        _spectrum(rows, kernel, each, scale) for rows, each in ((x, x_sigma), (y, y_sigma))
-    )
-    if math.isnan(statistic) or min(x_trace, x_self, y_trace, y_self) <= 0:
-        return statistic, 1 + 0 * statistic
-    mean, variance = x_trace * y_trace / n, 2 * x_self * y_self / (n * (n - 3))
-    shape, point = (
-        torch.tensor([mean * mean, max(0, statistic + mean) * mean], dtype=torch.float64, device="cpu") / variance
-    )
-    return statistic, float(torch.special.gammaincc(shape, point))
+def _checked_rows(**inputs: Tensor) -> list[Tensor]:
+    if inputs["x"].ndim != 2:
+        raise ValueError(f"x: expected (n, d), but got {tuple(inputs['x'].shape)}")
+    resampling.require_finite(**inputs)
+    return [each.detach().cpu() if each.is_mps else each.detach() for each in inputs.values()]  # which has no float64
 
 
-def _spectrum(rows: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[float, float]:
-    """Unbiased estimates of the sum of the centred kernel's eigenvalues, and of the sum of their squares."""
-    n = len(rows)
-    if not rows.is_floating_point():
-        return _spectrum_of_labels(rows, kernel, sigma, scale)
-    # Labels that are all distinct, under a vanishing bandwidth, have the identity as their kernel.
-    identity = torch.arange(n, device=rows.device)
-    trace = hsic(rows, identity, kernel=kernel, sigma=(sigma, VANISHING_SIGMA), scale=scale, unbiased=False)
-    return float(trace) * (n - 1), float(hsic(rows, rows, kernel=kernel, sigma=sigma, scale=scale))
-
-
-def _spectrum_of_labels(labels: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[float, float]:
-    """Their kernel is 1 within a class, and 1 − gap between two, so both sums follow from the classes' sizes."""
-    n, sizes = len(labels), labels.unique(return_counts=True)[1].double()
-    gap = _spectrum(torch.eye(4, dtype=torch.float64, device=labels.device), kernel, sigma, scale)[0]
-    pairs, squared_row_sums = float((sizes * (sizes - 1)).sum()), float((sizes * (sizes - 1).square()).sum())
-    squares = (pairs + pairs**2 / ((n - 1) * (n - 2)) - 2 * squared_row_sums / (n - 2)) / (n * (n - 3))
-    return gap * (1 - pairs / (n * (n - 1))), gap**2 * squares
+def _conditional(x: Data, y: Data, given: Data, progress: bool) -> IndependenceTest:
+    x, given, y = paired_tensors([x, given], [y], names=("x", "given", "y"))
+    x, y = paired_inputs(x, y)
+    if isinstance(given, Tensor) and given.shape[:1] != x.shape[:1]:
+        raise ValueError(f"given: expected the same rows as x, {len(x)}, but got {tuple(given.shape)}")
+    is_empty = isinstance(given, Tensor) and not given.numel()
+    x, y, z = _checked_rows(x=x, y=y, given=given if is_empty else paired_inputs(given, x)[0])
+    if len(x) < 4 or is_empty:
+        raise ValueError(
+            f"given: expected at least 4 rows and a column, but got {tuple(z.shape)}; give None for no condition"
+        )
+    with bar("testing", progress) as listener:
+        return IndependenceTest(
+            *conditional_test(x, one_hot("y", y) if is_classes(y) else y, z, listener), 1.0, "gamma"
+        )

@@ -44,7 +44,7 @@ class LayerKernels:
         outliers: float | None,
         kernel_of: Callable[[Tensor], CentredKernel],
     ) -> None:
-        self.samples, self.tokens = len(values), Tokens()
+        self.samples, self.device, self.tokens = len(values), values.device, Tokens()
         self._values: Tensor | None = values.detach()
         self._pool, self._kernel_of = pool or (None if mask is None else "mean"), kernel_of
         self._found: dict[frozenset[int], list[CentredKernel]] = {}
@@ -60,7 +60,7 @@ class LayerKernels:
         left_out = self.tokens.left_out_beside(partner)
         if left_out in self._found:
             return self._found[left_out]
-        rows = self._rows(left_out)
+        rows = self.rows(left_out)
         parts = 0 if len(rows) < LEAST_ROWS else -(-len(rows) // _MOST_TOKENS) if self._pool == "tokens" else 1
         kernels = [self._kernel_of(_as_measurements(rows[part::parts])) for part in range(parts)]
         if (
@@ -69,10 +69,10 @@ class LayerKernels:
             self._found[left_out] = kernels
         return kernels
 
-    def settle(self, partners: Iterable[Tokens]) -> "LayerKernels":
+    def settle(self, partners: Iterable[Tokens], copies: bool = False) -> "LayerKernels":
         """Lets go of the values, which the model may overwrite. Tokens are copied, as their kernels are no smaller."""
         assert self._values is not None
-        if self._pool == "tokens":
+        if copies or self._pool == "tokens":
             self._values = self._values.clone()
         else:
             for partner in {Tokens(), *partners}:
@@ -88,7 +88,7 @@ class LayerKernels:
         for partner in partners:
             self._found.setdefault(self.tokens.left_out_beside(partner), again.beside(partner))
 
-    def _rows(self, left_out: frozenset[int]) -> Tensor:
+    def rows(self, left_out: frozenset[int]) -> Tensor:
         assert self._values is not None
         values = self._values
         if not self.tokens.shape or not (self._pool or left_out):

@@ -35,9 +35,8 @@ class CKA:
     Memory does not grow with the data. Nothing is differentiable.
 
     Args:
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median squared distance.
         scale: Multiplies sigma².
         pool: How (samples, tokens, width) becomes rows. `"tokens"` makes each real token a row. `"mean"`, `"first"`,
             `"last"`, or a function of the tokens and the mask, make one for each sample. By default, that is the mean

@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fastkernels._inputs.arguments import Number
+from fastkernels._inputs.arguments import Number, require_choice, whole_number
 from fastkernels._inputs.sequences import Pool
 from fastkernels.analysis.activations import LayerReader
 from fastkernels.analysis.batches import Batch, read_batch
 from fastkernels.analysis.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
 from fastkernels.analysis.layers import base_of
 from fastkernels.analysis.meter import CKA, cka_of_sums
+from fastkernels.analysis.mutual_neighbours import NeighbourMeter
+from fastkernels.analysis.progress import counted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TICKS, _MOST_NUMBERED = 40, 13  # layers along one side of the plot
+_MEASURES = {"cka": "CKA", "mutual_knn": "Mutual neighbours"}
 OfBatch = Callable[[Any], Any]
 
 
@@ -29,13 +32,14 @@ class ModelComparison:
     """What `compare_models` found.
 
     Attributes:
-        matrix: `matrix[i, j]` is the CKA of `layers_a[i]` and `layers_b[j]`.
+        matrix: `matrix[i, j]` is the measure of `layers_a[i]` and `layers_b[j]`.
         layers_a: The first network's layers, by name.
         layers_b: The second's.
         samples: How many were counted.
         names: The networks' classes.
         sums: HSIC summed over groups of batches, for `interval`.
         tokens_left_out: `tokens_left_out[i, j]` is how many massive tokens that pair of layers lost to `outliers`.
+        measure: `"cka"` or `"mutual_knn"`.
 
     Examples:
         >>> import torch, fastkernels as fk
@@ -51,6 +55,7 @@ class ModelComparison:
     names: tuple[str, str] = ("a", "b")  # the models' classes
     sums: Sequence[Tensor] = field(default=(), repr=False)  # as in `CKA`
     tokens_left_out: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.int64))
+    measure: str = "cka"
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """Each entry's lower and upper end at this `level`, by the jackknife over batches, which should be shuffled."""
@@ -58,6 +63,8 @@ class ModelComparison:
 
         if not 0 < level < 1:
             raise ValueError(f"level: expected a number between 0 and 1, but got {level!r}")
+        if self.measure != "cka":
+            raise ValueError(f"only CKA has an interval, since {self.measure} is no sum over batches")
         if (count := len(self.sums)) < 2:
             raise ValueError("an interval needs at least 2 batches, but there was 1; use a smaller batch size")
         total = torch.stack(list(self.sums)).sum(0)
@@ -93,7 +100,7 @@ class ModelComparison:
                 for column, value in enumerate(values):
                     colour = "black" if value > 0.6 else "white"
                     axes.text(column, row, f"{value:.2f}", color=colour, ha="center", va="center", fontsize=7)
-        figure.colorbar(image, label="CKA")
+        figure.colorbar(image, label=_MEASURES[self.measure])
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
@@ -106,6 +113,8 @@ def compare_models(
     *,
     layers_a: Sequence[str] | None = None,
     layers_b: Sequence[str] | None = None,
+    measure: str = "cka",
+    k: int = 10,
     kernel: str = "rbf",
     sigma: Number | None = None,
     scale: Number = 1.0,
@@ -126,9 +135,10 @@ def compare_models(
             passed over.
         layers_a: Names from `named_modules()`, or patterns such as `"encoder.layer.*"`. By default, every leaf.
         layers_b: The same for `b`.
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        measure: `"cka"`, or `"mutual_knn"` over all the samples, whose rows it keeps.
+        k: The neighbours of `"mutual_knn"`.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median squared distance.
         scale: Multiplies sigma².
         inputs: Turns a batch into a tensor, a tuple of arguments or a dict of keywords, where the guess does not fit.
             It may be a pair, for a and b.
@@ -152,22 +162,23 @@ def compare_models(
         >>> fk.compare_models(model, model, torch.randn(3, 16, 4)).matrix.shape
         torch.Size([2, 2])
     """
-    from tqdm.auto import tqdm
-
+    require_choice("measure", measure, tuple(_MEASURES))
     meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool, outliers=outliers)
+    neighbours = NeighbourMeter(whole_number("k", k, 1), pool == "tokens") if measure == "mutual_knn" else None
+    totals = neighbours or meter
     readers = [LayerReader(model, wanted, blocks, pool == "tokens") for model, wanted in ((a, layers_a), (b, layers_b))]
     sides = list(zip((a, b), _pair("inputs", inputs), _pair("mask", mask), strict=True))
     names: list[list[str]] = []
     samples = 0
-    for given in tqdm(loader, "comparing", delay=1, leave=False, disable=None if progress else True):
+    for given in counted(loader, "comparing", progress):
         batches = [read_batch(model, given, own_inputs, own_mask, batch_first) for model, own_inputs, own_mask in sides]
         if batches[0].samples != batches[1].samples:
             raise ValueError(
                 f"inputs: expected the same samples for both, but got {[each.samples for each in batches]}"
             )
-        if batches[0].samples < LEAST_ROWS:
+        if batches[0].samples < (1 if neighbours else LEAST_ROWS):
             continue
-        found = _read_both(meter, readers, batches)
+        found = _read_both(meter, readers, batches, copies=bool(neighbours))
         names = names or [list(each) for each in found]
         # A layer counts only if it serves in every batch.
         places = [[at for at, name in enumerate(order) if name in own] for order, own in zip(names, found, strict=True)]
@@ -176,26 +187,28 @@ def compare_models(
         for reader, order, own in zip(readers, names, found, strict=True):
             reader.left_out |= set(order) ^ set(own)
         if list(map(len, places)) != list(map(len, names)):
-            meter.keep_layers(*places)
+            totals.keep_layers(*places)
             names = [[order[at] for at in kept] for order, kept in zip(names, places, strict=True)]
-        meter.add(*([own[name] for name in order] for order, own in zip(names, found, strict=True)))
+        totals.add(*([own[name] for name in order] for order, own in zip(names, found, strict=True)))
         samples += batches[0].samples
-    if not meter.sums:
+    if not (samples if neighbours else meter.sums):
         raise ValueError("loader: expected a batch of at least 4 rows, but got none")
     if left_out := sorted(readers[0].left_out | readers[1].left_out):
         cause = "give no row for each sample, have padding that no mask fits, or take no hooks"
         warnings.warn(f"Leaving out layers that {cause}: {left_out}.", stacklevel=2)
     sums = [each.cpu() for each in meter.sums]
-    matrix = cka_of_sums(torch.stack(sums).sum(0)).float()
+    matrix = neighbours.compute() if neighbours else cka_of_sums(torch.stack(sums).sum(0)).float()
     classes = type(base_of(a)).__name__, type(base_of(b)).__name__
-    return ModelComparison(matrix, names[0], names[1], samples, classes, sums, meter.tokens_left_out)
+    return ModelComparison(matrix, names[0], names[1], samples, classes, sums, totals.tokens_left_out, measure)
 
 
-def _read_both(meter: CKA, readers: list[LayerReader], batches: list[Batch]) -> list[dict[str, LayerKernels]]:
-    """Outputs are not kept. So if the second model has massive tokens that the first lacks, the first runs again."""
+def _read_both(
+    meter: CKA, readers: list[LayerReader], batches: list[Batch], copies: bool
+) -> list[dict[str, LayerKernels]]:
+    """Unless outputs are copied, the first model runs again if the second has massive tokens that it lacks."""
 
     def read(side: int, partners: set[Tokens]) -> dict[str, LayerKernels]:
-        return readers[side].read(batches[side], lambda *output: meter.layer(*output).settle(partners))
+        return readers[side].read(batches[side], lambda *output: meter.layer(*output).settle(partners, copies))
 
     first = read(0, set())
     second = read(1, {each.tokens for each in first.values()})

@@ -1,57 +1,69 @@
-"""How often a random order of one kernel's rows matches another kernel as well as the observed order does."""
-
-from collections.abc import Iterator
+"""CKA of two whole kernel matrices, under random orders of one's rows."""
 
 import torch
 from torch import Tensor
 
 from fastkernels import backend
+from fastkernels._inputs.arguments import Problem, Sigma, sigma_pair
+from fastkernels._inputs.arrays import one_hot
 from fastkernels._native import engine
+from fastkernels._native.engine import Listener
+from fastkernels.analysis.resampling import Draws, label_gaps
+from fastkernels.analysis.similarity import centred_kernel
 
+MAX_ROWS = 10_000  # since both kernels are held whole
 _ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
-_ORDERS_PER_THREAD = 64  # in one native call, between which Ctrl-C is heard
-# Relative to ‖K‖‖L‖. Orders that tie with the observed one, as discrete data gives, count whichever way they round.
-_TIE, _FLOAT32_ERROR = 1e-12, 1e-6
+_ORDERS_AT_ONCE = 128  # for each thread, in one native call, between which Ctrl-C is heard
 
 
-def count_reaching(k: Tensor, l: Tensor, permutations: int, generator: torch.Generator | None) -> int:
-    """How many random orders π have Σ K_ij L_πi,πj at or above Σ K_ij L_ij.
-
-    K and L are float64 and U-centred, which commutes with π and leaves their diagonals zero.
-    """
-    n, size = len(k), k.norm() * l.norm()
-    threshold = k.flatten() @ l.flatten() - _TIE * size
-    if k.device.type != "cpu" or not backend.is_native(k.device) or size == 0:
-        at_once = max(1, _entries_at_once(k) // (n * n))
-        groups = _orders(n, permutations, at_once, generator)
-        return int(sum((_exact_sums(k, l, orders.to(k.device)) >= threshold).sum() for orders in groups))
-    # Float32 halves the memory traffic. The few orders that it leaves in doubt are summed again.
-    unit_k, unit_l = ((each / each.norm()).float().contiguous() for each in (k, l))
-    reached = 0
-    for orders in _orders(n, permutations, _ORDERS_PER_THREAD * torch.get_num_threads(), generator):
-        margins = 2 * engine.permuted_sums(unit_k, unit_l, orders) - threshold / size
-        reached += int((margins > _FLOAT32_ERROR).sum())
-        for doubtful in orders[margins.abs() <= _FLOAT32_ERROR].split(max(1, _entries_at_once(k) // (n * n))):
-            reached += int((_exact_sums(k, l, doubtful) >= threshold).sum()) if len(doubtful) else 0
-    return reached
-
-
-def _entries_at_once(like: Tensor) -> int:
-    return _ENTRIES_AT_ONCE["cpu" if like.device.type == "cpu" else "cuda"]
-
-
-def _orders(n: int, count: int, at_once: int, generator: torch.Generator | None) -> Iterator[Tensor]:
-    """On the CPU, so that a seed gives the same ones for every device."""
-    for done in range(0, count, at_once):
-        keys = torch.rand(min(at_once, count - done), n, generator=generator, dtype=torch.float64, device="cpu")
-        yield keys.argsort(1)
+def permuted(
+    problem: Problem, sigma: Sigma, count: int, generator: torch.Generator | None, listener: Listener
+) -> Draws:
+    """One scale at a time, each with the same orders."""
+    x, y, _, request, _ = problem
+    n, sigmas, alignments, sizes = len(x), sigma_pair(sigma), [], []
+    orders = torch.empty(1 + count, n, dtype=torch.int16, device="cpu")
+    orders[0] = torch.arange(n, device="cpu")
+    for some in orders[1:].split(_ORDERS_AT_ONCE):
+        some.copy_(torch.rand(some.shape, generator=generator, dtype=torch.float64, device="cpu").argsort(1))
+    groups = orders.split(_ORDERS_AT_ONCE * torch.get_num_threads())
+    for number, (scale, gap) in enumerate(zip(request.scales, label_gaps(request).tolist(), strict=True)):
+        k, k_size = _unit_kernel(x, request.kernel, sigmas[0], scale)
+        if y.is_floating_point():
+            l, l_size = _unit_kernel(y, request.kernel, sigmas[1], scale)
+        else:
+            l, l_size = _unit_kernel(one_hot("y", y), "linear", None, 1.0)
+            l_size *= gap
+        parts = []
+        for group in groups:
+            parts.append(_sums(k, l, group))
+            listener((number + len(parts) / len(groups)) / len(request.scales))
+        alignments.append(torch.cat(parts))
+        sizes.append(k_size * l_size)
+    return Draws(torch.stack(alignments), torch.tensor(sizes, dtype=torch.float64, device="cpu"))
 
 
-def _exact_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
-    count, n = orders.shape
-    sums, rows_at_once = k.new_zeros(count), max(1, _entries_at_once(k) // n)
-    for start in range(0, n, rows_at_once):
-        rows = l.index_select(0, orders[:, start : start + rows_at_once].flatten()).view(count, -1, n)
-        permuted = rows.gather(2, orders[:, None, :].expand_as(rows))
-        sums += permuted.flatten(1) @ k[start : start + rows_at_once].flatten()
-    return sums
+def _unit_kernel(rows: Tensor, kernel: str, sigma: float | None, scale: float) -> tuple[Tensor, float]:
+    """The U-centred kernel over its norm, and that norm. Centring commutes with an order."""
+    matrix, unit = centred_kernel(rows.double(), kernel, sigma, scale, True)
+    norm = float(matrix.norm()) if unit else 0.0
+    matrix *= 1 / norm if norm else 0
+    return matrix.float() if matrix.is_cpu else matrix, norm * float(
+        unit
+    )  # float32 halves a processor's memory traffic
+
+
+def _sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
+    """Σ K_ij L_πi,πj for each order π, in float64 on the CPU."""
+    if k.is_cpu and backend.is_native(k.device):
+        return 2 * engine.permuted_sums(k, l, orders)
+    n, at_once, found = len(k), _ENTRIES_AT_ONCE["cpu" if k.is_cpu else "cuda"], []
+    for some in orders.to(k.device).long().split(max(1, at_once // (n * n))):
+        sums, rows_at_once = k.new_zeros(len(some), dtype=torch.float64), max(1, at_once // n)
+        for start in range(0, n, rows_at_once):
+            rows = l.index_select(0, some[:, start : start + rows_at_once].flatten()).view(len(some), -1, n)
+            sums += (
+                rows.gather(2, some[:, None, :].expand_as(rows)).flatten(1) @ k[start : start + rows_at_once].flatten()
+            )
+        found.append(sums)
+    return torch.cat(found).cpu()

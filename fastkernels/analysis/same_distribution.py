@@ -1,27 +1,63 @@
-"""A test of whether two samples have one distribution: the independence of the pooled rows from their sample."""
+"""Whether two samples have one distribution, and which of their rows differ."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
-from fastkernels._inputs.arguments import Number
+import torch
+from torch import Tensor
+
+from fastkernels._inputs.arguments import WITH_BANDWIDTH, Number, make_problem, require_choice, result_dtype
 from fastkernels._inputs.columns import Data
-from fastkernels.analysis.independence import independence_test
-from fastkernels.two_samples import mmd, pooled_samples
+from fastkernels._native import reductions
+from fastkernels.analysis import resampling
+from fastkernels.analysis.independence import run_test
+from fastkernels.analysis.progress import bar
+from fastkernels.functional import VANISHING_SIGMA
+from fastkernels.two_samples import mmd_over_hsic, pooled_samples
 
 
-class TwoSampleTest(NamedTuple):
-    """What `two_sample_test` found.
+class _Outcome(NamedTuple):
+    statistic: float
+    pvalue: float
+
+
+class TwoSampleTest(_Outcome):
+    """What `two_sample_test` found. It unpacks as its first two attributes.
 
     Attributes:
-        statistic: Unbiased MMD².
+        statistic: Unbiased MMD², at the median bandwidth unless one `scale` was given.
         pvalue: The chance of so large a statistic, if the distributions were the same.
+        scale: The scale that gave the most evidence, which `witness` can take.
+        method: Where the p-value came from: `"permutation"` or `"gamma"`.
 
     Examples:
         >>> import torch, fastkernels as fk
         >>> statistic, pvalue = fk.two_sample_test(torch.randn(20, 2), torch.randn(30, 2))
     """
 
-    statistic: float
-    pvalue: float
+    scale: float
+    method: str
+
+    def __new__(cls, statistic: float, pvalue: float, scale: float = 1.0, method: str = "permutation") -> Self:
+        result = super().__new__(cls, statistic, pvalue)
+        result.scale, result.method = scale, method
+        return result
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, scale={self.scale}, method={self.method!r})"
+
+
+def finite_samples(
+    x: Data, y: Data, least: int, standardize: bool = False, names: Sequence[str] = "xy"
+) -> tuple[Tensor, Tensor, int, int]:
+    """`pooled_samples` of one pair of samples, for what has no gradient."""
+    rows, labels, m, n = pooled_samples(x, y, least, standardize)
+    if rows.ndim != 2:
+        raise ValueError(
+            f"{names[0]}: expected (n, d), but got a batch of {len(rows)}; use .flatten(1) for one row per sample"
+        )
+    resampling.require_finite(**dict(zip(names, rows.split([m, n]), strict=True)))
+    return rows.detach(), labels, m, n
 
 
 def two_sample_test(
@@ -32,24 +68,26 @@ def two_sample_test(
     permutations: int = 999,
     kernel: str = "rbf",
     sigma: Number | None = None,
-    scale: float = 1.0,
+    scale: float | None = None,
+    scales: Sequence[float] | None = None,
     standardize: bool = True,
     seed: int | None = None,
+    progress: bool = True,
 ) -> TwoSampleTest:
-    """Test whether two samples come from one distribution.
+    """Test whether two samples come from one distribution. Memory is linear in the rows.
 
     Args:
         x: (m, d) rows, as a tensor, an array or a frame. They must be exchangeable, so not a time series.
         y: (n, d).
-        method: `"permutation"` is exact, and takes up to 10,000 rows. `"gamma"` is an approximation for any number of
-            rows, in O(n·d) memory.
+        method: `"permutation"` is exact. `"gamma"` is a quick approximation at one bandwidth.
         permutations: How many. The p-value is at least 1 / (permutations + 1).
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D over the pooled rows.
-        scale: Multiplies sigma².
-        standardize: Scale each of a data frame's columns to unit variance, unless `sigma` is given.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the pooled rows' median squared distance.
+        scale: One multiple of sigma², in place of several.
+        scales: The multiples of sigma² to combine. By default 0.01, 0.1, 1 and 4, or only 1 if `sigma` is given.
+        standardize: Scale each of a data frame's columns to unit variance over both samples, unless `sigma` is given.
         seed: Decides the draws. Without one, torch's global generator does.
+        progress: Show a bar in a long run, where standard error is a terminal or a notebook.
 
     Returns:
         A `TwoSampleTest`. A small `pvalue` is evidence that the distributions differ.
@@ -59,7 +97,54 @@ def two_sample_test(
         >>> fk.two_sample_test(torch.linspace(0, 1, 30), torch.linspace(1, 2, 20), seed=0).pvalue
         0.001
     """
-    rows, labels, m, n = pooled_samples(x, y, 2, standardize and sigma is None)
-    options: dict[str, Any] = {"method": method, "permutations": permutations, "kernel": kernel, "scale": scale}
-    pvalue = independence_test(rows, labels, sigma=(sigma, None), seed=seed, **options).pvalue
-    return TwoSampleTest(float(mmd(*rows.detach().split([m, n]), kernel=kernel, sigma=sigma, scale=scale)), pvalue)
+    require_choice("method", method, ("permutation", "gamma"))
+    rows, labels, m, n = finite_samples(x, y, 2, standardize and sigma is None)
+    sigmas, chosen = (
+        (resampling.plain_sigma(sigma), VANISHING_SIGMA),
+        resampling.chosen_scales(kernel, sigma, scale, scales, method),
+    )
+    problem = make_problem("hsic", rows, labels, kernel=kernel, sigma=sigmas, scales=chosen, unbiased=True)
+    found = run_test(problem, sigmas, method, permutations, seed, progress)
+    return TwoSampleTest(found.statistic * mmd_over_hsic(m, n, True, kernel), found.pvalue, found.scale, found.method)
+
+
+def witness(
+    x: Data,
+    y: Data,
+    *,
+    kernel: str = "rbf",
+    sigma: Number | None = None,
+    scale: float = 1.0,
+    standardize: bool = True,
+    progress: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Score each row by its mean kernel value to y's rows minus that to x's, leaving itself out (Gretton et al. 2012).
+
+    Args:
+        x: (m, d) rows, as a tensor, an array or a frame.
+        y: (n, d).
+        kernel: `"rbf"`, `"imq"` or `"energy"`, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the pooled rows' median squared distance.
+        scale: Multiplies sigma². The `scale` of a `two_sample_test` shows what that test saw.
+        standardize: Scale each of a data frame's columns to unit variance over both samples, unless `sigma` is given.
+        progress: Show a bar in a long run, where standard error is a terminal or a notebook.
+
+    Returns:
+        The scores of x's rows, (m,), and of y's, (n,). They are positive where y is denser than x.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> old, new = torch.linspace(0, 1, 50), torch.tensor([0.2, 0.5, 0.8, 3.0, 3.1])
+        >>> fk.witness(old, new)[1].topk(2).indices.sort().values.tolist()
+        [3, 4]
+    """
+    require_choice("kernel", kernel, (*WITH_BANDWIDTH, "energy"))
+    rows, is_y, m, n = finite_samples(x, y, 2, standardize and sigma is None)
+    sigma, scale = resampling.plain_sigma([sigma, scale])
+    request = make_problem("products", rows, is_y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=False).request
+    members = torch.stack([~is_y, is_y], 1).to(result_dtype(rows))
+    with bar("scoring", progress) as listener:
+        sums, _ = reductions.kernel_products(rows, members, request, listener)
+    means = sums / (members.new_tensor([m, n]) - members)
+    x_scores, y_scores = (means[:, 1] - means[:, 0]).split([m, n])
+    return x_scores, y_scores

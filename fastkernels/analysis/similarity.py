@@ -27,9 +27,8 @@ class CentredKernel(NamedTuple):
 
 
 def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, unbiased: bool) -> CentredKernel:
-    x, _, factors, request, _ = make_problem(
-        "centred", x, x, kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased
-    )
+    problem = make_problem("centred", x, x, kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased)
+    x, _, factors, request, _ = reference.in_precision_needed(problem)
     x, factors = x.detach(), None if factors is None else factors.detach()
     if backend.is_native(x.device):
         run = ops.run_centred_kernel if torch_state.is_plain_eager(x, factors) else ops.centred_kernel
@@ -76,9 +75,8 @@ def cka_matrix(
     Args:
         xs: Tensors, arrays or frames of shape (n, ...), each of which is flattened to rows, or (n,) classes.
         ys: The same, each read as `cka` reads y. By default, `xs`.
-        kernel: With D the squared distance, `"rbf"` is exp(−D / 2s) and `"imq"` is 1 / √(1 + D/s). `"linear"` has no
-            bandwidth.
-        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median of D.
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the median squared distance.
         scale: Multiplies sigma².
         unbiased: Use the unbiased estimate, which needs 4 rows and may be negative. The biased one needs 2, and is too
             high on few rows.

@@ -23,6 +23,10 @@ def run_all(x, y):
         *fk.fit_copa(x, labels, steps=2, sizes=sizes),
         *with_gradients(lambda x, y: fk.CKALoss(pool="tokens")(x.view(3, 50, -1), y.view(3, 50, -1), mask=mask), x, y),
         fk.cka_matrix([x, y]),
+        *fk.witness(x[:80], x[80:]),
+        torch.tensor(fk.precision_recall(x[:80], x[80:])),
+        torch.tensor(fk.independence_test(x, y, method="bootstrap", permutations=9, scale=1.0, seed=0)),
+        *with_gradients(lambda x: fk.mmd(x[:20], x[20:40], kernel="polynomial", unbiased=False), x),
         *with_gradients(fk.cka, x.bfloat16(), y.half()),
     ]
 

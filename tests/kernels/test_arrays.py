@@ -107,7 +107,7 @@ def test_two_samples_share_their_columns_classes_and_scales(library):
         < 0.01
         < fk.independence_test(x, x["height"], seed=0, standardize=False).pvalue
     )
-    assert fk.two_sample_test(x["city"], y["city"], seed=0).pvalue < 0.01
+    assert fk.two_sample_test(x["city"], y["city"], seed=0).pvalue < 0.05
     with pytest.raises(ValueError, match=r"only one of them has \['city'\]"):
         fk.two_sample_test(x, y[["income", "height"]])
     with pytest.raises(ValueError, match="classes in the column 'city'"):

@@ -9,7 +9,7 @@ import fastkernels as fk
 from fastkernels._native import engine
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
 
-KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
+KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear", "energy"])
 
 
 @pytest.fixture(params=["kept", "recomputed", "reference"])

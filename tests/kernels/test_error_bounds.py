@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastkernels as fk
+from fastkernels._inputs.arguments import KERNELS
 from tests.helpers import assert_close, related, with_gradients
 
 FORMATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -59,7 +60,7 @@ def beyond(value_bound, gradient_bound, operations, kernel, dtype, features):
 
 
 @pytest.mark.parametrize("dtype", FORMATS.values(), ids=FORMATS)
-@pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_every_operation_keeps_the_bounds(target, kernel, dtype):
     assert not beyond(1e-4, 1e-4 if dtype == torch.float32 else 1e-2, OPERATIONS, kernel, dtype, FEATURES)
 

@@ -17,7 +17,7 @@ on_the_unit = pytest.mark.parametrize("target", [name for name in TARGETS if nam
 def test_edges_depths_and_streamed_rows(target, tiles, n, d):
     x, y = related(n, d, 35)
     assert_matches_reference(fk.cka, x, y, tolerance=2e-5)
-    assert_accurate(fk.cka, x.relu().bfloat16(), (y + 30).bfloat16())
+    assert_accurate(lambda x, y: fk.cka(x, y, unbiased=False), x.relu().bfloat16(), (y + 30).bfloat16())
     assert_accurate(lambda x, y: fk.cka(x, y, kernel="linear"), (x + 30).half(), y.half(), loss_scale=256.0)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fastkernels as fk
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
 
-KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear"])
+KERNELS = pytest.mark.parametrize("kernel", ["rbf", "imq", "linear", "energy"])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 

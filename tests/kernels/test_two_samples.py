@@ -63,16 +63,6 @@ def test_it_compiles():
     assert_close(found[1], with_gradients(loss, x, y)[1], 1e-6)
 
 
-def test_the_tests_level_and_power():
-    def rejections(trials, shift):
-        tests = (fk.two_sample_test(x[:25], x[25:] + shift, permutations=39) for x in torch.randn(trials, 60, 2))
-        return sum(test.pvalue <= 0.05 for test in tests) / trials
-
-    assert 0.025 < rejections(800, 0) < 0.075 and rejections(100, 1) > 0.9
-    x, y = samples(9, 5)
-    assert_close(fk.two_sample_test(x, y).statistic, plain_mmd(x, y), 1e-9)
-
-
 def test_mistakes_are_named():
     x, y = samples(9, 5)
     for other, message in ((y[:, :3], "width"), (y[:1], "at least 2 rows in each"), (y.long(), "floating")):

@@ -1,0 +1,70 @@
+"""The tile pipeline's reductions that have no gradient, on one problem of finite rows. Memory is linear in the rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastkernels import backend, reference
+from fastkernels._inputs.arguments import Request, result_dtype
+from fastkernels._native import engine
+from fastkernels._native.engine import Listener
+from fastkernels._native.ops import call_native
+
+_LEAST_BAND = 64  # rows, of which each band writes its own part of a form
+
+
+def quadratic_forms(
+    x: Tensor, y: Tensor | None, vectors: Tensor, request: Request, listener: Listener | None = None
+) -> tuple[Tensor, Tensor]:
+    """vᵀMv, (scales, count), for each column v of `vectors`, whose entries bfloat16 holds exactly.
+
+    M is x's U-centred kernel over its norm, times the same of y's, entry by entry, if there is a y. The second result
+    is the product of those norms, (scales,), in units in which a norm's square is the kernel's HSIC with itself.
+    """
+    if not backend.is_native(x.device):
+        return reference.quadratic_forms(x, y, vectors, request)
+    vectors = vectors.to(torch.float64 if x.dtype == torch.float64 else torch.bfloat16)
+    parts = x.new_zeros(math.ceil(len(x) / _LEAST_BAND), len(request.scales), vectors.shape[1], dtype=result_dtype(x))
+    other = {} if y is None else {"y" if y.is_floating_point() else "labels": y}
+    sizes = _multiply({"x": x, **other}, vectors, parts, request._replace(statistic="forms", unbiased=True), listener)
+    return parts.sum(0, dtype=torch.float64), sizes
+
+
+def kernel_products(
+    x: Tensor, vectors: Tensor, request: Request, listener: Listener | None = None
+) -> tuple[Tensor, Tensor]:
+    """KV, in the precision of x, for a kernel of distances less some constant and without its diagonal. Then the value
+    that the diagonal would have."""
+    if not backend.is_native(x.device):
+        return reference.kernel_products(x, vectors, request)
+    products = x.new_zeros(vectors.shape, dtype=result_dtype(x))
+    return products, _multiply(
+        {"x": x}, vectors.to(products), products, request._replace(statistic="products"), listener
+    )[0]
+
+
+def _multiply(
+    inputs: dict[str, Tensor], vectors: Tensor, out: Tensor, request: Request, listener: Listener | None
+) -> Tensor:
+    sizes = out.new_full([len(request.scales)], math.nan, dtype=torch.float64)
+    arrays = {**inputs, "vectors": vectors, "multiplied": out, "term_sizes": sizes, "result": out.new_empty(())}
+    fields = {"vectors_format": engine.FORMATS.index(vectors.dtype), "vectors_count": vectors.shape[1]}
+    call_native("dependence", request, arrays, listener=listener, **fields)
+    return sizes
+
+
+def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None = None) -> tuple[Tensor, Tensor]:
+    """Each row's nearest others, (n, count), among the rows on its own side of `split`.
+
+    A row's radius is its distance to the last of them. The second result, (n, 2), counts the other side's rows that are
+    strictly within this row's radius, and those within whose radius this row is.
+    """
+    if not backend.is_native(x.device):
+        return reference.neighbours(x, count, split)
+    rows, inside = x.new_zeros(len(x), count, dtype=torch.int64), x.new_zeros(len(x), 2, dtype=torch.int64)
+    distances = x.new_full(rows.shape, math.inf, dtype=result_dtype(x))
+    request = Request("neighbours", "energy", False, [1.0], [1.0, 1.0], 0.0, None, False)  # distances, and no median
+    arrays = {"x": x, "neighbour_distances": distances, "neighbour_rows": rows, "inside": inside}
+    call_native("dependence", request, arrays, neighbours_count=count, split=split, listener=listener)
+    return rows, inside

@@ -1,0 +1,147 @@
+"""What both tests share: their bandwidths, draws from the null, and one p-value from several bandwidths."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastkernels import reference
+from fastkernels._inputs.arguments import WITH_BANDWIDTH, Problem, Request, Sigma, positive_number, sigma_pair
+from fastkernels._native import contracts, reductions
+from fastkernels._native.engine import Listener
+from fastkernels.analysis.progress import part_of
+
+TEST_SCALES = (0.01, 0.1, 1.0, 4.0)
+_VECTORS_AT_ONCE = 1024
+# In null standard deviations. Draws that tie with the observed one, as discrete data gives, count however they round.
+_TIE = 1e-4
+
+
+class Draws(NamedTuple):
+    """Of the observed data, and then of each resample."""
+
+    alignments: Tensor  # (scales, 1 + resamples): unbiased CKA
+    sizes: Tensor  # (scales,): what turns that into HSIC
+
+
+def chosen_scales(
+    kernel: str, sigma: Sigma, scale: float | None, scales: Sequence[float] | None, method: str
+) -> list[float]:
+    if scales is not None:
+        listed = scales.tolist() if isinstance(scales, Tensor) else scales
+        if not hasattr(listed, "__len__") or not 1 <= len(listed) <= contracts.MAX_TERMS:
+            raise ValueError(f"scales: expected a list of 1 to {contracts.MAX_TERMS} numbers, but got {scales!r}")
+        if method == "gamma" and len(listed) > 1:
+            raise ValueError('scales: method="gamma" takes one bandwidth; give scale, or leave the method out')
+        return [positive_number("scales", each) for each in listed]
+    if scale is not None:
+        return [positive_number("scale", scale)]
+    is_free = kernel in WITH_BANDWIDTH and method != "gamma" and any(each is None for each in sigma_pair(sigma))
+    return list(TEST_SCALES) if is_free else [1.0]
+
+
+def plain_sigma(sigma: Any) -> Any:
+    """With numbers in place of tensors, since a test has no gradient."""
+    return (
+        [plain_sigma(each) for each in sigma]
+        if isinstance(sigma, tuple | list)
+        else sigma.item()
+        if isinstance(sigma, Tensor)
+        else sigma
+    )
+
+
+def generator_of(seed: int | None) -> torch.Generator | None:
+    """On the CPU, so that a seed gives the same draws for every device."""
+    return None if seed is None else torch.Generator().manual_seed(seed)
+
+
+def require_finite(**inputs: Tensor) -> None:
+    for name, values in inputs.items():
+        if (
+            values.is_floating_point()
+            and values.numel()
+            and not torch.stack(values.detach().aminmax()).isfinite().all()
+        ):
+            row = int((~values.isfinite()).nonzero()[0, 0])
+            raise ValueError(f"{name}: row {row} has NaN or infinity; drop that row, or fill it")
+
+
+def relabelled(problem: Problem, count: int, generator: torch.Generator | None, listener: Listener) -> Draws:
+    """For a y of two classes, in random orders. The centred K has rows that sum to zero, so Σ K∘[same class] is twice
+    its sum within either class. The smaller one loses fewer digits."""
+    x, labels, _, request, _ = problem
+    n, is_first = len(x), (labels == labels[0]).cpu()
+    smaller = is_first if 2 * int(is_first.sum()) <= n else ~is_first
+
+    def draw(out: Tensor) -> None:
+        for row in out:
+            row[torch.randperm(n, generator=generator, device="cpu")[:size]] = 1
+
+    size = int(smaller.sum())
+    forms, sizes = _forms(x, None, smaller, draw, count, problem, listener)
+    same_class = 4 * size * (size - 1) * (n - size) * (n - size - 1) / ((n - 1) * (n - 2))  # its squared norm, centred
+    if not same_class:
+        return Draws(0 * forms, 0 * sizes)
+    return Draws(
+        2 * forms / math.sqrt(same_class), sizes * label_gaps(request).to(sizes) * math.sqrt(same_class / (n * (n - 3)))
+    )
+
+
+def sign_flipped(problem: Problem, count: int, generator: torch.Generator | None, listener: Listener) -> Draws:
+    """The wild bootstrap: with random signs ε, εᵀ(K∘L)ε of the centred kernels is a draw from the null, as n grows."""
+
+    def draw(out: Tensor) -> None:
+        out.random_(2, generator=generator).mul_(2).sub_(1)
+
+    return Draws(
+        *_forms(problem.x, problem.y, torch.ones(len(problem.x), device="cpu"), draw, count, problem, listener)
+    )
+
+
+def _forms(
+    x: Tensor,
+    y: Tensor | None,
+    observed: Tensor,
+    draw: Callable[[Tensor], None],
+    count: int,
+    problem: Problem,
+    listener: Listener,
+) -> tuple[Tensor, Tensor]:
+    """Of the observed vector, and of those that `draw` puts in the rows of a matrix of zeros."""
+    parts = []
+    for done in range(0, count + 1, _VECTORS_AT_ONCE):
+        drawn = torch.zeros(min(_VECTORS_AT_ONCE, count + 1 - done), len(x), dtype=torch.int8, device="cpu")
+        draw(drawn[0 if done else 1 :])
+        if not done:
+            drawn[0] = observed
+        own_listener = part_of(listener, done / (count + 1), len(drawn) / (count + 1))
+        forms, sizes = reductions.quadratic_forms(
+            x, y, drawn.to(x.device).T.contiguous(), problem.request, own_listener
+        )
+        parts.append(forms.cpu())
+    return torch.cat(parts, 1), sizes.cpu()
+
+
+def label_gaps(request: Request) -> Tensor:
+    """(scales,): by how much the labels' kernel is greater within a class than between two."""
+    scales, two_classes = torch.tensor(request.scales, dtype=torch.float64, device="cpu"), torch.arange(2, device="cpu")
+    kernels = reference.kernel_matrices(two_classes, True, scales, request.bases[1], request)
+    return kernels[:, 0, 0] - kernels[:, 0, 1]
+
+
+def combined(draws: Draws, n: int) -> tuple[float, int]:
+    """The p-value, and the place of the scale that spoke loudest.
+
+    Each scale's statistic is divided by its null standard deviation, which no resample changes, and the scales are
+    joined by the log of their summed exponentials (Biggs, Schrab and Gretton 2023). So the rank stays exact.
+    """
+    scores = draws.alignments * math.sqrt(n * (n - 3) / 2)
+    informative = draws.sizes > 0
+    if not informative.any():
+        return 1.0, 0
+    scores = scores.masked_fill(~informative[:, None], -math.inf)
+    joined = scores.logsumexp(0)
+    return int((joined >= joined[0] - _TIE).sum()) / len(joined), int(scores[:, 0].argmax())

@@ -1,0 +1,128 @@
+"""How well one set of embeddings, such as a generator's, matches another."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import functional
+
+from fastkernels._inputs.arguments import result_dtype, whole_number
+from fastkernels._inputs.columns import Data
+from fastkernels._native import reductions
+from fastkernels.analysis.progress import bar
+from fastkernels.analysis.resampling import require_finite
+from fastkernels.analysis.same_distribution import finite_samples
+from fastkernels.two_samples import mmd, pooled_samples
+
+
+def _samples(real: Data, generated: Data, least: int) -> tuple[Tensor, ...]:
+    rows, _, m, n = pooled_samples(real, generated, least)
+    if rows.ndim != 2:
+        raise ValueError(
+            f"real: expected (n, d), but got a batch of {len(rows)}; use .flatten(1) for one row per sample"
+        )
+    require_finite(real=rows[:m], generated=rows[m:])
+    return rows.split([m, n])
+
+
+def kid(real: Data, generated: Data) -> Tensor:
+    """The kernel inception distance (Bińkowski et al. 2018): unbiased MMD² with the kernel (x·y / d + 1)³.
+
+    Others average it over subsets of the rows. All the rows estimate the same number with less noise.
+
+    Args:
+        real: (m, d) embeddings, as a tensor, an array or a frame.
+        generated: (n, d).
+
+    Returns:
+        A differentiable scalar, which is about 0 for two samples of one distribution.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> fk.kid(torch.zeros(5, 4), torch.ones(6, 4)).item()
+        7.0
+    """
+    return mmd(*_samples(real, generated, 2), kernel="polynomial")
+
+
+def cmmd(real: Data, generated: Data) -> Tensor:
+    """CMMD (Jayasumana et al. 2024): 1,000 times the biased MMD² of unit rows, with an RBF kernel of sigma 10.
+
+    Args:
+        real: (m, d) embeddings, which the paper takes from CLIP. Each row is scaled to unit length here.
+        generated: (n, d).
+
+    Returns:
+        A differentiable scalar.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> round(fk.cmmd(torch.eye(2)[[0, 0]], torch.eye(2)[[1, 1]]).item(), 1)
+        19.9
+    """
+    x, y = (unit_rows(each) for each in _samples(real, generated, 1))
+    return 1000 * mmd(x, y, sigma=10.0, unbiased=False)
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    """At any scale. A row of zeros stays so."""
+    rows = rows.to(result_dtype(rows))
+    largest = rows.detach().abs().amax(1, keepdim=True)
+    return functional.normalize(rows / largest.where(largest > 0, 1))
+
+
+class PrecisionRecall(NamedTuple):
+    """What `precision_recall` found. A row's radius is the distance to the k-th nearest other row of its own set.
+
+    Attributes:
+        precision: The share of generated rows that are inside some real row's radius.
+        recall: The share of real rows that are inside some generated row's radius.
+        density: How many real rows' radii hold a generated row, on average, over k.
+        coverage: The share of real rows whose radius holds a generated row.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> precision, recall, density, coverage = fk.precision_recall(torch.randn(20, 2), torch.randn(30, 2))
+    """
+
+    precision: float
+    recall: float
+    density: float
+    coverage: float
+
+
+def precision_recall(real: Data, generated: Data, k: int = 5, *, progress: bool = True) -> PrecisionRecall:
+    """Precision and recall (Kynkäänniemi et al. 2019), and density and coverage (Naeem et al. 2020).
+
+    Args:
+        real: (m, d) embeddings, as a tensor, an array or a frame.
+        generated: (n, d).
+        k: The neighbour that sets a row's radius. Each set needs more rows than this.
+        progress: Show a bar in a long run, where standard error is a terminal or a notebook.
+
+    Returns:
+        A `PrecisionRecall`.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> real = torch.arange(100.0)
+        >>> fk.precision_recall(real, real[:50] + 0.25, k=1)[:2]
+        (1.0, 0.51)
+    """
+    rows, _, m, n = finite_samples(real, generated, 2, names=("real", "generated"))
+    k = checked_neighbours(k, min(m, n))
+    with bar("comparing", progress) as listener:
+        (holds, is_held), (_, generated_is_held) = (
+            each.T for each in reductions.neighbours(rows, k, m, listener)[1].split([m, n])
+        )
+    return PrecisionRecall(
+        int(generated_is_held.count_nonzero()) / n,
+        int(is_held.count_nonzero()) / m,
+        int(holds.sum()) / (k * n),
+        int(holds.count_nonzero()) / m,
+    )
+
+
+def checked_neighbours(k: int, rows: int) -> int:
+    if whole_number("k", k, 1) >= rows:
+        raise ValueError(f"k: expected fewer neighbours than the {rows} rows, but got {k}")
+    return int(k)

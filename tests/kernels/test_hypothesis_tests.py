@@ -1,0 +1,192 @@
+"""The tests of independence and of two samples: their levels, their power, and their results."""
+
+import math
+import pickle
+import signal
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+
+import fastkernels as fk
+from fastkernels._native import engine
+from fastkernels.analysis import conditional, progress
+from tests.helpers import assert_close, related
+
+
+def rejections(trials, test):
+    return sum(test().pvalue <= 0.05 for _ in range(trials)) / trials
+
+
+def assert_level(test, trials=300, is_exact=True):
+    """Within three standard errors. A test on data with ties may fall short."""
+    found, margin = rejections(trials, test), 3 * math.sqrt(0.05 * 0.95 / trials)
+    assert 0.05 - (margin if is_exact else 0.05) <= found <= 0.05 + margin
+
+
+DATA = {
+    "normal": lambda n: torch.randn(n, 1),
+    "ties": lambda n: torch.randn(n, 2).round(),
+    "binary": lambda n: (torch.rand(n) < 0.3).float(),
+    "wide": lambda n: torch.randn(n, 300),
+}
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_levels(name):
+    draw, options = DATA[name], {"permutations": 39}
+    assert_level(lambda: fk.two_sample_test(draw(8), draw(52), **options), is_exact=name != "binary")
+    assert_level(lambda: fk.independence_test(draw(40), draw(40), **options), 200, is_exact=name != "binary")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DATA)
+def test_the_bootstraps_level(name):
+    draw = DATA[name]
+    assert_level(lambda: fk.independence_test(draw(300), draw(300), method="bootstrap", permutations=39), 500)
+
+
+@pytest.mark.parametrize("method", ["permutation", "bootstrap"])
+def test_several_bandwidths_find_fine_structure(method):
+    def test(**options):
+        x = torch.randn(100)
+        return fk.independence_test(
+            x, (10 * x).sin() + 0.3 * torch.randn(100), permutations=99, method=method, **options
+        )
+
+    assert rejections(100, test) > 0.7 and rejections(50, lambda: test(scale=1.0)) < 0.2
+
+
+def test_two_samples_against_every_relabelling(target):
+    rows = torch.tensor([0.0, 1, 1, 2, 3, 3, 5, 9], dtype=torch.float64)
+
+    def statistic(chosen):
+        is_first = torch.isin(torch.arange(8), torch.tensor(chosen))
+        with fk.use_backend("reference"):
+            return float(fk.mmd(rows[is_first], rows[~is_first]))
+
+    exact = np.mean([statistic(each) >= statistic((0, 1, 4)) - 1e-12 for each in combinations(range(8), 3)])
+    found = fk.two_sample_test(rows[[0, 1, 4]], rows[[2, 3, 5, 6, 7]], scale=1.0, permutations=2500, seed=0)
+    assert found.pvalue == pytest.approx(exact, abs=0.03)
+    assert_close(found.statistic, statistic((0, 1, 4)), 1e-9)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "imq", "linear", "energy", "polynomial"])
+@pytest.mark.parametrize("method", ["permutation", "bootstrap", "gamma"])
+def test_the_statistic_is_that_at_the_median(kernel, method):
+    x, y = related(50, 3, 2)
+    for other in (y, (y[:, 0] > 0).long(), y[:, 0].round().long()):
+        found = fk.independence_test(x, other, kernel=kernel, method=method, permutations=99, seed=0)
+        assert_close(found.statistic, fk.hsic(x, other, kernel=kernel), 1e-4)
+        assert found.method == method and found.pvalue < 0.2
+    assert_close(fk.two_sample_test(x[:20, :2], y, kernel=kernel).statistic, fk.mmd(x[:20, :2], y, kernel=kernel), 1e-4)
+
+
+def test_results():
+    x = torch.linspace(-1, 1, 1001)
+    found = fk.independence_test(x, (25 * x).sin(), scales=[0.001, 4], permutations=99)
+    assert (found.method, found.scale, found.pvalue) == ("bootstrap", 0.001, 0.01)
+    assert_close(found.statistic, fk.hsic(x, (25 * x).sin()), 1e-6)
+    assert fk.independence_test(x, x > 0, permutations=9).method == "permutation"
+    assert fk.independence_test(x[:50], x[:50], sigma=2.0).scale == 1
+    statistic, pvalue = two = fk.two_sample_test(x, x + 1, permutations=9)
+    for each in (found, two):
+        assert repr(pickle.loads(pickle.dumps(each))) == repr(each)
+    assert (two.statistic, two.pvalue) == (statistic, pvalue) and "scale" in repr(two)
+
+
+def test_a_long_test_reports_its_progress_and_stops(monkeypatch):
+    shares = []
+
+    def report(host, done):
+        shares.append(done)
+        if done > 0:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(engine.Host, "report", report)
+    with pytest.raises(KeyboardInterrupt):
+        fk.two_sample_test(*torch.randn(2, 12_000, 2), sigma=1.0, scales=[1.0, 2.0])
+    assert 0 < shares[-1] < 0.5
+
+
+def test_the_bar(monkeypatch, capsys):
+    tqdm = pytest.importorskip("tqdm").tqdm
+    monkeypatch.setattr(progress, "_tqdm", lambda **options: tqdm(mininterval=0, **options))
+    fk.independence_test(torch.randn(20), torch.randn(20))
+    assert "testing:  50%" in capsys.readouterr().err
+
+
+def dense_kci(x, y, z):
+    x, y, z = ((each - each.mean(0)) / each.std(0) for each in (x, y, z))
+    n, identity = len(x), torch.eye(len(x), dtype=x.dtype)
+    width, centring = 1.2 if n < 200 else 0.7 if n < 1200 else 0.4, identity - 1 / n
+    k, l, m = (
+        centring @ (-torch.cdist(each, each).square() / (2 * width**2 * z.shape[1])).exp() @ centring
+        for each in (torch.cat([x, z / 2], 1), y, z)
+    )
+    r = 1e-3 * torch.linalg.inv(m + 1e-3 * identity)
+    w = (r @ k @ r) * (r @ l @ r)
+    mean, variance = w.trace(), 2 * w.square().sum()
+    return w.sum(), torch.special.gammaincc(mean**2 / variance, w.sum() * mean / variance)
+
+
+def chain(n, width):
+    z = torch.randn(n, width).double()
+    return *((z.sum(1, keepdim=True) + torch.randn(n, 1)).tanh() for _ in range(2)), z
+
+
+@pytest.mark.parametrize(("n", "width"), [(60, 8), (300, 2), (1250, 1)])
+@pytest.mark.parametrize("most_float64", [math.inf, 0])
+def test_conditional_equals_the_dense_steps(device, n, width, most_float64, monkeypatch):
+    monkeypatch.setattr(conditional, "_MOST_FLOAT64_RANK", most_float64)
+    x, y, z = chain(n, width)
+    found = fk.independence_test(x.to(device), y.to(device), given=z.to(device))
+    assert_close(torch.tensor(found[:2]), torch.stack(dense_kci(x, y, z)), 1e-4)
+    assert found.pvalue == pytest.approx(float(dense_kci(x, y, z)[1]), abs=1e-4)
+
+
+def test_conditional_where_the_condition_determines_x(monkeypatch):
+    monkeypatch.setattr(conditional, "_MOST_FLOAT64_RANK", 0)
+    _, y, z = chain(300, 1)
+    assert fk.independence_test(z, y, given=z).pvalue == pytest.approx(float(dense_kci(z, y, z)[1]), abs=1e-3)
+    monkeypatch.setattr(conditional, "_MOST_ENTRIES", 300 * 30)
+    with pytest.raises(ValueError, match="determines"):
+        fk.independence_test(z, y, given=z)
+
+
+def test_conditional_gives_causal_learns_value():
+    draws = np.random.RandomState(10)
+    x, _, first, second = (draws.randn(300, 1) for _ in range(4))
+    y = x + first / 2
+    assert fk.independence_test(x, y + second / 2, given=y).pvalue == pytest.approx(0.5807, abs=1e-4)
+    assert fk.independence_test(x, y, given=y + second / 2).pvalue < 1e-6
+
+
+def test_conditional_on_classes_and_mistakes(monkeypatch):
+    x, y, z = chain(300, 4)
+    groups = torch.arange(300) % 3
+    assert fk.independence_test(x + groups[:, None], y.flip(0) + groups[:, None], given=groups).pvalue > 0.01
+    assert fk.independence_test(0 * x, y, given=z).pvalue == 1
+    for given, options, message in [
+        (z[:9], {}, "same rows"),
+        (z / 0, {}, "given: row 0"),
+        (z[:, :0], {}, "None"),
+        (z, {"scale": 2.0}, "its own"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fk.independence_test(x, y, given=given, **options)
+    monkeypatch.setattr(conditional, "_MOST_RANK", 100)
+    with pytest.raises(ValueError, match="rank above 100"):
+        fk.independence_test(x, y, given=z)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("causallearn")
+@pytest.mark.parametrize(("n", "width"), [(150, 1), (500, 2), (1300, 3)])
+def test_against_causal_learn(n, width):
+    from causallearn.utils.KCI.KCI import KCI_CInd
+
+    x, y, z = (each.numpy() for each in chain(n, width))
+    pvalue, statistic = KCI_CInd().compute_pvalue(x, y, z)
+    assert fk.independence_test(x, y, given=z)[:2] == pytest.approx((statistic, pvalue), rel=1e-4, abs=1e-4)
