@@ -15,7 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
-# Machine code also runs on later cards of the same major version, and PTX on any later card.
+# Machine code also runs on later GPUs of the same major version, and PTX on any later GPU.
 DEFAULT_ARCHITECTURES = ("7.5", "8.0", "9.0", "10.0", "12.0")
 NAMED_ARCHITECTURES = {"Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
 
@@ -52,7 +52,7 @@ def find_nvcc() -> str | None:
 def default_architectures() -> str:
     """Those that this nvcc knows: Blackwell's came with CUDA 12.8."""
     known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True, check=True).stdout.split()
-    return " ".join(each for each in DEFAULT_ARCHITECTURES if f"sm_{each.replace('.', '')}" in known)
+    return " ".join(version for version in DEFAULT_ARCHITECTURES if f"sm_{version.replace('.', '')}" in known)
 
 
 def cuda_architectures() -> str:

@@ -60,7 +60,7 @@ def batched_exponents(x):
 
 
 def batched_cka(x, y):
-    k, l = (torch.vmap(centred)(batched_exponents(each).exp()).flatten(1) for each in (x, y))
+    k, l = (torch.vmap(centred)(batched_exponents(side).exp()).flatten(1) for side in (x, y))
     return functional.cosine_similarity(k, l)
 
 
@@ -146,8 +146,8 @@ def batched_mokd(x, labels):
 
     exponents = batched_exponents(functional.normalize(x, dim=2))
     powers = [
-        torch.vmap(power)((exponents / each).clamp_min_(-40).exp_().mul_(off_diagonal), label_kernels(each))
-        for each in fk.DEFAULT_SCALES
+        torch.vmap(power)((exponents / scale).clamp_min_(-40).exp_().mul_(off_diagonal), label_kernels(scale))
+        for scale in fk.DEFAULT_SCALES
     ]
     scale = x.new_tensor(fk.DEFAULT_SCALES)[torch.stack(powers).argmax(0), None, None]
     l = label_kernels(scale)
@@ -211,13 +211,15 @@ def two_sample_test(x, y, permutations):
 def permutation_test(x, y, permutations):
     k, l = centred(rbf(x)), rbf(y)
     orders = (torch.randperm(len(x), device=x.device) for _ in range(permutations))
-    sums = torch.stack([k.flatten() @ l.index_select(0, each).index_select(1, each).flatten() for each in orders])
+    sums = torch.stack([k.flatten() @ l.index_select(0, order).index_select(1, order).flatten() for order in orders])
     return (1 + (sums >= k.flatten() @ l.flatten()).sum()) / (1 + permutations)
 
 
 def cka_matrix(xs, ys, kernel):
     build = rbf if kernel == "rbf" else lambda x: x @ x.T
-    left, right = (functional.normalize(torch.stack([centred(build(x)).flatten() for x in each])) for each in (xs, ys))
+    left, right = (
+        functional.normalize(torch.stack([centred(build(x)).flatten() for x in layers])) for layers in (xs, ys)
+    )
     return left @ right.T
 
 

@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
 
 
 def rows_so_far():
-    return table.rows_from([each.as_dict(include_data=False) for each in RECORDS if each])
+    return table.rows_from([record.as_dict(include_data=False) for record in RECORDS if record])
 
 
 @pytest.hookimpl(trylast=True)
@@ -80,9 +80,9 @@ def open_row(benchmark, device, request):
     def open_row(work, names, baselines=BASELINES, flops=None, dtype=torch.float32, **facts):
         benchmark.group = work if device.type == "cpu" else f"{work} [{device}]"
         benchmarks = {name: benchmark if name == "ours" else copy.copy(benchmark) for name in names}
-        for name, each in benchmarks.items():
-            each.name, each.fullname = f"{each.name}: {name}", f"{each.fullname}: {name}"
-            each.extra_info = {"contender": name, "baseline": name in baselines}
+        for name, contender in benchmarks.items():
+            contender.name, contender.fullname = f"{contender.name}: {name}", f"{contender.fullname}: {name}"
+            contender.extra_info = {"contender": name, "baseline": name in baselines}
         facts |= {"hardware": table.hardware(device), "rate": timing.product_rate(device, dtype), "flops": flops}
         facts["format"] = str(dtype).removeprefix("torch.")
         benchmark.extra_info |= facts
@@ -91,8 +91,8 @@ def open_row(benchmark, device, request):
 
     opened = []
     yield open_row
-    if all(each.stats for each in opened):
-        RECORDS.extend(each.stats for each in opened)
+    if all(measured.stats for measured in opened):
+        RECORDS.extend(measured.stats for measured in opened)
     if (folder := request.config.getoption("--figures", None)) and RECORDS:  # a run that is cut short keeps its rows
         table.write_table(rows_so_far(), folder)
 
@@ -112,13 +112,15 @@ def compare(device, open_row):
     """
 
     def run(work, contenders, *, exact=None, start=0, bounds=(1e-4, 0.02), budget=3.0, memory=True, **facts):
-        contenders = {name: each for name, each in contenders.items() if each}
+        contenders = {name: contender for name, contender in contenders.items() if contender}
         benchmarks = open_row(work, contenders, **facts)
-        for name, each in benchmarks.items():
+        for name, benchmark in benchmarks.items():
             if exact is not None and name in ("ours", "literal", *BASELINES):
-                error = each.extra_info["error"] = float((contenders[name]() - exact).norm() / (exact - start).norm())
+                error = benchmark.extra_info["error"] = float(
+                    (contenders[name]() - exact).norm() / (exact - start).norm()
+                )
                 assert error < bounds[name != "ours"], name
-        warm = [name for name, each in benchmarks.items() if "error" in each.extra_info]
+        warm = [name for name, benchmark in benchmarks.items() if "error" in benchmark.extra_info]
         timing.take_turns(benchmarks, contenders, device, budget, warm)
         for name in contenders.keys() & {"ours", "eager", "batched", "widened"} if memory else ():
             benchmarks[name].extra_info["memory"] = timing.peak_bytes(contenders[name], device)

@@ -28,7 +28,7 @@ def gradient(function, x, *others):
 
 def exactly(function, *inputs):
     with fk.use_backend("reference"):
-        return function(*(each.double() if each.is_floating_point() else each for each in inputs))
+        return function(*(argument.double() if argument.is_floating_point() else argument for argument in inputs))
 
 
 def exact_gradient(function, x, y):

@@ -32,20 +32,20 @@ class Row(NamedTuple):
 
     def fact(self, name):
         """Ours, and then the baseline's or, where it has none, eager PyTorch's."""
-        theirs = [each for each in (self.baseline, *self.others) if each and each.facts["baseline"]]
-        return [each.facts[name] for each in (self.ours, *theirs) if name in each.facts][:2]
+        theirs = [contender for contender in (self.baseline, *self.others) if contender and contender.facts["baseline"]]
+        return [contender.facts[name] for contender in (self.ours, *theirs) if name in contender.facts][:2]
 
     def cells(self, rate):
         ours, baseline, flops = self.ours.seconds, self.baseline, self.ours.facts["flops"]
-        others = [f"{each.name} {_number(1e3 * each.seconds)}" for each in self.others]
+        others = [f"{other.name} {_number(1e3 * other.seconds)}" for other in self.others]
         return [
             self.work,
             _number(1e3 * ours),
             f"{_number(1e3 * baseline.seconds)} {baseline.name}" if baseline else MISSING,
             f"{_number(baseline.seconds / ours)}×" if baseline else MISSING,
             f"{flops / rate / ours:.0%}" if flops else MISSING,
-            " / ".join(_number(each / 1e6) for each in self.fact("memory")) or MISSING,
-            " / ".join(f"{each:.0e}" for each in self.fact("error")) or MISSING,
+            " / ".join(_number(size / 1e6) for size in self.fact("memory")) or MISSING,
+            " / ".join(f"{error:.0e}" for error in self.fact("error")) or MISSING,
             "; ".join(filter(None, [*others, self.ours.facts.get("remark")])) or MISSING,
         ]
 
@@ -58,10 +58,10 @@ def rows_from(records):
             facts = record["extra_info"]  # a baseline that is timed on a part of the work says how much more there is
             seconds = record["stats"]["median"] * facts.get("times", 1)
             found[facts["contender"]] = Contender(facts["contender"], seconds, facts)
-        baselines = [each for each in found.values() if each.facts["baseline"]]
-        baseline = min(baselines, key=lambda each: each.seconds, default=None)
+        baselines = [contender for contender in found.values() if contender.facts["baseline"]]
+        baseline = min(baselines, key=lambda contender: contender.seconds, default=None)
         ours = found.pop("ours")
-        rows.append(Row(work, ours, baseline, [each for each in found.values() if each is not baseline]))
+        rows.append(Row(work, ours, baseline, [contender for contender in found.values() if contender is not baseline]))
     return rows
 
 
@@ -83,11 +83,12 @@ def render(rows):
         best = rates[facts["hardware"]]
         best[facts["format"]] = max(best[facts["format"]], facts["rate"])
     title = [
-        f"{name}, at best " + " and ".join(f"{rate / 1e9:,.0f} GFLOP/s in {each}" for each, rate in best.items())
+        f"{name}, at best "
+        + " and ".join(f"{rate / 1e9:,.0f} GFLOP/s in {precision}" for precision, rate in best.items())
         for name, best in rates.items()
     ]
     cells = [row.cells(rates[row.ours.facts["hardware"]][row.ours.facts["format"]]) for row in rows]
-    lines = [f"| {' | '.join(each)} |" for each in (HEADER, ["---", *["--:"] * (len(HEADER) - 2), "---"], *cells)]
+    lines = [f"| {' | '.join(line)} |" for line in (HEADER, ["---", *["--:"] * (len(HEADER) - 2), "---"], *cells)]
     return "\n".join(["; ".join([*title, f"torch {torch.__version__}"]), "", *lines])
 
 

@@ -94,7 +94,7 @@ def test_conditional_independence(device, compare, width):
     kci = pytest.importorskip("causallearn.utils.KCI.KCI", reason="causal-learn is not installed")
     z = torch.randn(2000, width, dtype=torch.float64, device=device)
     x, y = z.sum(1, keepdim=True) + torch.randn(2, 2000, 1, device=device)
-    arrays = [each.numpy(force=True) for each in (x, y, z)]
+    arrays = [sample.numpy(force=True) for sample in (x, y, z)]
     contenders = {
         "ours": lambda: fk.independence_test(x, y, given=z),
         "causal-learn": lambda: kci.KCI_CInd().compute_pvalue(*arrays),

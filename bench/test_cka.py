@@ -106,7 +106,7 @@ def test_sweep(device, compare, n, d):
 
 
 def test_batch(device, compare):
-    x, y = (each.view(80, 64, 512) for each in features(80 * 64, 512, device))
+    x, y = (rows.view(80, 64, 512) for rows in features(80 * 64, 512, device))
 
     def ours(x, y):
         return cka(x, y).sum()

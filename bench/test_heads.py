@@ -35,7 +35,7 @@ def test_search(device, compare, compiled):
     baselines.upper_triangle(375, z.device)
     functions = {"ours": lambda z, labels: fk.search_bandwidth(z, labels).power, "eager": baselines.search}
     functions |= {"compiled": compiled and compiled(baselines.search), "literal": baselines.literal_search}
-    contenders = {name: each and partial(each, z, labels) for name, each in functions.items()}
+    contenders = {name: function and partial(function, z, labels) for name, function in functions.items()}
     exact = exactly(functions["ours"], z, labels)
     compare("Search, 15 scales, n = 375", contenders, exact=exact, flops=375 * 375 * D, budget=5)
 
@@ -80,7 +80,7 @@ def test_centroid_episode(device, compare, compiled, name, flops):
 def test_many_mokd_episodes(device, compare, precision):
     count = 64 if device.type == "cuda" else 4
     tasks = [task(375, 25, device) for _ in range(count)]
-    x, labels = (torch.stack(each) for each in zip(*tasks, strict=True))
+    x, labels = (torch.stack(parts) for parts in zip(*tasks, strict=True))
 
     compare(
         f"{count} MOKD episodes at once, n = 375, {precision.name}",

@@ -11,10 +11,11 @@ import url_models as um
 from bench import baselines
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import place
-from url_models.methods.classification import Classification
+from url_models.methods.learned_state import start_state
+from url_models.methods.meta.objectives import Classification
 from url_models.training.batches import Batches
+from url_models.training.choices import Choices
 from url_models.training.optimisation import Optimisation
-from url_models.training.settings import resolve
 from url_models.training.student import Student
 
 EPISODES, TIMED_ANEW = 600, 2
@@ -24,7 +25,7 @@ def test_evaluate(device, open_row, real_data):
     backbone = um.Backbone(um.build_network("resnet18"), Preprocessing()).to(device).eval()
     domain = um.load_domain(real_data / "quickdraw")
     episodes = um.sample_episodes(domain, EPISODES)
-    sizes = np.array([len(each.support) + len(each.query) for each in episodes])
+    sizes = np.array([len(episode.support) + len(episode.query) for episode in episodes])
     # One episode from the middle of each half by size, scaled up by the images in all.
     timed = sizes.argsort()[EPISODES // (2 * TIMED_ANEW) :: EPISODES // TIMED_ANEW]
 
@@ -35,7 +36,9 @@ def test_evaluate(device, open_row, real_data):
         for weight in (torch.eye(512, device=device), baselines.mokd(x, labels)):
             (functional.normalize(query @ weight.T) @ functional.normalize(centroids @ weight.T).T).argmax(1).tolist()
 
-    distinct = len(np.unique(np.concatenate([part for each in episodes for part in (each.support, each.query)])))
+    distinct = len(
+        np.unique(np.concatenate([part for episode in episodes for part in (episode.support, episode.query)]))
+    )
     baseline = f"scaled from {TIMED_ANEW} episodes"
     benchmarks = open_row(
         f"evaluate: ResNet-18, QuickDraw, {EPISODES} episodes, ncc and mokd",
@@ -52,11 +55,11 @@ def test_evaluate(device, open_row, real_data):
 def test_training(device, compare, real_data, network, size, batch):
     """A whole step, with loading and augmentation, beside the same network and optimiser on one fixed batch."""
     domain = um.load_domain(real_data / "fruits360")
-    settings = resolve(
-        [domain.name], False, {}, None, None, {"backbone": network, "image_size": size, "batch_size": batch}
-    )
+    settings = Choices(
+        [domain.name], False, None, None, {"backbone": network, "image_size": size, "batch_size": batch}
+    ).resolve()
     backbone, method = um.Backbone(um.build_network(network), Preprocessing(size)).to(device), Classification()
-    method.start_state([backbone], {domain.name: len(domain.training_classes())})
+    start_state(method, [backbone], {domain.name: len(domain.training_classes())})
     student = Student(backbone, method, settings)
     optimisation = Optimisation(place(student, device).train())
     batches = Batches([domain], method, settings, [backbone]).from_step(0)

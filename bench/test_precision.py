@@ -50,7 +50,7 @@ ROWS = {
 )
 def test_wide_input(device, compare, precision, n, d, rows):
     """Where a processor has no bfloat16 products, PyTorch does better to widen its input than to autocast."""
-    x, y = (ROWS[rows](each.detach()).to(precision.dtype) for each in relu_features(n, d, device, torch.float32))
+    x, y = (ROWS[rows](sample.detach()).to(precision.dtype) for sample in relu_features(n, d, device, torch.float32))
     is_half, ours = precision.dtype == torch.bfloat16, gradient(cka, x.requires_grad_(), y)
     # Without bfloat16 products, autocast takes a minute at the largest size.
     eager = (
@@ -68,7 +68,9 @@ def test_wide_input(device, compare, precision, n, d, rows):
     with torch.no_grad():
         exact = exactly(cka, x, y)
         errors = {
-            name: abs(each(x, y).double() / exact - 1) for name, each in (("ours", cka), ("eager", eager)) if each
+            name: abs(measure(x, y).double() / exact - 1)
+            for name, measure in (("ours", cka), ("eager", eager))
+            if measure
         }
     assert errors["ours"] < 1e-4
     compare(

@@ -43,7 +43,7 @@ def test_linear_mmd(device, compare):
 
 def test_padded_tokens(device, compare):
     """The baseline selects the real tokens, which a compiled graph can't, and which waits for a GPU."""
-    x, y = (each.detach().view(4, 16, 64, 256) for each in features(4096, 256, device))
+    x, y = (sample.detach().view(4, 16, 64, 256) for sample in features(4096, 256, device))
     mask = torch.arange(64, device=device) < torch.linspace(16, 64, 16, device=device)[:, None]
 
     def ours(x, y):

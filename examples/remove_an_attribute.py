@@ -25,8 +25,8 @@ def accuracies(weight: float) -> list[float]:
         loss.backward()
         optimiser.step()
     features = encoder(x).detach()
-    probes = [KNeighborsClassifier(25).fit(features[train], each[train]) for each in (label, attribute)]
-    return [probe.score(features[test], each[test]) for probe, each in zip(probes, (label, attribute), strict=True)]
+    probes = [KNeighborsClassifier(25).fit(features[train], target[train]) for target in (label, attribute)]
+    return [probe.score(features[test], target[test]) for probe, target in zip(probes, (label, attribute), strict=True)]
 
 
 plain, penalised = accuracies(0), accuracies(30)

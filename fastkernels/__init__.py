@@ -19,7 +19,7 @@ from fastkernels.functional import (
     search_bandwidth,
 )
 from fastkernels.loss import CKALoss, HSICLoss
-from fastkernels.projection import ProjectionFit, fit_copa, fit_projection
+from fastkernels.projection import ProjectionFit, copa_loss, fit_copa, fit_projection
 from fastkernels.two_samples import MMDLoss, mmd
 
 __version__ = "0.1.0"
@@ -40,6 +40,7 @@ __all__ = [
     "cka_matrix",
     "cmmd",
     "compare_models",
+    "copa_loss",
     "fit_copa",
     "fit_projection",
     "hsic",

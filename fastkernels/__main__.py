@@ -15,7 +15,7 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(151, 19, generator=generator).to(device).requires_grad_()
     labels = (x[:, 0] > 0).long() + (x[:, 1] > 0)
-    large = torch.randn(600, 3000, generator=generator).to(device)  # enough for a card to hand its products to cuBLAS
+    large = torch.randn(600, 3000, generator=generator).to(device)  # enough for a GPU to hand its products to cuBLAS
     with fk.use_backend(backend):
         values = fk.cka(x, x.detach()[:, :7].tanh(), sizes=[120, 31])
         power = fk.search_bandwidth(x, labels).power

@@ -237,7 +237,7 @@ def search_bandwidth(
     eps = positive_number("eps", eps, or_zero=True)
     if not hasattr(scales, "__len__") or getattr(scales, "ndim", 1) != 1 or len(scales) == 0:
         raise ValueError(f"scales: expected a list of at least one number, but got {scales!r}")
-    grid = scales.tolist() if isinstance(scales, Tensor) else [positive_number("scales", each) for each in scales]
+    grid = scales.tolist() if isinstance(scales, Tensor) else [positive_number("scales", scale) for scale in scales]
     parts = []
     for start in range(0, len(grid), ops.MAX_TERMS):
         some = grid[start : start + ops.MAX_TERMS]
@@ -314,6 +314,6 @@ def mokd_loss(
 
 
 def distinct_scales(first: Number, second: Number) -> list[Number]:
-    """One scale where both are known to be the same, so that one kernel serves both terms."""
+    """Return one scale where both are known to be the same, so that one kernel serves both terms."""
     same = first is second if isinstance(first, Tensor) or isinstance(second, Tensor) else first == second
     return [first] if same else [first, second]

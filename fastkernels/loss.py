@@ -145,14 +145,15 @@ class _DependenceLoss(nn.Module):
         # A problem that is too small gets rows of zeros, which keeps the others in their places, and then drops out.
         large = [count >= self._least_rows() for count in counts]
         x, y = (
-            torch.cat([sequences.padded(part, 0, self._least_rows()) for part in each.split(counts)]) for each in (x, y)
+            torch.cat([sequences.padded(part, 0, self._least_rows()) for part in sample.split(counts)])
+            for sample in (x, y)
         )
         losses = self._losses(x, y, [max(count, self._least_rows()) for count in counts])
         losses = torch.stack([loss if kept else 0 * loss for loss, kept in zip(losses, large, strict=True)])
         return losses.sum() / sum(large) if self.reduction == "mean" else reduced(losses, self.reduction)
 
     def _of_kept_rows(self, x: Tensor, y: Tensor, keep: Tensor | None, rank_sizes: Any) -> tuple[Tensor, Tensor | None]:
-        """Each pair's loss and, unless all have, whether it has enough rows.
+        """Return each pair's loss and, unless all have, whether it has enough rows.
 
         The kept rows move to the front, and their number stays on the device, so shapes never vary.
         """

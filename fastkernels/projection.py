@@ -136,6 +136,28 @@ def fit_copa(
     )
 
 
+def copa_loss(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """The loss that `fit_copa` descends, in plain PyTorch, for training the features too.
+
+    Args:
+        x: (n, d) features.
+        labels: (n,) integer classes.
+        weights: (2, d, d): A, for the rows, and B, for the class centroids.
+
+    Returns:
+        A scalar, differentiable in `x` and `weights`.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> x = torch.randn(20, 8, requires_grad=True)
+        >>> fk.copa_loss(x, torch.arange(20) % 4, torch.eye(8).repeat(2, 1, 1)).backward()
+    """
+    if x.ndim != 2 or labels.shape != x.shape[:1] or weights.shape != (2, x.shape[1], x.shape[1]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, labels, weights))
+        raise ValueError(f"copa_loss takes (n, d) rows, (n,) labels and (2, d, d) weights, but got {shapes}.")
+    return reference.copa_loss(x, labels, weights)
+
+
 def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: bool) -> ProjectionFit:
     x, labels, factors, request, _ = problem
     if labels.is_floating_point():

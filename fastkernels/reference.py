@@ -41,7 +41,7 @@ def median_distance(distances: Tensor, differentiable: bool) -> Tensor:
 
 
 def in_proportion(median: Tensor, distances: Tensor) -> Tensor:
-    """The same value, with the derivatives of a multiple of the rows' total variance, which ΣD is."""
+    """Return the same value, with the derivatives of a multiple of the rows' total variance, which ΣD is."""
     total = distances.sum((-2, -1))
     total = torch.where(total > 0, total, 1)
     return median * (total / total.detach())
@@ -53,7 +53,10 @@ def squared_bandwidth(distances: Tensor, median_grad: bool | None) -> Tensor:
 
 
 def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, request: Request) -> Tensor:
-    """(..., terms, n, n), up to an added constant, which no statistic sees. `scales` is (..., terms)."""
+    """Return the kernels as (..., terms, n, n), up to an added constant, which no statistic sees.
+
+    `scales` is (..., terms).
+    """
     scales, kernel = scales[..., None, None], request.kernel
     if labels:
         same = (x[..., :, None] == x[..., None, :]).to(scales.dtype)
@@ -81,7 +84,7 @@ def in_precision_needed(problem: Problem) -> Problem:
     """The polynomial kernel's rows can't be centred, so float32 would lose its digits to their mean."""
     if problem.request.kernel != "polynomial" or problem.x.dtype == widest(problem.x.device):
         return problem
-    x, y, factors = (None if each is None else widened(each) for each in problem[:3])
+    x, y, factors = (None if tensor is None else widened(tensor) for tensor in problem[:3])
     return Problem(x, y, factors, *problem[3:])  # type: ignore[arg-type]
 
 
@@ -109,7 +112,7 @@ def centre(kernel: Tensor, unbiased: bool) -> Tensor:
 
 
 def variance(k: Tensor, l: Tensor) -> Tensor:
-    """Of unbiased HSIC (Song et al. 2012)."""
+    """Return the variance of unbiased HSIC (Song et al. 2012)."""
     n = k.shape[-1]
     k, l = without_diagonal(k), without_diagonal(l)
     a, b, p = (matrix.sum(-1, keepdim=True) for matrix in (k, l, k * l))
@@ -131,7 +134,7 @@ def normalised(cross: Tensor, x_self: Tensor, y_self: Tensor) -> Tensor:
 
 
 def scales_of(x: Tensor, factors: Tensor | None, request: Request) -> Tensor:
-    """(..., terms, 2)"""
+    """Return each term's scales for x and for y, as (..., terms, 2)."""
     scales = torch.tensor(request.scales, dtype=x.dtype, device=x.device)[:, None].expand(-1, 2)
     return scales if factors is None else scales * factors
 
@@ -147,7 +150,7 @@ def split(problem: Problem) -> list[Problem]:
 
 
 def rows_in_use(problem: Problem) -> list[Problem]:
-    """Of a batch in which `used` counts them. This reads the device."""
+    """Split a batch into problems of only the rows that `used` counts. This reads the device."""
     x, y, factors, request, used = problem
     assert used is not None
     counts = used.clamp_min(4 if request.unbiased else 2).tolist()
@@ -158,11 +161,11 @@ def rows_in_use(problem: Problem) -> list[Problem]:
 
 
 def dependence(problem: Problem, widens: bool = True) -> Tensor:
-    """The same result as the native operation of this name. Without `widens`, it works in that result's precision."""
+    """Compute what the native operation of this name does. Without `widens`, it works in that result's precision."""
     if problem.used is not None:
-        return torch.stack([dependence(each, widens) for each in rows_in_use(problem)])
+        return torch.stack([dependence(part, widens) for part in rows_in_use(problem)])
     if problem.request.sizes is not None:
-        return torch.stack([dependence(each, widens) for each in split(problem)])
+        return torch.stack([dependence(part, widens) for part in split(problem)])
     x, y, factors, request, _ = problem
     dtype = widest(x.device) if widens else result_dtype(x)
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
@@ -196,14 +199,14 @@ def centred_kernel(x: Tensor, factors: Tensor | None, request: Request) -> tuple
 
 
 def quadratic_forms(x: Tensor, y: Tensor | None, vectors: Tensor, request: Request) -> tuple[Tensor, Tensor]:
-    """As in `_native/reductions.py`, and so are the next two."""
+    """Compute what the native reduction of this name does, as the next two functions also do."""
     x, matrices = widened(x), []
     for side, rows in enumerate([x] if y is None else [x, widened(y)]):
         scales = scales_of(x, None, request)[:, side]
         matrices.append(
             centre(kernel_matrices(rows, not rows.is_floating_point(), scales, request.bases[side], request), True)
         )
-    sizes = torch.stack([dot(each, each).sqrt() for each in matrices]).prod(0)
+    sizes = torch.stack([dot(matrix, matrix).sqrt() for matrix in matrices]).prod(0)
     matrix = torch.stack(matrices).prod(0) / torch.where(sizes > 0, sizes, 1)[:, None, None]
     return (vectors.to(x) * (matrix @ vectors.to(x))).sum(1), sizes
 
@@ -230,7 +233,10 @@ def centroid_loss(z: Tensor, labels: Tensor) -> Tensor:
 
 
 def copa_loss(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """Each row is to pick out its own centroid among all the rows' centroids, and each of those its own row."""
+    """Return CoPA's loss.
+
+    Each row is to pick out its own centroid among all the rows' centroids, and each of those its own row.
+    """
     sums = (labels[:, None] == labels).to(x.dtype) @ x
     logits = math.exp(2) * functional.normalize(x @ weights[0].T) @ functional.normalize(sums @ weights[1].T).T
     own = torch.arange(len(x), device=x.device)
@@ -244,7 +250,7 @@ def fit_projection(problem: Problem, steps: int, lr: float, decay: float, histor
     if request.sizes is not None or x.ndim > 2:
         each_factor = [None] * len(x) if factors is None else factors
         problems = split(problem) if request.sizes else map(Problem, x, labels, each_factor, [request] * len(x))
-        fits = [fit_projection(each, steps, lr, decay, history) for each in problems]
+        fits = [fit_projection(problem, steps, lr, decay, history) for problem in problems]
         return torch.stack([fit[0] for fit in fits]), torch.stack([fit[1] for fit in fits])
     x, labels = widened(x).clone(), labels.clone()
     weight, copa = torch.eye(x.shape[1], dtype=x.dtype, device=x.device), request.statistic == "copa"

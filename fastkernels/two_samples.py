@@ -24,7 +24,7 @@ _MOST_IMBALANCE = 32  # of the two sizes, in float32. The larger sample's weight
 
 
 def pooled_samples(x: Data, y: Data, least: int, standardize: bool = False) -> tuple[Tensor, Tensor, int, int]:
-    """All the rows, their labels, and the two samples' sizes."""
+    """Return all the rows, their labels, and the two samples' sizes."""
     x, y = sample_tensors(x, y, standardize)
     x, y = as_rows("x", x), as_rows("y", y)
     if (x.shape[:-2], x.shape[-1], x.device) != (y.shape[:-2], y.shape[-1], y.device):
@@ -49,7 +49,10 @@ def _summed_over_scales(
     median_grad: bool | None,
     keep: Tensor | None = None,
 ) -> Tensor:
-    """`keep` has a flag for each of x's rows and then y's. Rows that are not kept hold zeros."""
+    """Return MMD², summed over the scales.
+
+    `keep` has a flag for each of x's rows and then y's. Rows that are not kept hold zeros.
+    """
     least = 2 if unbiased else 1
     rows, labels, m, n = pooled_samples(x, y, least)
     dtype = result_dtype(rows)
@@ -165,7 +168,7 @@ class MMDLoss(nn.Module):
         require_choice("reduction", reduction, REDUCTIONS)
         if not hasattr(scales, "__len__") or not 1 <= len(scales) <= contracts.MAX_TERMS:
             raise ValueError(f"scales: expected a list of 1 to {contracts.MAX_TERMS} numbers, but got {scales!r}")
-        self.kernel, self.scales, self.unbiased = kernel, [float(each) for each in scales], unbiased
+        self.kernel, self.scales, self.unbiased = kernel, [float(scale) for scale in scales], unbiased
         self.median_grad, self.reduction = median_grad, reduction
         keep_setting(self, "sigma", sigma)
         keep_pool(self, pool, skip_first, outliers, batched)
@@ -185,9 +188,9 @@ class MMDLoss(nn.Module):
             if mask is not None:
                 raise ValueError(sequences.MASK_NEEDS_POOL)
             x, y = sample_tensors(x, y)
-            for name, each in (("x", x), ("y", y)):
-                if not self.batched and as_rows(name, each).ndim == 3:
-                    raise sequences.needs_pool(name, each)
+            for name, sample in (("x", x), ("y", y)):
+                if not self.batched and as_rows(name, sample).ndim == 3:
+                    raise sequences.needs_pool(name, sample)
             return reduced(self._loss(as_rows("x", x), as_rows("y", y), None), self.reduction)
         masks = sequences.mask_pair(mask)
         samples = [
@@ -198,8 +201,8 @@ class MMDLoss(nn.Module):
             [rows.new_ones(len(rows), dtype=torch.bool) if keep is None else keep for rows, keep, _ in samples]
         )
         loss = self._loss(samples[0].rows, samples[1].rows, None if sequences.is_known_to_hold(keep) else keep)
-        for each in samples:
-            loss = loss if each.is_sound is None else loss * torch.where(each.is_sound, 1.0, math.nan)
+        for sample in samples:
+            loss = loss if sample.is_sound is None else loss * torch.where(sample.is_sound, 1.0, math.nan)
         return loss
 
     def _loss(self, x: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:

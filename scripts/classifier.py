@@ -18,12 +18,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import url_models as um
-from url_models.adaptation.methods import as_method
-from url_models.backbones.stages import viewing
-from url_models.classifier.examples import framed
+from url_models.backbones.embedder import Embedder
+from url_models.backbones.inputs import framed
 from url_models.classifier.familiarity import Familiarity
 from url_models.evaluation.results import interval
 from url_models.evaluation.tables import Table
+from url_models.methods.parsing import as_method
 
 BACKBONES = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 ALPHABETS, FASHION_IMAGES = 3, 60  # of Omniglot's 20 for testing, and of each of Fashion-MNIST's classes
@@ -49,24 +49,33 @@ class Embedded(NamedTuple):
 
     def shuffled_classes(self, draws: Draws) -> list[np.ndarray]:
         return [
-            draws.permutation(np.flatnonzero(self.labels == each)) for each in draws.permutation(np.unique(self.labels))
+            draws.permutation(np.flatnonzero(self.labels == label))
+            for label in draws.permutation(np.unique(self.labels))
         ]
 
 
 def load_domains(data: Path, scratch: Path) -> list[um.Domain]:
     omniglot = um.load_domain(data / "omniglot")
-    kept = sorted({each.group for each in omniglot.classes if each.split == "test"})[:ALPHABETS]
-    classes = [each if each.group in kept else replace(each, split="val") for each in omniglot.classes]
+    kept = sorted({image_class.group for image_class in omniglot.classes if image_class.split == "test"})[:ALPHABETS]
+    classes = [
+        image_class if image_class.group in kept else replace(image_class, split="val")
+        for image_class in omniglot.classes
+    ]
     (fashion,) = um.prepare(data / "fashion_mnist", scratch / "fashion", max_per_class=FASHION_IMAGES)
     return [replace(omniglot, classes=classes), *map(um.load_domain, (data / "quickdraw", fashion, data / "fruits360"))]
 
 
 def embed(backbone: um.Backbone, domain: um.Domain) -> Embedded:
-    tested = [place for place, each in enumerate(domain.classes) if domain.evaluation_split() in (each.split, "all")]
+    tested = [
+        place
+        for place, image_class in enumerate(domain.classes)
+        if domain.evaluation_split() in (image_class.split, "all")
+    ]
     numbers = np.concatenate([np.arange(*domain.starts[place : place + 2]) for place in tested])
-    viewer = viewing(backbone)
-    rows = viewer.embed_domain(domain, numbers, 16)
-    return Embedded(domain, numbers, domain.starts.searchsorted(numbers, "right"), rows, tuple(viewer.view_widths))
+    embedder = Embedder([backbone], with_views=True)
+    ((final, views),) = embedder.embed_domain(domain, numbers, 16)
+    rows = torch.cat([final, *views], 1)
+    return Embedded(domain, numbers, domain.starts.searchsorted(numbers, "right"), rows, tuple(embedder.view_widths))
 
 
 def accuracy(logits: torch.Tensor, labels: np.ndarray) -> float:
@@ -77,7 +86,7 @@ def heads_trial(data: Embedded, draws: Draws, protocol: str) -> dict[str, float]
     (episode,) = um.sample_episodes(
         data.domain, 1, protocol=protocol, split=data.domain.evaluation_split(), seed=int(draws.integers(2**32))
     )
-    support, query = (data.numbers.searchsorted(each) for each in (episode.support, episode.query))
+    support, query = (data.numbers.searchsorted(part) for part in (episode.support, episode.query))
     found = {}
     for name in HEADS if protocol == "standard" else HEADS[:2]:
         method, started = as_method(name), time.thread_time()
@@ -91,36 +100,41 @@ def heads_trial(data: Embedded, draws: Draws, protocol: str) -> dict[str, float]
     return found
 
 
-def pile_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, float]:
-    """Ten classes, which have from a tenth to all of their spare images in the pile. Four others of each are tested."""
+def unlabelled_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, float]:
+    """Ten classes, which have from a tenth to all of their spare images unlabelled. Four others of each are tested."""
     classes = data.shuffled_classes(draws)
-    known, spare = classes[:10], [each[shots + 4 :] for each in classes[:10]]
+    known, spare = classes[:10], [image_class[shots + 4 :] for image_class in classes[:10]]
     support, query = (
-        np.concatenate([each[part] for each in known]) for part in (slice(shots), slice(shots, shots + 4))
+        np.concatenate([members[part] for members in known]) for part in (slice(shots), slice(shots, shots + 4))
     )
-    pile = np.concatenate([each[: len(each) * tenths // 10] for tenths, each in enumerate(spare, 1)])
-    foreign = draws.permutation(np.concatenate([pile[:0], *classes[10:20]]))[: len(pile)]
-    found = {"pile's size": len(pile)}
+    unlabelled = np.concatenate([members[: len(members) * tenths // 10] for tenths, members in enumerate(spare, 1)])
+    foreign = draws.permutation(np.concatenate([unlabelled[:0], *classes[10:20]]))[: len(unlabelled)]
+    found = {"unlabelled images": len(unlabelled)}
     for name in HEADS[:2]:
         method = as_method(name)
         task = data.task(method, support, np.arange(10).repeat(shots))
 
-        def with_pile(places: np.ndarray, method: um.Method = method, task: um.Task = task) -> float:
+        def with_unlabelled(places: np.ndarray, method: um.Method = method, task: um.Task = task) -> float:
             scorer = method.fit(task._replace(unlabelled=data.seen_by(method, places)))
             return accuracy(scorer(data.seen_by(method, query)), np.arange(10).repeat(4))
 
-        found[name] = with_pile(pile[:0])
-        found[f"{name}, gain"] = with_pile(pile) - found[name]
-        if len(foreign) == len(pile):
-            found[f"{name}, gain if half is foreign"] = with_pile(np.concatenate([pile, foreign])) - found[name]
+        found[name] = with_unlabelled(unlabelled[:0])
+        found[f"{name}, gain"] = with_unlabelled(unlabelled) - found[name]
+        if len(foreign) == len(unlabelled):
+            found[f"{name}, gain if half is foreign"] = (
+                with_unlabelled(np.concatenate([unlabelled, foreign])) - found[name]
+            )
     return found
 
 
 def unknown_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, float]:
     """Five known classes, and five unknown."""
     classes, auto, whitened = data.shuffled_classes(draws), as_method("auto"), as_method("whitened")
-    support, labels = np.concatenate([each[:shots] for each in classes[:5]]), np.arange(5).repeat(shots)
-    query, is_known = np.concatenate([each[shots : shots + 10] for each in classes[:10]]), np.arange(100) < 50
+    support, labels = np.concatenate([image_class[:shots] for image_class in classes[:5]]), np.arange(5).repeat(shots)
+    query, is_known = (
+        np.concatenate([image_class[shots : shots + 10] for image_class in classes[:10]]),
+        np.arange(100) < 50,
+    )
     familiarity = Familiarity.of(data.task(auto, support, labels))(data.seen_by(auto, query))
     logits = whitened.fit(data.task(whitened, support, labels))(data.seen_by(whitened, query))
     scores = {
@@ -129,7 +143,7 @@ def unknown_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, float]:
         "its softmax": logits.softmax(1).amax(1),
     }
     refused = 100 * (familiarity < 0.05).double()
-    return {f"AUROC of {name}": 100 * roc_auc_score(is_known, each) for name, each in scores.items()} | {
+    return {f"AUROC of {name}": 100 * roc_auc_score(is_known, score) for name, score in scores.items()} | {
         "known refused": float(refused[:50].mean()),
         "unknown refused": float(refused[50:].mean()),
     }
@@ -139,10 +153,10 @@ def show(title: str, trials: dict[str, dict[str, list[float]]]) -> None:
     """Each measure's mean on each domain, with its 95% interval, and over the domains that have it."""
     rows = []
     for measure in next(iter(trials.values())):
-        found = [interval(each[measure]) if measure in each else None for each in trials.values()]
-        means, widths = np.array([list(each.values()) for each in found if each]).T
+        found = [interval(trial[measure]) if measure in trial else None for trial in trials.values()]
+        means, widths = np.array([list(entry.values()) for entry in found if entry]).T
         found.append({"mean": means.mean(), "ci95": np.linalg.norm(widths) / len(widths)})
-        rows.append([measure, *(f"{each['mean']:.1f} ± {each['ci95']:.1f}" if each else "–" for each in found)])
+        rows.append([measure, *(f"{entry['mean']:.1f} ± {entry['ci95']:.1f}" if entry else "–" for entry in found)])
     print(Table(title, ["", *trials, "Mean"], rows, []).markdown(), end="\n\n", flush=True)
 
 
@@ -172,7 +186,7 @@ def against_tsa(domains: list[um.Domain], episodes: int) -> None:
     backbone, methods = framed(um.load_backbone(BACKBONES[0]), "squash", 84), [*HEADS, "tsa"]
     results, trials = um.evaluate(backbone, domains, methods, episodes=episodes, ways=5, shots=5), {}
     for domain, entries in results["domains"].items():
-        found = {name: np.array(each["episodes"]) for name, each in entries.items()}
+        found = {name: np.array(entry["episodes"]) for name, entry in entries.items()}
         seconds = results["tasks"][domain]["seconds_per_episode"]
         trials[domain] = {"whitened": found["whitened"]}
         trials[domain] |= {f"{name} − whitened": found[name] - found["whitened"] for name in methods[1:]}
@@ -186,18 +200,18 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--tsa-episodes", type=int, default=6)
     given, threads = parser.parse_args(), torch.get_num_threads()
-    trials = {f"{each} episodes": partial(heads_trial, protocol=each) for each in ("standard", "1shot")}
-    trials |= {f"pile, {each}-shot": partial(pile_trial, shots=each) for each in (1, 5)}
-    trials |= {f"unknown, {each}-shot": partial(unknown_trial, shots=each) for each in (2, 5)}
+    trials = {f"{protocol} episodes": partial(heads_trial, protocol=protocol) for protocol in ("standard", "1shot")}
+    trials |= {f"unlabelled, {shots}-shot": partial(unlabelled_trial, shots=shots) for shots in (1, 5)}
+    trials |= {f"unknown, {shots}-shot": partial(unknown_trial, shots=shots) for shots in (2, 5)}
     with tempfile.TemporaryDirectory() as scratch:
         domains = load_domains(given.data, Path(scratch))
         for name in BACKBONES:
             backbone = um.load_backbone(name)
             torch.set_num_threads(threads)
-            embedded = [embed(backbone, each) for each in domains]
+            embedded = [embed(backbone, domain) for domain in domains]
             torch.set_num_threads(1)  # for the times
             for title, trial in trials.items():
-                show(f"{name}, {title}", {each.domain.name: repeated(trial, each, given.episodes) for each in embedded})
+                show(f"{name}, {title}", {data.domain.name: repeated(trial, data, given.episodes) for data in embedded})
             print(f"{name}: predict takes {predict_cost(backbone, domains[-1]):.2f} forward passes\n", flush=True)
         against_tsa(domains[:3], given.tsa_episodes)
 

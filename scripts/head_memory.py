@@ -38,7 +38,7 @@ def _megabytes(field: str) -> float:
 def _fit_and_predict(head: str, job: Job) -> None:
     labels = torch.arange(job.classes * job.shots + job.queries) % job.classes
     rows = torch.randn(job.classes, job.width)[labels] + torch.randn(len(labels), job.width)
-    parts = [list(each.chunk(2, 1)) if head == "sur" else each for each in (rows[job.queries :], rows[: job.queries])]
+    parts = [list(part.chunk(2, 1)) if head == "sur" else part for part in (rows[job.queries :], rows[: job.queries])]
     options = {"steps": 3} if head in ("pa", "mokd", "ssl-hsic", "sur") else {}  # further steps take no more
     um.fit_head(parts[0], labels[job.queries :], head, **options).predict(parts[1])
 

@@ -31,14 +31,14 @@ def ours(test: Callable, **options: object) -> Callable:
 
 
 def share(pvalues: list[float]) -> str:
-    return f"{sum(each <= 0.05 for each in pvalues) / len(pvalues):.1%}"
+    return f"{sum(pvalue <= 0.05 for pvalue in pvalues) / len(pvalues):.1%}"
 
 
 def power(title: str, cases: dict[str, Callable], tests: dict[str, Callable]) -> str:
     rows = []
     for name, make in cases.items():
         samples = [(x, make(x, noise)) for x, noise in torch.randn(TRIALS, 2, ROWS, 1)]
-        rows.append([name, *(share([test(*each) for each in samples]) for test in tests.values())])
+        rows.append([name, *(share([test(*sample) for sample in samples]) for test in tests.values())])
     return Table(f"Rejections in {TRIALS} trials of {ROWS} rows", [title, *tests], rows, []).markdown()
 
 

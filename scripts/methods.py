@@ -12,19 +12,17 @@ from pathlib import Path
 from statistics import mean
 
 import url_models as um
-from url_models.adaptation.methods import METHODS
 from url_models.evaluation.results import merged
 from url_models.evaluation.summary import mean_of, paired_difference
 from url_models.evaluation.tables import Table
+from url_models.methods.registry import METHODS, TRAINABLE
 
 SEEN, UNSEEN = ("omniglot", "quickdraw", "fruits360"), ("fashion_mnist",)
 NETWORK = {"backbone": "conv4", "image_size": 28}
 ON_FROZEN_MDL = ("cnaps", "cnaps:generator=autoregressive", "cnaps:norm=task", "simple-cnaps", "tri-m")
 FROM_SCRATCH = ("protonet-euclidean", "proto-maml", "alfa", "flute", "finetune-linear")
 ON_TEACHERS = ("urt", "sur")
-WITHOUT_TRAINING = [
-    name for name, kind in METHODS.items() if kind.training is None and name not in (*ON_TEACHERS, "auto")
-]
+WITHOUT_TRAINING = [name for name in METHODS if name not in (*TRAINABLE, *ON_TEACHERS, "auto")]
 BASELINE = "MDL: ncc"
 
 
@@ -41,10 +39,10 @@ def table(runs: dict[str, dict], training: dict[str, float]) -> Table:
     results, rows = merged(runs), []
     for run, found in runs.items():
         for method in found["domains"][SEEN[0]]:
-            entries = [each[method] for each in found["domains"].values()]
+            entries = [entries[method] for entries in found["domains"].values()]
             gain = paired_difference(results, f"{run}: {method}", BASELINE)
             seconds = mean(task["seconds_per_episode"][method] for task in found["tasks"].values())
-            cells = [f"{each['mean']:.1f}" for each in (*entries, mean_of(entries))]
+            cells = [f"{entry['mean']:.1f}" for entry in (*entries, mean_of(entries))]
             minutes = f"{training[method] / 60:.1f}" if method in training else "–"
             label = run if run in ("MDL", "Teachers") else "MDL" if run in ON_FROZEN_MDL else "Its own"
             rows.append(
@@ -77,7 +75,7 @@ def main() -> None:
         return json.loads(path.read_text())
 
     mdl = train("MDL", seen, steps=1500, batch_size=32, **NETWORK)
-    teachers = [train(each.name, [each], steps=750, **NETWORK) for each in seen]
+    teachers = [train(domain.name, [domain], steps=750, **NETWORK) for domain in seen]
     runs = {"MDL": evaluate("MDL", mdl, WITHOUT_TRAINING)}
     runs["Teachers"] = evaluate("Teachers", train("urt", seen, method="urt", backbone=teachers), ["ncc", *ON_TEACHERS])
     for method in (*ON_FROZEN_MDL, *FROM_SCRATCH):

@@ -39,8 +39,8 @@ def main() -> None:
     um.distill(images, TEACHERS, given.out / "student", **settings)
     backbones = {"Before": STUDENT, "After": given.out / "student"}
     runs = {
-        name: um.evaluate(each, domains, "ncc", episodes=given.episodes, out=given.out / f"{name}.json")
-        for name, each in backbones.items()
+        name: um.evaluate(backbone, domains, "ncc", episodes=given.episodes, out=given.out / f"{name}.json")
+        for name, backbone in backbones.items()
     }
     print(um.format_results(runs))
 

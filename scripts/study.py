@@ -11,6 +11,7 @@ from url_models.evaluation.results import merged
 from url_models.evaluation.tables import accuracy_table, difference_tables
 
 LOSSES = ("cka+kl", "cka", "kl", "l2", "cosine")
+HEADS = "ncc,pa,mokd:gamma=1,whitened"  # MOKD's paper has γ = 1 on Omniglot, QuickDraw and MNIST
 
 
 def main() -> None:
@@ -30,12 +31,12 @@ def main() -> None:
     for loss in LOSSES:
         students[loss] = um.distill(seen, teachers, given.out / loss, loss=loss, batch_size=32, **settings)
 
-    runs = {name: um.evaluate(each, tested, "ncc", episodes=given.episodes) for name, each in students.items()}
+    runs = {name: um.evaluate(student, tested, "ncc", episodes=given.episodes) for name, student in students.items()}
     runs["Best teacher"] = um.evaluate(teachers, tested, {"ncc": "ncc:teachers=best"}, episodes=given.episodes)
     um.report(runs, given.out / "report.html")
     for table in (accuracy_table(merged(runs)), difference_tables(merged(runs))[0]):
         print(table.markdown().replace(": ncc", "     "), end="\n\n")
-    heads = um.evaluate(students["cka+kl"], tested, "ncc,pa,mokd,whitened", episodes=given.episodes)
+    heads = um.evaluate(students["cka+kl"], tested, HEADS, episodes=given.episodes)
     print(um.format_results(heads))
 
 

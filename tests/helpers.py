@@ -27,7 +27,7 @@ def assert_summary(tensor, summary, tolerance):
 
 def assert_close(actual, expected, tolerance):
     """Relative to the size of the expected value, with no absolute slack."""
-    actual, expected = (torch.as_tensor(each, dtype=torch.float64).detach().cpu() for each in (actual, expected))
+    actual, expected = (torch.as_tensor(value, dtype=torch.float64).detach().cpu() for value in (actual, expected))
     assert actual.shape == expected.shape
     assert (actual - expected).norm() <= tolerance * expected.norm(), f"{actual} is not {expected}"
 
@@ -42,17 +42,21 @@ def related(n, dx, dy, dtype=torch.float32):
 
 def with_gradients(function, *inputs):
     """The outputs, then the gradients of a weighted sum of them in each floating input."""
-    inputs = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
+    inputs = [argument.detach().requires_grad_(argument.is_floating_point()) for argument in inputs]
     outputs = function(*inputs)
     outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
-    total = sum((each.flatten() * torch.linspace(1, 2, each.numel(), device=each.device)).sum() for each in outputs)
-    return [*outputs, *torch.autograd.grad(total, [each for each in inputs if each.requires_grad])]
+    total = sum(
+        (output.flatten() * torch.linspace(1, 2, output.numel(), device=output.device)).sum() for output in outputs
+    )
+    return [*outputs, *torch.autograd.grad(total, [argument for argument in inputs if argument.requires_grad])]
 
 
 def assert_matches_reference(function, *inputs, tolerance=None):
     tolerance = tolerance or (1e-9 if inputs[0].dtype == torch.float64 else 1e-4)
     ours = with_gradients(function, *inputs)
     with fk.use_backend("reference"):
-        exact = with_gradients(function, *(each.double() if each.is_floating_point() else each for each in inputs))
+        exact = with_gradients(
+            function, *(argument.double() if argument.is_floating_point() else argument for argument in inputs)
+        )
     for actual, expected in zip(ours, exact, strict=True):
         assert_close(actual, expected, tolerance)

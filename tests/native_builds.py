@@ -28,7 +28,14 @@ def _compile(source, headers, flags):
     target = ROOT / "build/emulation" / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o"
     pybind11 = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
     includes = [source.parents[1], Path(pybind11.origin).parent / "include", sysconfig.get_path("include")]
-    command = [COMPILER, "-std=c++17", "-fPIC", "-fvisibility=hidden", *flags, *(f"-I{each}" for each in includes)]
+    command = [
+        COMPILER,
+        "-std=c++17",
+        "-fPIC",
+        "-fvisibility=hidden",
+        *flags,
+        *(f"-I{folder}" for folder in includes),
+    ]
     return _make(target, [*command, "-x", "c++", "-c", source])
 
 

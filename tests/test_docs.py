@@ -23,7 +23,7 @@ import url_models as um
 from tests.models.helpers import SMALL, write_classes, write_domain
 from url_models.backbones import loading
 from url_models.cli import app
-from url_models.training.settings import resolve
+from url_models.training.choices import Choices
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
@@ -110,10 +110,12 @@ def test_commands(script):
 
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_settings(text):
-    assert resolve(["alpha", "beta"], True, {}, None, tomllib.loads(text), {}).domains["alpha"].batch_size == 128
+    assert Choices(["alpha", "beta"], True, None, tomllib.loads(text), {}).resolve().domains["alpha"].batch_size == 128
 
 
-PUBLIC = {name: getattr(each, name) for each in (fk, um) for name in each.__all__ if callable(getattr(each, name))}
+PUBLIC = {
+    name: getattr(package, name) for package in (fk, um) for name in package.__all__ if callable(getattr(package, name))
+}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -138,7 +140,9 @@ def test_links():
             target = (path.parent / file).resolve() if file else path
             assert target.exists(), (path, file)
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            assert not heading or heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+            assert not heading or heading in [
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+            ]
 
 
 def test_learning_a_kernel():

@@ -15,7 +15,7 @@ else:
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module("url_models._api")
             globals().update(
-                {each: getattr(api, each) for each in api.__all__}, __all__=[*api.__all__, "FeatureClassifier"]
+                {name: getattr(api, name) for name in api.__all__}, __all__=[*api.__all__, "FeatureClassifier"]
             )
         if name not in globals():
             raise AttributeError(f"module 'url_models' has no attribute {name!r}")

@@ -1,13 +1,9 @@
 """The public names, which the package imports when the first of them is used."""
 
-from url_models.adaptation.head import Head, fit_head
-from url_models.adaptation.method import Method
-from url_models.adaptation.projection import Centroids
-from url_models.adaptation.task import Scorer, Task
-from url_models.adaptation.trainable import Lesson
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.loading import load_backbone
 from url_models.backbones.networks import build_network
+from url_models.classifier.head import Head, fit_head
 from url_models.classifier.model import FewShotClassifier
 from url_models.classifier.predictions import write_predictions
 from url_models.classifier.review import Review
@@ -21,6 +17,9 @@ from url_models.evaluation.evaluate import evaluate
 from url_models.evaluation.report import report
 from url_models.evaluation.retrieval import retrieve
 from url_models.evaluation.tables import format_results
+from url_models.methods.base import Lesson, Method, Scorer, Task
+from url_models.methods.scorers import Centroids
+from url_models.storage.old_pickles import load_old_pickle
 from url_models.training.runs import distill, train
 from url_models.training.url_loss import URLLoss
 
@@ -48,6 +47,7 @@ __all__ = [
     "format_results",
     "load_backbone",
     "load_domain",
+    "load_old_pickle",
     "prepare",
     "report",
     "retrieve",

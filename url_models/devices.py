@@ -39,14 +39,17 @@ def choose_device(device: DeviceLike = None) -> torch.device:
 
 
 def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, without waiting for a GPU's earlier work."""
+    """Copy values from the host, without waiting for a GPU's earlier work."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Torch allows cuDNN to round float32 by default, which moves probabilities by up to 2e-3."""
+    """Turn TF32 off within the block.
+
+    Torch allows cuDNN to round float32 by default, which moves probabilities by up to 2e-3.
+    """
     switches: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     with ExitStack() as restore:
         for switch in switches:
@@ -56,7 +59,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
-    """On the device, with the channels last in memory, where convolutions are fastest."""
+    """Move a network to the device, with the channels last in memory, where convolutions are fastest."""
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
 

@@ -10,7 +10,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: object) -> str:
-    r"""One line that any terminal, font or encoding takes: `café\x1b` stays readable, and does nothing."""
+    r"""Return one line that any terminal, font or encoding takes: `café\x1b` stays readable, and does nothing."""
 
     def escaped(found: re.Match[str]) -> str:
         code = ord(found[0])
@@ -40,12 +40,12 @@ def warn(message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch reports the host's as a plain RuntimeError."""
+    """Say whether an error is a lack of memory. Torch reports the host's as a plain RuntimeError."""
     return isinstance(error, MemoryError) or bool(re.search("out of memory|can't allocate memory", str(error)))
 
 
@@ -59,7 +59,7 @@ def require_choice(kind: str, name: object, choices: Iterable[str]) -> None:
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:
-    """The first few names and a count of the rest, for a message."""
+    """Join the first few names and a count of the rest, for a message."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest

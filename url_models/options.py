@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from url_models.errors import UserError, require_choice
-from url_models.files import PathLike, user_path
 from url_models.limits import MOST, MOST_OF_ANY_OTHER, require_within
+from url_models.storage.reader import PathLike, user_path
 
 ConfigLike = PathLike | Mapping[str, Any] | None
 _DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -40,7 +40,7 @@ def _converted(name: str, value: Any, kind: Any, least: int, most: int) -> Any:
     if get_origin(kind) in (Union, UnionType):
         if value is None:
             return None
-        kind = next(each for each in get_args(kind) if each is not NoneType)
+        kind = next(member for member in get_args(kind) if member is not NoneType)
     if get_origin(kind) is Literal:
         require_choice(name, value, get_args(kind))
         return value

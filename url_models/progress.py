@@ -2,9 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
+
+from tqdm import tqdm
 
 from url_models.errors import printable
 
@@ -36,27 +38,29 @@ class Forgiving:
         return getattr(self.stream, name)
 
 
+class _LogLines(tqdm):  # type: ignore[misc]
+    """A bar that writes whole lines, since a log file can't redraw one."""
+
+    @staticmethod
+    def status_printer(file: Any) -> Callable[[str], None]:
+        return lambda line: print(line, end="\n" if line else "", file=file, flush=True)
+
+
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def progress(items: Iterable[Any], title: str, **options: Any) -> Any:
-    """A bar that appears after a second, and that a log file receives only now and then."""
-    from tqdm import tqdm  # here and below, so that the command's help does not wait for it
-
-    from url_models.log_lines import LogLines
-
+    """Wrap `items` in a bar that appears after a second, and that a log file receives only now and then."""
     options |= {"file": Forgiving(sys.stderr), "delay": 1, "disable": not is_first_process()}
     if options["file"].isatty():
         return tqdm(items, printable(title), **options)
-    return LogLines(
+    return _LogLines(
         items, printable(title), **options | {"leave": False, "ncols": 0, "mininterval": 15, "maxinterval": 60}
     )
 
 
 def note(message: str) -> None:
-    from tqdm import tqdm
-
     if is_first_process():
         stream = Forgiving(sys.stderr)
         (tqdm.write if stream.isatty() else print)(printable(message), file=stream)  # type: ignore[operator]

@@ -21,7 +21,7 @@ namespace fk::FK_PATH {
 
 constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
 constexpr unsigned kWholeWarp = 0xffffffff;
-constexpr Index kBlocksToFill = 264;  // two for each multiprocessor of a large card
+constexpr Index kBlocksToFill = 264;  // two for each multiprocessor of a large GPU
 using Count = unsigned long long;     // the 64-bit type of CUDA's atomics
 
 inline void check(cudaError_t status) {

@@ -16,7 +16,7 @@ void projection(const Projection& call, const Batch& batch, const Runtime& runti
   (call.loss.format[0] == Format::float64 ? run_projection<double> : run_projection<float>)(call, batch, runtime);
 }
 
-// Throws if the driver is too old for this runtime, or if the build has no code for the card.
+// Throws if the driver is too old for this runtime, or if the build has no code for the GPU.
 void probe(int device) {
   check(cudaSetDevice(device));
   cudaFuncAttributes attributes;

@@ -5,7 +5,7 @@
 
 namespace fk::FK_PATH {
 
-// 64 is the usual batch of one domain, and gives a few-shot problem enough tiles to spread over the card.
+// 64 is the usual batch of one domain, and gives a few-shot problem enough tiles to spread over the GPU.
 constexpr int kTile = 64, kTileArea = kTile * kTile, kQuad = 4, kRowLanes = kTile / kQuad;
 constexpr Index kMostDepth = 4096;  // that one sum runs over. Longer float sums lose digits
 

@@ -218,7 +218,7 @@ struct Workspace {
   }
 
  private:
-  // Where tiles are too few to fill the card, several blocks share each, and none goes deeper than kMostDepth.
+  // Where tiles are too few to fill the GPU, several blocks share each, and none goes deeper than kMostDepth.
   int count_splits(Index panel_tiles, Index widest) const {
     const Index blocks = panel_tiles * sides;
     if (blocks >= kBlocksToFill) return 1;

@@ -32,7 +32,7 @@ class Request(NamedTuple):
     median_grad: bool | None  # None: to autograd, the median is proportional to the rows' total variance
 
     def keywords(self) -> dict[str, Any]:
-        """For a registered operation. torch.compile cannot trace `_asdict` in torch 2.9."""
+        """Return the fields as a registered operation's keywords. torch.compile cannot trace `_asdict` in torch 2.9."""
         return dict(zip(REQUEST_FIELDS, self, strict=True))
 
 
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
-    """Of values, bandwidths and sums: half input is accumulated in float32."""
+    """Return the dtype of values, bandwidths and sums: half input is accumulated in float32."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
@@ -70,12 +70,12 @@ def make_problem(
     counts = checked_sizes(sizes, x, 4 if unbiased else 2)
     results = x.shape[:-2] if counts is None else (len(counts),)
     sigmas = sigma_pair(sigma)
-    bases = [0.0 if each is None else _squared_sigma(each) for each in sigmas]
-    numeric = [1.0 if isinstance(each, Tensor) else positive_number("scale", each) for each in scales]
+    bases = [0.0 if sigma is None else _squared_sigma(sigma) for sigma in sigmas]
+    numeric = [1.0 if isinstance(scale, Tensor) else positive_number("scale", scale) for scale in scales]
     factors = None
-    if any(isinstance(each, Tensor) for each in (*sigmas, *scales)):
-        by_side = torch.stack([_per_result("sigma", each, x, results) for each in sigmas], -1)
-        by_term = torch.stack([_per_result("scale", each, x, results) for each in scales], -1)
+    if any(isinstance(setting, Tensor) for setting in (*sigmas, *scales)):
+        by_side = torch.stack([_per_result("sigma", sigma, x, results) for sigma in sigmas], -1)
+        by_term = torch.stack([_per_result("scale", scale, x, results) for scale in scales], -1)
         factors = by_term[..., :, None] * by_side.square()[..., None, :]
     gamma = positive_number("gamma", gamma, or_zero=True)
     request = Request(

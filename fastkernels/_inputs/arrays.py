@@ -29,8 +29,8 @@ def paired_tensors(
     Each becomes rows of measurements, or integer classes. Anything unknown is left for the caller's check.
     """
     given = [*xs, *ys]
-    device = next((each.device for each in given if isinstance(each, Tensor)), None)
-    places = [place for place, each in enumerate(given) if is_array(each)]
+    device = next((value.device for value in given if isinstance(value, Tensor)), None)
+    places = [place for place, value in enumerate(given) if is_array(value)]
     names = names or ["x"] * len(xs) + ["y"] * len(ys)
     tables = [columns.read(names[place], given[place]) for place in places]
     for place, table in zip(places, columns.with_rows_matched(tables), strict=True):
@@ -42,24 +42,24 @@ def paired_tensors(
 
 def sample_tensors(x: Data, y: Data, standardize: bool = False) -> tuple[Any, Any]:
     """Two samples as rows of measurements, in the same columns."""
-    device = next((each.device for each in (x, y) if isinstance(each, Tensor)), None)
+    device = next((value.device for value in (x, y) if isinstance(value, Tensor)), None)
     if is_classes(x) and is_classes(y) and x.ndim == y.ndim == 1:
         rows = one_hot("x", torch.cat([x, y]))
         return rows[: len(x)], rows[len(x) :]
-    tables = [columns.read(name, each) if is_array(each) else None for name, each in (("x", x), ("y", y))]
-    if not any(table and (table.is_frame or any(each.is_classes for each in table.columns)) for table in tables):
+    tables = [columns.read(name, value) if is_array(value) else None for name, value in (("x", x), ("y", y))]
+    if not any(table and (table.is_frame or any(column.is_classes for column in table.columns)) for table in tables):
         x, y = (
-            each if table is None else features(table).to(device) for each, table in zip((x, y), tables, strict=True)
+            value if table is None else features(table).to(device) for value, table in zip((x, y), tables, strict=True)
         )
         return x, y
     first, second = (
-        table or columns.read(name, each.double().numpy(force=True) if isinstance(each, Tensor) else each)
-        for table, name, each in zip(tables, "xy", (x, y), strict=True)
+        table or columns.read(name, value.double().numpy(force=True) if isinstance(value, Tensor) else value)
+        for table, name, value in zip(tables, "xy", (x, y), strict=True)
     )
-    if not standardize and any(isinstance(each, Tensor) for each in (x, y)):
+    if not standardize and any(isinstance(value, Tensor) for value in (x, y)):
         columns.stacked(first, second)  # for its checks. The tensor stays as it is, with any gradient
         x, y = (
-            each if table is None else features(table).to(device) for each, table in zip((x, y), tables, strict=True)
+            value if table is None else features(table).to(device) for value, table in zip((x, y), tables, strict=True)
         )
         return x, y
     rows, count = features(columns.stacked(first, second), standardize).to(device), len(first.columns[0].values)
@@ -78,10 +78,13 @@ def one_hot(name: str, labels: Tensor, dtype: torch.dtype = torch.float32) -> Te
 
 
 def feature_blocks(table: Table, standardize: bool = False) -> list[Tensor]:
-    """Each column as (n, width): one number, or one-hot rows. A frame's may be scaled to a total variance of one."""
+    """Return each column as (n, width): one number, or one-hot rows.
+
+    A frame's may be scaled to a total variance of one.
+    """
     import numpy as np
 
-    kinds = [each.values.dtype for each in table.columns if not each.is_classes]
+    kinds = [column.values.dtype for column in table.columns if not column.is_classes]
     size = max((min(8, kind.itemsize) if kind.kind == "f" else 8 for kind in kinds), default=8)
     dtype, blocks = {2: torch.float16, 4: torch.float32, 8: torch.float64}[size], []
     for column in table.columns:
@@ -101,7 +104,7 @@ def features(table: Table, standardize: bool = False) -> Tensor:
 
 
 def standardized(block: Tensor) -> Tensor:
-    """With a mean of zero and, unless its rows are all equal, a total variance of one."""
+    """Return the rows with a mean of zero and, unless its rows are all equal, a total variance of one."""
     if len(block) < 2:
         return block
     deviations = block.double() - block[:1].double()
@@ -128,7 +131,11 @@ def _labels(table: Table, is_y: bool, is_batch: bool) -> Tensor | None:
 
 
 def _are_plainly_classes(integers: Any) -> bool:
-    """At most two values, which either reading treats alike; or 0…k−1 or 1…k, where at least half of them repeat."""
+    """Say whether integers are plainly classes.
+
+    They are with at most two values, which either reading treats alike, or as 0…k−1 or 1…k, where at least half of them
+    repeat.
+    """
     import numpy as np
 
     values, counts = np.unique(integers, return_counts=True)
@@ -140,9 +147,9 @@ def _are_plainly_classes(integers: Any) -> bool:
 
 
 def _numbered(column: Column) -> Tensor:
-    """Each row's class, as a number."""
+    """Return each row's class, as a number."""
     if column.values.dtype.kind in "biu":
         return torch.from_numpy(column.values.astype("int64"))
     numbers: dict[Any, int] = {}
-    found = [numbers.setdefault(each, len(numbers)) for each in column.values.flat]
+    found = [numbers.setdefault(value, len(numbers)) for value in column.values.flat]
     return torch.tensor(found, dtype=torch.int64, device="cpu").view(column.values.shape)

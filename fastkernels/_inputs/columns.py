@@ -24,11 +24,11 @@ class Table(NamedTuple):
     index: Any = None  # pandas' labels of the rows
 
     def rows(self, places: Any) -> "Table":
-        return self._replace(columns=[each._replace(values=each.values[places]) for each in self.columns])
+        return self._replace(columns=[column._replace(values=column.values[places]) for column in self.columns])
 
 
 def is_array(value: Any) -> bool:
-    """Also a series or a frame."""
+    """Say whether the value is an array, a series or a frame."""
     return not isinstance(value, Tensor) and (hasattr(value, "__array__") or hasattr(value, "collect_schema"))
 
 
@@ -44,7 +44,7 @@ def read(name: str, value: Data) -> Table:
     if isinstance(found, nw.DataFrame):
         if not found.columns:
             raise ValueError(f"{name}: expected at least one column, but got none")
-        columns = [_read_series(name, each, each.name) for each in found.iter_columns()]
+        columns = [_read_series(name, series, series.name) for series in found.iter_columns()]
         return Table(name, columns, True, nw.maybe_get_index(found))
     array, is_category = np.atleast_1d(value), getattr(getattr(value, "dtype", None), "name", "") == "category"
     missing = np.ma.getmaskarray(array)
@@ -74,7 +74,7 @@ def _column(name: str, label: Any, values: Any, missing: Any, is_category: bool)
         row = np.argwhere(missing)[0, 0]
         raise ValueError(f"{name}: row {row}{_within(label, 'of')} has a missing value; drop that row, or fill it")
     if values.dtype == object and not is_category:
-        is_number = [isinstance(each, numbers.Number | np.bool_) for each in values.flat]
+        is_number = [isinstance(value, numbers.Number | np.bool_) for value in values.flat]
         if any(is_number) and not all(is_number):
             text = values.flat[is_number.index(False)]
             raise ValueError(
@@ -94,8 +94,8 @@ def _within(label: Any, word: str = "in") -> str:
 
 def with_rows_matched(tables: list[Table]) -> list[Table]:
     """Paired data. Rows that have pandas' labels take the order of the first that do."""
-    first = next((each for each in tables if each.index is not None), None)
-    return [each if first is None or each.index is None else _in_order_of(first, each) for each in tables]
+    first = next((table for table in tables if table.index is not None), None)
+    return [table if first is None or table.index is None else _in_order_of(first, table) for table in tables]
 
 
 def _in_order_of(first: Table, table: Table) -> Table:
@@ -119,13 +119,13 @@ def stacked(first: Table, second: Table) -> Table:
 
     others = second.columns
     if first.is_frame and second.is_frame:
-        by_name, names = {each.name: each for each in others}, [each.name for each in first.columns]
-        if lone := [each for each in (*names, *by_name) if (each in names) != (each in by_name)]:
+        by_name, names = {other.name: other for other in others}, [column.name for column in first.columns]
+        if lone := [column for column in (*names, *by_name) if (column in names) != (column in by_name)]:
             raise ValueError(
                 f"{second.name}: expected the columns of {first.name}, but only one of them has {lone[:5]}. If they "
                 "are matched by position, give them the same names"
             )
-        others = [by_name[each] for each in names]
+        others = [by_name[name] for name in names]
     ours, others = _one_by_one(first.columns), _one_by_one(others)
     if len(ours) != len(others):
         raise ValueError(f"{second.name}: expected the width of {first.name}, {len(ours)}, but got {len(others)}")
@@ -135,7 +135,7 @@ def stacked(first: Table, second: Table) -> Table:
             raise ValueError(
                 f"{second.name}: one sample has classes{_within(one.name)} and the other has numbers; convert one"
             )
-        parts = [each.values.astype(object) if each.is_classes else each.values for each in (one, other)]
+        parts = [column.values.astype(object) if column.is_classes else column.values for column in (one, other)]
         columns.append(one._replace(values=np.concatenate(parts)))
     return Table(first.name, columns, first.is_frame or second.is_frame)
 

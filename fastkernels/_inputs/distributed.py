@@ -18,7 +18,7 @@ def gather_rows(
     rank_sizes: Sequence[Sequence[int]] | None,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, list[int] | None, Tensor | None]:
-    """Each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none.
+    """Gather each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none.
 
     `keep`, (problems, rows), is given on every rank or on none.
     """
@@ -28,10 +28,10 @@ def gather_rows(
         exchanged: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(exchanged, own, group)
         rank_sizes = exchanged
-    table = [list(each) for each in rank_sizes]
+    table = [list(size) for size in rank_sizes]
     if len(table) != dist.get_world_size(group) or table[dist.get_rank(group)] != own:
         raise ValueError(f"rank_sizes: expected a list for each rank, with {own} for this one, but got {table}")
-    if any(len(each) != len(own) for each in table):
+    if any(len(rank_sizes) != len(own) for rank_sizes in table):
         raise ValueError(f"sizes: expected the same number of problems on every rank, but got {table}")
     totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
     keep = None if keep is None else _gather(keep.byte(), 1, table, group).bool()
@@ -47,5 +47,5 @@ def _gather(rows: Tensor, dim: int, table: list[list[int]], group: Any) -> Tenso
     if rows.requires_grad:
         # Each rank has the whole loss but only its own rows' gradient, and DDP averages where the sum is needed.
         gathered[dist.get_rank(group)] = rows.detach() + len(table) * (rows - rows.detach())
-    pieces = [each[: sum(sizes)].split(sizes) for each, sizes in zip(gathered, table, strict=True)]
+    pieces = [rank_rows[: sum(sizes)].split(sizes) for rank_rows, sizes in zip(gathered, table, strict=True)]
     return torch.cat([piece for problem in zip(*pieces, strict=True) for piece in problem]).movedim(0, dim)

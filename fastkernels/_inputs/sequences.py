@@ -45,14 +45,14 @@ def require_pool(pool: Pool | None) -> None:
 
 
 def checked_outliers(outliers: float | None, pool: Pool | None) -> float | None:
-    """None where no token is to be left out."""
+    """Check the `outliers` option, and return None where no token is to be left out."""
     if outliers is not None and positive_number("outliers", outliers) <= 1:
         raise ValueError(f"outliers: expected None, or a multiple of the median norm above 1, but got {outliers!r}")
     return None if pool in ("first", "last") else outliers
 
 
 def massive_tokens(tokens: Tensor, mask: Tensor | None, outliers: float) -> Tensor:
-    """(samples, tokens): true at real tokens whose norm is over `outliers` times the median in their sample.
+    """Return a (samples, tokens) mask of the real tokens whose norm is over `outliers` times their sample's median.
 
     Tokens that are all zeros, as padding without a mask is, are not counted in the median. Infinity stays, to be seen.
     """
@@ -76,9 +76,9 @@ def mask_pair(mask: Masks) -> list[Any]:
     masks = list(mask) if isinstance(mask, (tuple, list)) else [mask, mask]
     if len(masks) != 2:
         raise ValueError(f"mask: expected one, or a pair for x and y, but got {len(masks)}")
-    for each in masks:
-        if each is not None and (not isinstance(each, Tensor) or each.ndim != 2):
-            found = tuple(each.shape) if isinstance(each, Tensor) else type(each).__name__
+    for layer_mask in masks:
+        if layer_mask is not None and (not isinstance(layer_mask, Tensor) or layer_mask.ndim != 2):
+            found = tuple(layer_mask.shape) if isinstance(layer_mask, Tensor) else type(layer_mask).__name__
             raise ValueError(f"mask: expected a (samples, tokens) tensor, but got {found}")
     return masks
 
@@ -94,7 +94,10 @@ def checked_mask(mask: Tensor) -> Tensor:
 
 
 def pooled(tokens: Tensor, mask: Tensor | None, pool: Pool) -> Tensor:
-    """One row for each sample or, with "tokens", for each real token. Nothing at a masked position reaches it."""
+    """Return one row for each sample or, with "tokens", for each real token.
+
+    Nothing at a masked position reaches it.
+    """
     mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask.to(tokens.device)
     _require_fit(mask, tokens)
     if pool == "tokens":
@@ -114,14 +117,14 @@ def _require_fit(mask: Tensor, tokens: Tensor) -> None:
 
 
 def padded(values: Tensor, dimension: int, least: int) -> Tensor:
-    """With zeros at the end of that dimension, up to this length."""
+    """Return the tensor with zeros at the end of that dimension, up to this length."""
     missing = least - values.shape[dimension]
     return functional.pad(values, [0, 0] * (values.ndim - 1 - dimension) + [0, missing]) if missing > 0 else values
 
 
 def layer_pairs(x: Layers, y: Layers, pairs: Sequence[tuple[int, int]] | None) -> list[tuple[Any, Any]]:
-    xs, ys = (list(each) if isinstance(each, (tuple, list)) else [each] for each in (x, y))
-    if not xs or not ys or not all(isinstance(each, Tensor) and each.ndim for each in (*xs, *ys)):
+    xs, ys = (list(side) if isinstance(side, (tuple, list)) else [side] for side in (x, y))
+    if not xs or not ys or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in (*xs, *ys)):
         raise ValueError("x and y: expected a tensor each, or a list of at least one")
     if pairs is not None:
         if not pairs or not all(-len(xs) <= i < len(xs) and -len(ys) <= j < len(ys) for i, j in pairs):
@@ -147,37 +150,40 @@ def paired_rows(
     pairs: Sequence[tuple[int, int]] | None,
     outliers: float | None,
 ) -> PairedRows:
-    """For a loss: every shape is known beforehand, and nothing is read from a GPU or within a compiled graph."""
+    """Pool both sides of a loss.
+
+    Every shape is known beforehand, and nothing is read from a GPU or a compiled graph.
+    """
     layers, given = layer_pairs(x, y, pairs), mask_pair(mask)
     sides = list(zip(*layers, strict=True))
     masks = [_token_mask(side, own, pool, skip_first) for side, own in zip(sides, given, strict=True)]
-    if mask is not None and all(each is None for each in masks):
+    if mask is not None and all(mask is None for mask in masks):
         raise ValueError(f"mask: expected (samples, tokens, width) to go with it, but got {tuple(sides[0][0].shape)}")
     checks = _mask_checks(given, masks, pool)
     if skip_first:
-        masks = [None if each is None else each & (each.cumsum(1) > skip_first) for each in masks]
+        masks = [None if mask is None else mask & (mask.cumsum(1) > skip_first) for mask in masks]
 
-    shape = next((each.shape[:2] for side in sides for each in side if _has_tokens(each, pool)), None)
+    shape = next((tensor.shape[:2] for side in sides for tensor in side if _has_tokens(tensor, pool)), None)
     xs, ys, keeps = [], [], []
     for student, target in layers:
         own_masks = masks if outliers is None or pool is None else _without_massive(student, target, masks, outliers)
         xs.append(_rows_of("x", student, own_masks[0], pool, shape))
         ys.append(_rows_of("y", target, own_masks[1], pool, shape))
-        keeps.append([each.flatten() if pool == "tokens" else each.any(1) for each in own_masks if each is not None])
-    counts = [len(each) for each in (*xs, *ys)]
-    if any(each != counts[0] for each in counts):
+        keeps.append([mask.flatten() if pool == "tokens" else mask.any(1) for mask in own_masks if mask is not None])
+    counts = [len(tensor) for tensor in (*xs, *ys)]
+    if any(count != counts[0] for count in counts):
         raise ValueError(f"x and y: expected the same rows from every layer, but got {counts}")
 
     keep = None
-    if any(len(each) for each in keeps):  # a row must be real on each side that has a mask
+    if any(len(side) for side in keeps):  # a row must be real on each side that has a mask
         everywhere = xs[0].new_ones(counts[0], dtype=torch.bool)
-        keep = torch.stack([each[0] & each[-1] if each else everywhere for each in keeps])
+        keep = torch.stack([side[0] & side[-1] if side else everywhere for side in keeps])
     with torch.autocast(xs[0].device.type, enabled=False):
         return PairedRows(_stacked(xs, keep), _stacked(ys, keep), keep, _unread(checks))
 
 
 def _without_massive(student: Tensor, target: Tensor, masks: list[Any], outliers: float) -> list[Any]:
-    """Both masks less the target's massive tokens. The student loses those only if it has the same tokens."""
+    """Return both masks less the target's massive tokens. The student loses those only if it has the same tokens."""
     if target.ndim != 3 or not target.is_floating_point():
         return masks
     own, targets = masks
@@ -193,7 +199,7 @@ def _without_massive(student: Tensor, target: Tensor, masks: list[Any], outliers
 def sample_rows(
     name: str, tokens: Tensor, mask: Tensor | None, pool: Pool, skip_first: int, outliers: float | None
 ) -> SampleRows:
-    """One of two unpaired samples. Each loses its own massive tokens."""
+    """Pool one of two unpaired samples, which loses its own massive tokens."""
     if mask is not None and tokens.ndim != 3:
         raise ValueError(f"mask: expected (samples, tokens, width) to go with it, but got {tuple(tokens.shape)}")
     checks = _mask_checks([mask, None], [None, None], pool)
@@ -210,20 +216,20 @@ def sample_rows(
 
 
 def kept_first(keep: Tensor, *sides: Tensor) -> list[Tensor]:
-    """Each (problems, rows, ...) with the rows to keep, (problems, rows), at the front."""
+    """Reorder each (problems, rows, ...) tensor so that the rows to keep, (problems, rows), come first."""
     starts = keep.shape[1] * torch.arange(len(keep), device=keep.device)[:, None]
     order = ((~keep).byte().argsort(dim=1, stable=True) + starts).flatten()
-    return [each.flatten(0, 1).index_select(0, order).view(each.shape) for each in sides]
+    return [side.flatten(0, 1).index_select(0, order).view(side.shape) for side in sides]
 
 
 def is_known_to_hold(flags: Tensor) -> bool:
-    """Whether all are true, where that costs nothing to read."""
+    """Say whether all the flags are true, where they cost nothing to read."""
     return flags.is_cpu and torch_state.is_plain_eager(flags) and bool(flags.all())
 
 
 def _token_mask(layers: Sequence[Tensor], given: Tensor | None, pool: Pool | None, skip_first: int) -> Tensor | None:
-    """One side's mask, as booleans on its tokens' device. None where it has no tokens, or keeps them all."""
-    tokens = next((each for each in layers if _has_tokens(each, pool)), None)
+    """Return one side's mask as booleans on its tokens' device, or None where it has no tokens or keeps them all."""
+    tokens = next((layer for layer in layers if _has_tokens(layer, pool)), None)
     if tokens is None:
         return None
     if given is None:
@@ -232,7 +238,7 @@ def _token_mask(layers: Sequence[Tensor], given: Tensor | None, pool: Pool | Non
 
 
 def _mask_checks(given: list[Any], masks: list[Tensor | None], pool: Pool | None) -> list[tuple[Tensor, str]]:
-    """What must hold of the masks' values, not yet read, each with its message."""
+    """Return what must hold of the masks' values, not yet read, each with its message."""
     checks = []
     for own in given:
         if own is not None:
@@ -251,7 +257,10 @@ def _has_tokens(layer: Tensor, pool: Pool | None) -> bool:
 
 
 def _rows_of(name: str, layer: Tensor, mask: Tensor | None, pool: Pool | None, shape: Any) -> Tensor:
-    """(rows, width), or (rows,) labels. `shape` is the samples and tokens of the layers that have them."""
+    """Return a layer as (rows, width), or as (rows,) labels.
+
+    `shape` is the samples and tokens of the layers that have them.
+    """
     if pool is None and layer.ndim > 2:
         raise needs_pool(name, layer)
     if layer.ndim > 3:
@@ -272,8 +281,8 @@ def _rows_of(name: str, layer: Tensor, mask: Tensor | None, pool: Pool | None, s
 
 def _stacked(layers: list[Tensor], keep: Tensor | None) -> Tensor:
     """Columns of zeros change no distance, so layers of several widths share one call."""
-    widest = max(each.shape[-1] for each in layers)
-    rows = torch.stack([padded(each, 1, widest) if each.ndim == 2 else each for each in layers])
+    widest = max(layer.shape[-1] for layer in layers)
+    rows = torch.stack([padded(layer, 1, widest) if layer.ndim == 2 else layer for layer in layers])
     return rows if keep is None else rows.masked_fill(~keep if rows.ndim == 2 else ~keep[..., None], 0)
 
 

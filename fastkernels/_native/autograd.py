@@ -18,7 +18,7 @@ from fastkernels._native import ops, torch_state
 def dependence(problem: Problem) -> Tensor:
     x, y, factors, request, used = problem
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
-    wanted = [with_value and each is not None and each.requires_grad for each in (x, y, factors)]
+    wanted = [with_value and tensor is not None and tensor.requires_grad for tensor in (x, y, factors)]
     inputs = x, y, factors, used, _Settings(wanted, request)
     result: Tensor
     if torch_state.is_plain_eager(x, y, factors, used):
@@ -45,7 +45,7 @@ def _save(ctx: Any, problem: Problem, wanted: list[bool], outputs: tuple[Tensor,
 
 
 def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
-    """Each problem's cotangent, in a shape that broadcasts over its rows."""
+    """Return each problem's cotangent, in a shape that broadcasts over its rows."""
     if request.sizes is not None:
         return weight.gather(-1, owner % len(request.sizes)).unsqueeze(-1)
     return weight[..., None, None] if weight.ndim else weight  # a scalar does not promote a half gradient
@@ -63,12 +63,12 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
         gradients[:2] = [scale(gradients[side], by_row) if needed[side] else None for side in range(2)]
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
-        inputs = [None if each is None else each.detach() for each in (x, y, factors)]
+        inputs = [None if tensor is None else tensor.detach() for tensor in (x, y, factors)]
         again = ops.Outputs(*ops.dependence_for(x, y)(*inputs, weight, needed, *request, used))
         gradients = [again.x_gradient, again.y_gradient, again.bandwidth_gradient]
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
-    gradients = [each if need else None for each, need in zip(gradients, needed, strict=True)]
+    gradients = [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
     if not torch.is_grad_enabled():
         return gradients
     return list(_Gradients.apply(x, y, factors, cotangent, used, _Settings(needed, request), *gradients))
@@ -92,7 +92,7 @@ class _Dependence(torch.autograd.Function):
 
 
 class _Eager(torch.autograd.Function):
-    """The same without torch.func's machinery and the dispatcher, which cost more than a small problem does."""
+    """The op without torch.func's machinery and the dispatcher, which cost more than a small problem does."""
 
     @staticmethod
     def forward(
@@ -117,7 +117,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor | None, ...]:
-        return tuple(None if each is None else each.detach() for each in arguments[6:])
+        return tuple(None if argument is None else argument.detach() for argument in arguments[6:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -147,7 +147,7 @@ def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     x, y, factors, weights, wanted, *fields = inputs
     request, used = ops.split_fields(fields)
     unweighted = weights is None and request.statistic != "variance"
-    _save(ctx, Problem(x, y, factors, request, used), [unweighted and each for each in wanted], output)
+    _save(ctx, Problem(x, y, factors, request, used), [unweighted and is_wanted for is_wanted in wanted], output)
 
 
 def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:

@@ -40,7 +40,7 @@ def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: 
     label_self = _estimate(pairs, pairs**2, (sizes * classmates**2).sum(-1), n, unbiased)
     varies = label_self > 64 * torch.finfo(torch.float64).eps * pairs / n**2
     if unbiased:
-        entries, everything = (each.square().sum((-2, -1)) - squares.sum(-1) for each in (sums, total))
+        entries, everything = (summed.square().sum((-2, -1)) - squares.sum(-1) for summed in (sums, total))
         cross = _estimate(
             entries, everything * pairs, (classmates * ((sums * total).sum(-1) - squares)).sum(-1), n, True
         )
@@ -57,7 +57,7 @@ def _estimate(entries: Tensor, totals: Tensor, rows: Tensor, n: int, unbiased: b
 
 
 def _sum_classes(x: Tensor, classes: Tensor, centre: Tensor, room: int) -> Tensor:
-    """(..., room, d + 2): S_c, A_c and n_c."""
+    """Return each class's S_c, A_c and n_c, as (..., room, d + 2)."""
     rows, batch = x.double() - centre, x.shape[:-2]
     places = (classes + room * torch.arange(math.prod(batch), device=x.device).reshape(*batch, 1)).flatten()
     norms = (rows * rows).sum(-1, keepdim=True)

@@ -26,7 +26,7 @@ def results_shape(x: Tensor, request: Request) -> tuple[int, ...]:
 
 
 def value_shape(x: Tensor, request: Request) -> tuple[int, ...]:
-    """Of `dependence`: for the variance, each term's HSIC, variance and scale."""
+    """Return the shape of `dependence`'s value. For the variance, that has each term's HSIC, variance and scale."""
     results = results_shape(x, request)
     return (*results, len(request.scales), 3) if request.statistic == "variance" else results
 
@@ -57,7 +57,7 @@ def check_problem(
 
 
 def check_partner(x: Tensor, y: Tensor, dtypes: Sequence[torch.dtype], wanted: Sequence[bool]) -> None:
-    """y, and the gradients that are asked for."""
+    """Check y, and the gradients that are asked for."""
     if len(wanted) != 3:
         raise ValueError(f"wanted: expected a flag each for x, y and factors, but got {len(wanted)}")
     if y.is_floating_point():

@@ -15,7 +15,7 @@ from torch import Tensor
 INTERFACE_VERSION = 4  # equals kInterfaceVersion in csrc/common/bindings.h
 FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the native enum
 # Bytes of distance tiles that a call keeps. Beyond this it recomputes them, and memory is O(n·d).
-# None stands for a 64th of the card's memory.
+# None stands for a 64th of the GPU's memory.
 TILE_BUDGET: dict[str, int | None] = {"cpu": 128 << 20, "cuda": None}
 # Multiply-adds from which a GPU's product goes to cuBLAS. Below it, the further launches cost more than they save.
 LIBRARY_WORK = 2.0**30
@@ -56,7 +56,7 @@ def module_for(device: torch.device) -> Any:
         except RuntimeError as error:
             raise UnavailableError(
                 f"{error}; the module was built by CUDA {module.TOOLKIT} for {module.ARCHITECTURES}. Reinstall with "
-                f"the nvcc of CUDA {torch.version.cuda or 'as torch has it'} and this card in TORCH_CUDA_ARCH_LIST"
+                f"the nvcc of CUDA {torch.version.cuda or 'as torch has it'} and this GPU in TORCH_CUDA_ARCH_LIST"
             ) from error
     return module
 
@@ -118,18 +118,23 @@ def permuted_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
         "sums": k.new_empty(len(orders), dtype=torch.float64),
     }
     sizes = {"n": len(k), "count": len(orders), "threads": torch.get_num_threads()}
-    load_module("cpu").permutations({name: each.data_ptr() for name, each in tensors.items()} | sizes)
+    load_module("cpu").permutations({name: tensor.data_ptr() for name, tensor in tensors.items()} | sizes)
     return tensors["sums"]
 
 
 def gpu_fields(device: int, stream: int, capability: tuple[int, int]) -> dict[str, Any]:
-    """Torch multiplies bfloat16 into float32 only from capability 8.0 on. Older cards, such as the T4, use float32."""
+    """Return what the CUDA module must know of the GPU.
+
+    Torch multiplies bfloat16 into float32 only from capability 8.0 on. Older GPUs, such as the T4, use float32.
+    """
     products = {"library_work": LIBRARY_WORK, "tensor_cores": capability >= (8, 0), "tf32": allows_tf32()}
     return {"device": device, "stream": stream, **products}
 
 
 def workspace(size: int, device: torch.device) -> Tensor:
-    """Each thread keeps its last CPU workspace between calls, since a fresh one costs a page fault for every 4 KB.
+    """Lend scratch memory for one call.
+
+    Each thread keeps its last CPU workspace between calls, since a fresh one costs a page fault for every 4 KB.
 
     Torch's CUDA allocator reuses a freed one only for later work on the same stream.
     """
@@ -145,7 +150,7 @@ View = tuple[int, tuple[int, ...], tuple[int, ...]]  # address, shape and stride
 
 
 class Host:
-    """What the native code calls back during one call: see `Runtime` in csrc/common/problem.h."""
+    """Serves the native code's callbacks during one call: see `Runtime` in csrc/common/problem.h."""
 
     def __init__(self, tensors: dict[str, Tensor], listener: Listener | None) -> None:
         self.tensors, self.listener = tensors, listener
@@ -172,6 +177,6 @@ class Host:
 
     def _view(self, view: View, dtype: torch.dtype) -> Tensor:
         address, shape, strides = view
-        owner = next(each for each in self.tensors.values() if 0 <= address - each.data_ptr() < each.nbytes)
+        owner = next(tensor for tensor in self.tensors.values() if 0 <= address - tensor.data_ptr() < tensor.nbytes)
         offset = (address - owner.untyped_storage().data_ptr()) // dtype.itemsize
         return owner.detach().view(-1).view(dtype).as_strided(shape, strides, offset)

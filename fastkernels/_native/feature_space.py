@@ -16,7 +16,7 @@ from fastkernels._inputs.arguments import HALVES, Problem, result_dtype
 from fastkernels._native import class_sums, torch_state
 
 _HEAVY_ROWS = 16
-_CHUNK_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
+_CHUNK_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a GPU
 _MOST_CHUNK_ROWS = 1 << 16  # that one float32 product sums over
 
 
@@ -59,7 +59,7 @@ class _Moments(NamedTuple):
 def dependence(problem: Problem) -> Tensor:
     x, y, _, request, used = problem
     if request.sizes is not None:
-        return torch.stack([dependence(each) for each in reference.split(problem)])
+        return torch.stack([dependence(part) for part in reference.split(problem)])
     is_cka = request.statistic == "cka"
     with torch.autocast(x.device.type, enabled=False):
         if y.is_floating_point():
@@ -73,7 +73,7 @@ def dependence(problem: Problem) -> Tensor:
 def _hsics(
     x: Tensor, y: Tensor, pairs: list[tuple[int, int]], unbiased: bool, used: Tensor | None = None
 ) -> list[Tensor]:
-    """Of each pair of sides, where 0 is x and 1 is y."""
+    """Return the HSIC of each pair of sides, where 0 is x and 1 is y."""
     n, is_used = x.new_full(x.shape[:-2], x.shape[-2], dtype=torch.float64), None
     if used is not None:
         used = used.clamp(4 if unbiased else 2, x.shape[-2])
@@ -82,9 +82,9 @@ def _hsics(
     if unbiased:
         heavy, is_light = _set_apart([x, y], frames, is_used)
         sums = _sum_chunks(x, y, is_light, frames, pairs)
-        values = [_unbiased(each, heavy[p], heavy[q], n) for each, (p, q) in zip(sums, pairs, strict=True)]
+        values = [_unbiased(pair_sums, heavy[p], heavy[q], n) for pair_sums, (p, q) in zip(sums, pairs, strict=True)]
     else:
-        values = [_biased(each, n) for each in _sum_chunks(x, y, is_used, frames, pairs)]
+        values = [_biased(pair_sums, n) for pair_sums in _sum_chunks(x, y, is_used, frames, pairs)]
     squared_units = [frame.unit.double().square()[..., 0, 0] for frame in frames]
     return [value * squared_units[p] * squared_units[q] for value, (p, q) in zip(values, pairs, strict=True)]
 
@@ -105,13 +105,13 @@ def _chunk_rows(x: Tensor, y: Tensor) -> int:
 
 
 def _set_apart(sides: list[Tensor], frames: list[_Frame], is_used: Tensor | None) -> tuple[list[Tensor], Tensor]:
-    """Each side's heavy rows, (..., _HEAVY_ROWS, d) in float64, and a mask of the others, (..., n, 1)."""
+    """Return each side's heavy rows, (..., _HEAVY_ROWS, d) in float64, and a mask of the others, (..., n, 1)."""
     scores = []
     for rows, frame in zip(sides, frames, strict=True):
         chunks = rows.detach().split(_chunk_rows(*sides), -2)
         scores.append(torch.cat([frame.apply(chunk).abs_().amax(-1, keepdim=True) for chunk in chunks], -2))
     counts = torch.ones_like(scores[0]) if is_used is None else is_used.to(scores[0].dtype)
-    scores = [each * counts for each in scores]
+    scores = [score * counts for score in scores]
     # Half of the places go to each side, so that neither can crowd out the other's outliers.
     first = scores[0].topk(_HEAVY_ROWS // 2, -2).indices
     second = scores[1].scatter(-2, first, -torch.inf).topk(_HEAVY_ROWS // 2, -2).indices
@@ -124,7 +124,7 @@ def _set_apart(sides: list[Tensor], frames: list[_Frame], is_used: Tensor | None
 
 
 def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
-    """`take_along_dim`, whose backward pass would make a float32 copy of half input."""
+    """Do as `take_along_dim` does, without the float32 copy of half input that its backward pass would make."""
     starts = torch.arange(0, rows.shape[:-1].numel(), rows.shape[-2], device=rows.device).view(*rows.shape[:-2], 1)
     return rows.flatten(0, -2)[places[..., 0] + starts]
 
@@ -153,9 +153,9 @@ def _moments(
 ) -> list[_Moments]:
     rows = [frames[0].apply(x), frames[1].apply(y)]
     if is_light is not None:
-        rows = [each * is_light for each in rows]
-    sums = [each.sum(-2, keepdim=True).double() for each in rows]
-    norms = [] if is_light is None else [each.square().sum(-1, keepdim=True) for each in rows]
+        rows = [row * is_light for row in rows]
+    sums = [row.sum(-2, keepdim=True).double() for row in rows]
+    norms = [] if is_light is None else [row.square().sum(-1, keepdim=True) for row in rows]
     found = []
     for p, q in pairs:
         for_unbiased = [x.new_zeros(())] * 5
@@ -172,7 +172,10 @@ def _biased(sums: _Moments, n: Tensor) -> Tensor:
 
 
 def _unbiased(light: _Moments, heavy_p: Tensor, heavy_q: Tensor, n: Tensor) -> Tensor:
-    """With K = PPᵀ and L = QQᵀ less their diagonals: Σ K∘L, the totals of K and L, and (K1)·(L1)."""
+    """Return unbiased HSIC from sums of K = PPᵀ and L = QQᵀ, less their diagonals.
+
+    They are Σ K∘L, the totals of K and L, and (K1)·(L1).
+    """
     k, l = reference.without_diagonal(heavy_p @ heavy_p.mT), reference.without_diagonal(heavy_q @ heavy_q.mT)
     ab, dot = light.ab[..., 0, 0], reference.dot
     entries = dot(light.pq, light.pq) - ab + 2 * dot(heavy_p @ light.pq, heavy_q) + dot(k, l)

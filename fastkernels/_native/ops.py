@@ -78,7 +78,10 @@ def call_native(entry: str, request: Request, arrays: Mapping[str, Tensor | None
 
 
 class Outputs(NamedTuple):
-    """Of `dependence`. What was not asked for is None here, and an empty tensor from the registered operation."""
+    """The outputs of `dependence`.
+
+    What was not asked for is None here, and an empty tensor from the registered operation.
+    """
 
     result: Tensor
     x_gradient: Tensor | None
@@ -108,8 +111,8 @@ def _new_outputs(x: Tensor, y: Tensor, wanted: Sequence[bool], request: Request,
 def _without_none(outputs: Outputs, x: Tensor) -> tuple[Tensor, ...]:
     dtypes = [*[result_dtype(x)] * 4, torch.int64]
     return tuple(
-        x.new_empty((*x.shape[:-2], 0), dtype=dtype) if each is None else each
-        for each, dtype in zip(outputs, dtypes, strict=True)
+        x.new_empty((*x.shape[:-2], 0), dtype=dtype) if output is None else output
+        for output, dtype in zip(outputs, dtypes, strict=True)
     )
 
 
@@ -122,7 +125,10 @@ def run_dependence(
     request: Request,
     used: Tensor | None = None,
 ) -> Outputs:
-    """`wanted` asks for the gradients in x, y and the factors, of the result weighed by `weights` or by ones."""
+    """Run the native op.
+
+    `wanted` asks for the gradients in x, y and the factors, of the result weighed by `weights` or by ones.
+    """
     outputs = _new_outputs(x, y, wanted, request, used)
     through_median = request.median_grad and (wanted[0] or wanted[1]) and request.kernel in WITH_BANDWIDTH
     pairs = x.new_empty((*results_shape(x, request), 2), dtype=torch.int64) if through_median else None
@@ -162,7 +168,7 @@ def _add_median_gradient(gradient: Tensor, rows: Tensor, pairs: Tensor, by_log: 
 
 
 def split_fields(fields: Sequence[Any]) -> tuple[Request, Tensor | None]:
-    """The last arguments of `dependence`. The dispatcher leaves out a `used` of None."""
+    """Unpack the last arguments of `dependence`. The dispatcher leaves out a `used` of None."""
     count = len(Request._fields)
     return Request(*fields[:count]), fields[count] if len(fields) > count else None
 
@@ -220,7 +226,7 @@ tied_to = _register(
 
 
 def _centred_outputs(x: Tensor, factors: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
-    """(matrix, unit), such that HSIC is the dot product of two inputs' matrix · unit. Not differentiable."""
+    """Allocate (matrix, unit), such that HSIC is the dot product of two inputs' matrix · unit. Not differentiable."""
     dtype = result_dtype(x)
     return x.new_empty((*x.shape[:-1], x.shape[-2]), dtype=dtype), x.new_empty(x.shape[:-2], dtype=dtype)
 
@@ -249,7 +255,7 @@ centred_kernel = _register(
 def _projection_outputs(
     x: Tensor, labels: Tensor, factors: Tensor | None, steps: int, lr: float, decay: float, history: bool, *fields: Any
 ) -> tuple[Tensor, Tensor]:
-    """(weight, losses). Not differentiable."""
+    """Allocate a fit's (weight, losses), which are not differentiable."""
     request, width = Request(*fields), x.shape[-1]
     results = results_shape(x, request)
     matrices = [*([steps + 1] if history else []), *([2] if request.statistic == "copa" else [])]

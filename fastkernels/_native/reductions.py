@@ -55,7 +55,7 @@ def _multiply(
 
 
 def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None = None) -> tuple[Tensor, Tensor]:
-    """Each row's nearest others, (n, count), among the rows on its own side of `split`.
+    """Find each row's nearest others, (n, count), among the rows on its own side of `split`.
 
     A row's radius is its distance to the last of them. The second result, (n, 2), counts the other side's rows that are
     strictly within this row's radius, and those within whose radius this row is.

@@ -36,31 +36,33 @@ _is_stashed, _get_stashed, _stash, _unstash = (_private(name, None) for name in 
 
 
 def is_plain_eager(*tensors: Tensor | None) -> bool:
-    """Whether nothing traces, transforms or intercepts this call, so that a kernel may be called directly."""
+    """Say whether nothing traces, transforms or intercepts this call, so that a kernel may be called directly."""
     if torch.compiler.is_compiling() or _transforms_active() or _dispatch_modes() or _tracing():
         return False
-    return all(each is None or (type(each) is Tensor and not each.is_meta and not each.is_neg()) for each in tensors)
+    return all(
+        tensor is None or (type(tensor) is Tensor and not tensor.is_meta and not tensor.is_neg()) for tensor in tensors
+    )
 
 
 def in_forward_mode() -> bool:
-    """Whether forward-mode derivatives are being taken, as `torch.func.jvp` and `torch.func.hessian` do."""
+    """Say whether forward-mode derivatives are being taken, as `torch.func.jvp` and `torch.func.hessian` do."""
     return not torch.compiler.is_compiling() and getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
 
 def may_overwrite_saved(cotangent: Tensor) -> bool:
-    """Whether the running backward pass is the last use of its saved tensors, and can scale them in place."""
+    """Say whether the running backward pass is the last use of its saved tensors, and can scale them in place."""
     last_use = not (_keeps_graph() or torch.is_grad_enabled())
     return last_use and is_plain_eager(cotangent) and not _is_batched(cotangent)
 
 
 def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which sets the same mark but takes seconds to import."""
+    """Do as `torch.compiler.assume_constant_result` does, which sets the same mark but takes seconds to import."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def inherited(key: str) -> Any:
-    """What `handed_to_backward` holds under this key, in this thread or the one that called backward. Or None."""
+    """Return what `handed_to_backward` holds under this key, in this thread or backward's caller, or None."""
     return _get_stashed(key) if _has_stash and not torch.compiler.is_compiling() and _is_stashed(key) else None
 
 

@@ -69,13 +69,13 @@ class LayerReader:
         for module in self.model.modules():  # outer ones come first, so the innermost decides
             if (batch_first := declared_batch_first(module)) is not None:
                 self._declared |= dict.fromkeys(module.modules(), int(not batch_first))
-        self._hookable = [each for each in self.model.modules() if not isinstance(each, torch.jit.ScriptModule)]
-        self._telling = [each for each in self._hookable if tells_of_padding(each)]
+        self._hookable = [module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        self._telling = [module for module in self._hookable if tells_of_padding(module)]
         # Which dimension of each output has the samples. None until their number alone has failed to tell.
         self._probed: dict[str, int | None] | None = None
 
     def read(self, batch: Batch, reduce: Callable[[Tensor, Tensor | None, bool], Reduced]) -> dict[str, Reduced]:
-        """By label. The model runs in eval mode, and is left as it was.
+        """Return each layer's output by its label. The model runs in eval mode, and is left as it was.
 
         `reduce` gets a (samples, ...) output, its mask if it has one, and whether it has tokens.
         """
@@ -126,7 +126,7 @@ class LayerReader:
         return dict(sorted(found.items(), key=lambda item: order.get(item[0].rpartition("#")[0] or item[0], 0)))
 
     def _declared_dimension(self, name: str) -> int | None:
-        """Within one of torch's sequence modules."""
+        """Return the samples' dimension that an enclosing sequence module of torch's declares."""
         return self._declared.get(self.layers[name])
 
     def _is_in_doubt(self, name: str, output: Tensor, samples: int) -> bool:
@@ -134,7 +134,7 @@ class LayerReader:
         return may_be_sequence_first and self._probed is None and self._declared_dimension(name) is None
 
     def _probe(self, batch: Batch, shapes: dict[str, torch.Size], doubts: list[str]) -> dict[str, int | None]:
-        """With one sample fewer, the dimension that shrinks is theirs."""
+        """Find the samples' dimension by running with one sample fewer: it is the one that shrinks."""
         found: dict[str, int | None] = {}
 
         def visit(output: Output) -> None:
@@ -152,7 +152,7 @@ class LayerReader:
         return found
 
     def _samples_first(self, name: str, label: str, output: Tensor | None, samples: int) -> Tensor | None:
-        """None if it has no row of measurements, or no class, for each sample."""
+        """Return an output with its samples first, or None if it has no row of measurements, or no class, for each."""
         if output is None or not output.numel():
             return None
         if output.is_meta:
@@ -214,7 +214,7 @@ class LayerReader:
 
 
 def _copied(weight: Tensor | None, value: Tensor) -> Tensor:
-    """On the weight's device and in its precision. A copy, since a model may change its input in place.
+    """Copy an input to the weight's device and precision. A model may change its input in place.
 
     An offloaded weight is on no device until its layer runs, and that layer's hook then moves the input.
     """
@@ -225,7 +225,10 @@ def _copied(weight: Tensor | None, value: Tensor) -> Tensor:
 
 
 def _require_samples(samples: int, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """Where a sequence-first module has as many tokens as we count samples, the count may be of tokens."""
+    """Refuse an unclear count of samples.
+
+    Where a sequence-first module has as many tokens as we count samples, the count may be of tokens.
+    """
     given = inputs[0] if inputs else None
     if isinstance(given, Tensor) and given.ndim == 3 and given.shape[0] == samples and given.shape[1] % samples:
         raise ValueError(

@@ -32,9 +32,9 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def is_list_of_images(value: Any) -> bool:
-    """As a detector takes them: each (channels, height, width), in its own size."""
+    """Say whether these are images as a detector takes them: each (channels, height, width), in its own size."""
     is_list = isinstance(value, tuple | list) and len(value) > 0
-    return is_list and all(isinstance(each, Tensor) and each.ndim == 3 and len(each) in (1, 3) for each in value)
+    return is_list and all(isinstance(image, Tensor) and image.ndim == 3 and len(image) in (1, 3) for image in value)
 
 
 def has_images(value: Any) -> bool:
@@ -43,10 +43,10 @@ def has_images(value: Any) -> bool:
 
 
 def declared_batch_first(module: nn.Module) -> bool | None:
-    """For torch's own sequence modules."""
+    """Return the `batch_first` that torch's own sequence modules within this one declare."""
     kinds = nn.Transformer | nn.TransformerEncoder | nn.TransformerDecoder | nn.TransformerEncoderLayer
     if isinstance(module, kinds | nn.TransformerDecoderLayer | nn.MultiheadAttention | nn.RNNBase):
-        return next((bool(each.batch_first) for each in module.modules() if hasattr(each, "batch_first")), None)
+        return next((bool(part.batch_first) for part in module.modules() if hasattr(part, "batch_first")), None)
     return None
 
 
@@ -104,33 +104,36 @@ def _guessed_arguments(model: nn.Module, batch: Any) -> Arguments:
 
 
 def _keys_taken(module: nn.Module, keys: set[str], needed: set[str]) -> set[str]:
-    """Those that `forward` names. With `**kwargs`, also those of a wrapped model: a child that takes all of them."""
+    """Return the keys that `forward` names.
+
+    With `**kwargs`, add those of a wrapped model: a child that takes all of them.
+    """
     parameters = inspect.signature(module.forward).parameters
     taken = keys & parameters.keys()
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        children = [each for each in layers.parts_of(module).values() if not isinstance(each, torch.jit.ScriptModule)]
-        taken = taken.union(*(_keys_taken(layers.base_of(each), keys, needed | taken) for each in children))
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        children = [part for part in layers.parts_of(module).values() if not isinstance(part, torch.jit.ScriptModule)]
+        taken = taken.union(*(_keys_taken(layers.base_of(child), keys, needed | taken) for child in children))
     return taken if needed <= taken else set()
 
 
 def _is_anothers_mask(batch: Mapping[str, Any], taken: set[str]) -> bool:
-    """Whether the batch's mask fits only tokens that this model doesn't take, as a caption's does beside images."""
+    """Say whether the batch's mask fits only tokens that this model doesn't take, as a caption's does beside images."""
     shape = getattr(batch.get("attention_mask"), "shape", None)
     fitting = {
-        key for key, each in batch.items() if isinstance(each, Tensor) and each.ndim < 4 and each.shape[:2] == shape
+        key for key, value in batch.items() if isinstance(value, Tensor) and value.ndim < 4 and value.shape[:2] == shape
     }
     fitting -= {"attention_mask", "labels"}
     return bool(fitting) and not fitting & taken
 
 
 def _found_mask(model: nn.Module, arguments: Arguments, batch: Any, leading: Tensor) -> Any:
-    """By its usual name: among the model's arguments, in a dict that is one of them, or in the batch if it fits."""
+    """Find the mask by its usual name: among the arguments, in a dict among them, or in the batch if it fits."""
     beside = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     named = (
         {"attention_mask": beside} if leading.ndim < 4 and getattr(beside, "shape", None) == leading.shape[:2] else {}
     )
-    for each in (*arguments[0], arguments[1]):
-        named |= each if isinstance(each, Mapping) else {}
+    for value in (*arguments[0], arguments[1]):
+        named |= value if isinstance(value, Mapping) else {}
     with suppress(TypeError):  # the model's own error will say more
         named |= inspect.signature(model.forward).bind_partial(*arguments[0]).arguments
     if named.get("attention_mask") is not None:
@@ -149,11 +152,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 def without_last_sample(batch: Batch) -> Arguments:
     def shortened(tensor: Tensor) -> Tensor:
         sizes = [
-            each for each in (batch.sample_dimension, 0) if each < tensor.ndim and tensor.shape[each] == batch.samples
+            dimension
+            for dimension in (batch.sample_dimension, 0)
+            if dimension < tensor.ndim and tensor.shape[dimension] == batch.samples
         ]
         return tensor.narrow(sizes[0], 0, batch.samples - 1) if sizes else tensor
 
     def argument(value: Any) -> Any:
         return value[:-1] if is_list_of_images(value) else map_tensors(shortened, value)
 
-    return tuple(map(argument, batch.arguments[0])), {key: argument(each) for key, each in batch.arguments[1].items()}
+    return tuple(map(argument, batch.arguments[0])), {key: argument(value) for key, value in batch.arguments[1].items()}

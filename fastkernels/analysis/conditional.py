@@ -37,7 +37,7 @@ def conditional_test(x: Tensor, y: Tensor, z: Tensor, listener: Listener) -> tup
     bandwidth = width * math.sqrt(max(1, z.shape[1]))
     if not (x.shape[1] and y.shape[1]):
         return 0.0, 1.0
-    x, y, z = (each / bandwidth for each in (torch.cat([x, z / 2], 1), y, z))
+    x, y, z = (rows / bandwidth for rows in (torch.cat([x, z / 2], 1), y, z))
     for allows_float32 in (True, False):
         q = _regression_basis(z, allows_float32)
         corrections = [_correction(rows, q, part_of(listener, side / 4, 1 / 4)) for side, rows in enumerate((x, y))]
@@ -53,7 +53,7 @@ def conditional_test(x: Tensor, y: Tensor, z: Tensor, listener: Listener) -> tup
 
 
 def _standardized(rows: Tensor) -> Tensor:
-    """Without the columns that don't vary."""
+    """Scale each column to unit variance, and drop those that don't vary."""
     deviations = rows.double() - rows[:1].double()
     deviations = deviations[:, deviations.any(0)]
     return (deviations - deviations.mean(0)) / deviations.std(0) if deviations.numel() else deviations
@@ -92,7 +92,7 @@ def _regression_basis(z: Tensor, allows_float32: bool) -> Tensor:
 
 
 def _factor(z: Tensor) -> list[Tensor]:
-    """Blocks of the columns of an L with Kz ≈ LLᵀ, by a Cholesky factorisation with pivots.
+    """Return blocks of the columns of an L with Kz ≈ LLᵀ, by a Cholesky factorisation with pivots.
 
     Each block's pivots are the best of some rows drawn in proportion to their residuals (as Chen et al. 2022).
     """
@@ -134,7 +134,7 @@ def _pivots(matrix: Tensor, least: float) -> tuple[list[int], Tensor]:
 
 
 def _correction(rows: Tensor, q: Tensor, listener: Listener) -> Tensor:
-    """A, for the RBF kernel of unit bandwidth."""
+    """Return the module docstring's A, for the RBF kernel of unit bandwidth."""
     request = Request("products", "rbf", False, [1.0], [1.0, 1.0], 0.0, None, False)
     products, diagonal = reductions.kernel_products(rows.to(q.dtype), q, request, listener)
     products.add_(q, alpha=float(diagonal))
@@ -157,7 +157,7 @@ def _sums(sides: list[Tensor], corrections: list[Tensor], q: Tensor, listener: L
             for side, a in zip(sides, corrections, strict=True)
         )
         w, is_diagonal = first.double().mul_(second), rows == columns
-        squares = [each.flatten() @ each.flatten() for each in (w, first, second)]
+        squares = [matrix.flatten() @ matrix.flatten() for matrix in (w, first, second)]
         sums += torch.stack([w.sum(), w.trace() * is_diagonal, *squares]) * (1 if is_diagonal else 2)
         listener((number + 1) / len(blocks))
     return sums.tolist()

@@ -19,11 +19,14 @@ def gamma_tail(value: float, mean: float, variance: float) -> float:
 
 
 def gamma_test(problem: Problem, sigma: Sigma) -> tuple[float, float]:
-    """Under independence, biased HSIC is about gamma-distributed. It is the unbiased one plus that gamma's mean."""
+    """Test independence without resampling.
+
+    Under independence, biased HSIC is about gamma-distributed. It is the unbiased one plus that gamma's mean.
+    """
     x, y, _, request, _ = problem
     n, kernel, (scale,), (x_sigma, y_sigma) = len(x), request.kernel, request.scales, sigma_pair(sigma)
     if kernel in ("linear", "energy"):  # whose HSIC grows with the inputs' scale, and may not fit float32
-        x, y = (each.double() if each.is_floating_point() else each for each in (x, y))
+        x, y = (sample.double() if sample.is_floating_point() else sample for sample in (x, y))
     statistic = float(hsic(x, y, kernel=kernel, sigma=sigma, scale=scale))
     x_trace, x_self = _spectrum(x, kernel, x_sigma, scale)
     if y.is_floating_point():
@@ -43,7 +46,10 @@ def _spectrum(rows: Tensor, kernel: str, sigma: Any, scale: float) -> tuple[floa
 
 
 def _spectrum_of_labels(labels: Tensor, gap: float) -> tuple[float, float]:
-    """Their kernel is 1 within a class, and 1 − gap between two, so both sums follow from the classes' sizes."""
+    """Return the spectrum's two sums for labels.
+
+    Their kernel is 1 within a class, and 1 − gap between two, so both follow from the classes' sizes.
+    """
     n, sizes = len(labels), labels.unique(return_counts=True)[1].double()
     pairs, squared_row_sums = float((sizes * (sizes - 1)).sum()), float((sizes * (sizes - 1).square()).sum())
     squares = (pairs + pairs**2 / ((n - 1) * (n - 2)) - 2 * squared_row_sums / (n - 2)) / (n * (n - 3))

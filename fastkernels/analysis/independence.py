@@ -109,13 +109,13 @@ def independence_test(
         if (
             method not in ("auto", "gamma")
             or kernel != "rbf"
-            or any(each is not None for each in (sigma, scale, scales))
+            or any(setting is not None for setting in (sigma, scale, scales))
         ):
             raise ValueError(
                 "given: the conditional test has its own method, kernel and bandwidths, so leave those out"
             )
         return _conditional(x, y, given, progress)
-    x, y = paired_tensors([x], [y], [standardize and each is None for each in sigma_pair(sigma)])
+    x, y = paired_tensors([x], [y], [standardize and bandwidth is None for bandwidth in sigma_pair(sigma)])
     sigma, chosen = resampling.plain_sigma(sigma), resampling.chosen_scales(kernel, sigma, scale, scales, method)
     problem = make_problem("hsic", x, y, kernel=kernel, sigma=sigma, scales=chosen, unbiased=True)
     return run_test(problem, sigma, method, permutations, seed, progress)
@@ -160,7 +160,9 @@ def _checked_rows(**inputs: Tensor) -> list[Tensor]:
     if inputs["x"].ndim != 2:
         raise ValueError(f"x: expected (n, d), but got {tuple(inputs['x'].shape)}")
     resampling.require_finite(**inputs)
-    return [each.detach().cpu() if each.is_mps else each.detach() for each in inputs.values()]  # which has no float64
+    return [
+        argument.detach().cpu() if argument.is_mps else argument.detach() for argument in inputs.values()
+    ]  # which has no float64
 
 
 def _conditional(x: Data, y: Data, given: Data, progress: bool) -> IndependenceTest:

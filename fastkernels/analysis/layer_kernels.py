@@ -33,7 +33,10 @@ class Tokens(NamedTuple):
 
 
 class LayerKernels:
-    """`values` is (samples, ...), or classes. With `has_tokens`, its second dimension is of tokens."""
+    """One layer's output for one batch.
+
+    `values` is (samples, ...), or classes. With `has_tokens`, its second dimension is of tokens.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,9 @@ class LayerKernels:
         return self
 
     def serves(self, partners: Iterable[Tokens]) -> bool:
-        return self._values is not None or all(self.tokens.left_out_beside(each) in self._found for each in partners)
+        return self._values is not None or all(
+            self.tokens.left_out_beside(partner) in self._found for partner in partners
+        )
 
     def adopt(self, again: "LayerKernels", partners: Iterable[Tokens]) -> None:
         """The kernels of a second pass, which may have had other massive tokens if the model draws random numbers."""

@@ -14,20 +14,20 @@ _ADAPTED = {"base_layer", "original_module"}  # under which PEFT keeps the layer
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without torch.compile's and DataParallel's wrappers, which change nothing that it computes."""
+    """Return the model without torch.compile's and DataParallel's wrappers, which change nothing that it computes."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 def base_of(model: nn.Module) -> nn.Module:
-    """Also without PEFT's."""
+    """Return the model without PEFT's wrappers, or those that `unwrapped` removes."""
     model = unwrapped(model)
     return unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
 
 
 def parts_of(module: nn.Module) -> dict[str, nn.Module]:
-    """Its children that are layers in their own right."""
+    """Return those of a module's children that are layers in their own right."""
     if isinstance(module, torch.jit.ScriptModule) or _ADAPTED & module._modules.keys():
         return {}
     return {
@@ -36,7 +36,7 @@ def parts_of(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have in the plain model."""
+    """Return the modules by the names that they have in the plain model."""
 
     def within(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
         yield name, module
@@ -76,17 +76,19 @@ def matching(model: nn.Module, wanted: Sequence[str]) -> dict[str, nn.Module]:
     """
     plain, wrapped = plain_modules(model), dict(model.named_modules(remove_duplicate=False))
     found: dict[str, nn.Module] = {}
-    for each in map(str, wanted):
-        pattern = re.escape(each).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
+    for choice in map(str, wanted):
+        pattern = re.escape(choice).replace(r"\*\*", ".*").replace(r"\*", "[^.]*")
         for modules in (plain, wrapped):
-            names = [each] if each in modules else [name for name in modules if name and re.fullmatch(pattern, name)]
+            names = (
+                [choice] if choice in modules else [name for name in modules if name and re.fullmatch(pattern, name)]
+            )
             if names:
                 found |= {name: modules[name] for name in names}
                 break
         else:
-            owner = each.rpartition(".")[0]
-            is_weight = owner and each in base_of(model).state_dict()
-            nearest = owner if is_weight else difflib.get_close_matches(each, plain, 1, 0)[0]
-            kind = "layer that matches" if "*" in each else "layer"
-            raise ValueError(f"{type(base_of(model)).__name__} has no {kind} {each!r}; the nearest is {nearest!r}")
+            owner = choice.rpartition(".")[0]
+            is_weight = owner and choice in base_of(model).state_dict()
+            nearest = owner if is_weight else difflib.get_close_matches(choice, plain, 1, 0)[0]
+            kind = "layer that matches" if "*" in choice else "layer"
+            raise ValueError(f"{type(base_of(model)).__name__} has no {kind} {choice!r}; the nearest is {nearest!r}")
     return found

@@ -88,17 +88,17 @@ class CKA:
             y: The same for the other side. Either may be (samples,) classes, as in `cka`.
             mask: (samples, tokens), true or 1 at real tokens, or a pair for x and y.
         """
-        masks = [None if each is None else checked_mask(each) for each in mask_pair(mask)]
+        masks = [None if side_mask is None else checked_mask(side_mask) for side_mask in mask_pair(mask)]
         self._is_matrix = isinstance(x, tuple | list) or isinstance(y, tuple | list)
-        xs, ys = (list(each) if isinstance(each, tuple | list) else [each] for each in (x, y))
+        xs, ys = (list(side) if isinstance(side, tuple | list) else [side] for side in (x, y))
         layers = paired_tensors(xs, ys)
-        if not (xs and ys and all(isinstance(each, Tensor) and each.ndim for each in layers)):
+        if not (xs and ys and all(isinstance(layer, Tensor) and layer.ndim for layer in layers)):
             raise ValueError("x and y: expected a (samples, ...) tensor each, or a list of at least one")
         own_masks = [masks[0]] * len(xs) + [masks[1]] * len(ys)
         if self.pool == "tokens":
             layers, own_masks = _spread_over_tokens(layers, own_masks)
         found = [
-            self.layer(each, own, self._has_tokens(each, own)) for each, own in zip(layers, own_masks, strict=True)
+            self.layer(layer, own, self._has_tokens(layer, own)) for layer, own in zip(layers, own_masks, strict=True)
         ]
         self.add(found[: len(xs)], found[len(xs) :])
 
@@ -114,15 +114,15 @@ class CKA:
         return matrix if any(is_matrix for _, is_matrix in found) else matrix[0, 0]
 
     def layer(self, values: Tensor, mask: Tensor | None, has_tokens: bool) -> LayerKernels:
-        """One layer's part of a batch."""
+        """Take one layer's part of a batch."""
         kernel_of = partial(centred_kernel, kernel=self.kernel, sigma=self.sigma, scale=self.scale, unbiased=True)
         return LayerKernels(values, mask, has_tokens, self.pool, self.outliers, kernel_of)
 
     def add(self, xs: Sequence[LayerKernels], ys: Sequence[LayerKernels]) -> None:
         """A batch."""
-        if len(samples := {each.samples for each in (*xs, *ys)}) > 1:
+        if len(samples := {features.samples for features in (*xs, *ys)}) > 1:
             raise ValueError(f"expected layers that all have the same rows, but got {sorted(samples)} rows")
-        if self.pool == "tokens" and not all(each.tokens.line_up_with(xs[0].tokens) for each in (*xs, *ys)):
+        if self.pool == "tokens" and not all(features.tokens.line_up_with(xs[0].tokens) for features in (*xs, *ys)):
             raise ValueError(MASKS_DIFFER)
         if self.sums and self.sums[0].shape[1:] != (len(xs), len(ys)):
             raise ValueError(f"expected the same layers in every batch, but got {len(xs)} and {len(ys)} in this one")
@@ -147,9 +147,9 @@ class CKA:
         self.tokens_left_out = self.tokens_left_out + left_out
 
     def keep_layers(self, rows: list[int], columns: list[int]) -> None:
-        """Forget the others."""
+        """Forget all the layers but these."""
         if self.sums:
-            self.sums = [each[:, rows][:, :, columns] for each in self.sums]
+            self.sums = [group[:, rows][:, :, columns] for group in self.sums]
             self.tokens_left_out = self.tokens_left_out[rows][:, columns]
 
     def _has_tokens(self, layer: Tensor, mask: Tensor | None) -> bool:
@@ -160,7 +160,7 @@ class CKA:
 
 def _spread_over_tokens(layers: list[Tensor], masks: list[Any]) -> tuple[list[Tensor], list[Any]]:
     """An attribute of each sample goes to each of its tokens, and a side without a mask takes the other's."""
-    shape = next((each.shape[:2] for each in layers if each.ndim > 2), None)
+    shape = next((layer.shape[:2] for layer in layers if layer.ndim > 2), None)
     if shape is None:
         return layers, masks
 
@@ -169,8 +169,8 @@ def _spread_over_tokens(layers: list[Tensor], masks: list[Any]) -> tuple[list[Te
             return layer[:, None].expand(-1, shape[1]) if layer.ndim == 1 else layer
         return layer.reshape(len(layer), 1, -1).expand(-1, shape[1], -1) if layer.ndim < 3 else layer
 
-    given = next((each for each in masks if each is not None), None)
-    return [spread(each) for each in layers], [given if each is None else each for each in masks]
+    given = next((mask for mask in masks if mask is not None), None)
+    return [spread(layer) for layer in layers], [given if mask is None else mask for mask in masks]
 
 
 def _by_tokens(layers: Sequence[LayerKernels]) -> list[tuple[Tokens, list[int]]]:

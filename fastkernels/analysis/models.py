@@ -58,7 +58,7 @@ class ModelComparison:
     measure: str = "cka"
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Each entry's lower and upper end at this `level`, by the jackknife over batches, which should be shuffled."""
+        """Return each entry's bounds at this `level`, by the jackknife over batches, which should be shuffled."""
         from scipy import stats
 
         if not 0 < level < 1:
@@ -68,7 +68,7 @@ class ModelComparison:
         if (count := len(self.sums)) < 2:
             raise ValueError("an interval needs at least 2 batches, but there was 1; use a smaller batch size")
         total = torch.stack(list(self.sums)).sum(0)
-        without_each = torch.stack([cka_of_sums(total - each) for each in self.sums])
+        without_each = torch.stack([cka_of_sums(total - group) for group in self.sums])
         error = ((count - 1) * without_each.var(0, correction=0)).sqrt()
         half = (float(stats.t.ppf((1 + level) / 2, count - 1)) * error).to(self.matrix)
         return (self.matrix - half).clamp(-1, 1), (self.matrix + half).clamp(-1, 1)
@@ -174,12 +174,12 @@ def compare_models(
         batches = [read_batch(model, given, own_inputs, own_mask, batch_first) for model, own_inputs, own_mask in sides]
         if batches[0].samples != batches[1].samples:
             raise ValueError(
-                f"inputs: expected the same samples for both, but got {[each.samples for each in batches]}"
+                f"inputs: expected the same samples for both, but got {[batch.samples for batch in batches]}"
             )
         if batches[0].samples < (1 if neighbours else LEAST_ROWS):
             continue
         found = _read_both(meter, readers, batches, copies=bool(neighbours))
-        names = names or [list(each) for each in found]
+        names = names or [list(line) for line in found]
         # A layer counts only if it serves in every batch.
         places = [[at for at, name in enumerate(order) if name in own] for order, own in zip(names, found, strict=True)]
         if not all(places):
@@ -196,7 +196,7 @@ def compare_models(
     if left_out := sorted(readers[0].left_out | readers[1].left_out):
         cause = "give no row for each sample, have padding that no mask fits, or take no hooks"
         warnings.warn(f"Leaving out layers that {cause}: {left_out}.", stacklevel=2)
-    sums = [each.cpu() for each in meter.sums]
+    sums = [group.cpu() for group in meter.sums]
     matrix = neighbours.compute() if neighbours else cka_of_sums(torch.stack(sums).sum(0)).float()
     classes = type(base_of(a)).__name__, type(base_of(b)).__name__
     return ModelComparison(matrix, names[0], names[1], samples, classes, sums, totals.tokens_left_out, measure)
@@ -211,18 +211,18 @@ def _read_both(
         return readers[side].read(batches[side], lambda *output: meter.layer(*output).settle(partners, copies))
 
     first = read(0, set())
-    second = read(1, {each.tokens for each in first.values()})
-    partners = {each.tokens for each in second.values()}
-    if not all(each.serves(partners) for each in first.values()):
+    second = read(1, {features.tokens for features in first.values()})
+    partners = {features.tokens for features in second.values()}
+    if not all(features.serves(partners) for features in first.values()):
         again = read(0, partners)
-        first = {name: each for name, each in first.items() if name in again}
-        for name, each in first.items():
-            each.adopt(again[name], partners)
+        first = {name: features for name, features in first.items() if name in again}
+        for name, features in first.items():
+            features.adopt(again[name], partners)
     return [first, second]
 
 
 def _pair(name: str, value: Any) -> list[Any]:
     pair = list(value) if isinstance(value, tuple | list) else [value, value]
-    if len(pair) != 2 or not all(each is None or callable(each) for each in pair):
+    if len(pair) != 2 or not all(mask is None or callable(mask) for mask in pair):
         raise ValueError(f"{name}: expected a function of the batch, or a pair of them, but got {type(value).__name__}")
     return pair

@@ -43,7 +43,7 @@ def mutual_knn(x: Data, y: Data, k: int = 10) -> Tensor:
 
 
 def _nearest(name: str, rows: Tensor, k: int, shuffles: bool) -> Tensor:
-    """(n, k), each row's in ascending order."""
+    """Return each row's k nearest others, as (n, k) row numbers in ascending order."""
     require_finite(**{name: rows})
     order = torch.arange(len(rows), device="cpu")
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu") if shuffles else order
@@ -58,7 +58,10 @@ def _shared(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 class NeighbourMeter:
-    """For `compare_models`. Neighbours are sought among all the samples, so every layer's rows are kept, on the CPU."""
+    """Measures mutual neighbours for `compare_models`.
+
+    They are sought among all the samples, so every layer's rows are kept, on the CPU.
+    """
 
     def __init__(self, k: int, has_token_rows: bool) -> None:
         self.k, self._has_token_rows = k, has_token_rows
@@ -66,11 +69,14 @@ class NeighbourMeter:
         self._rows: list[list[list[Tensor]]] = []  # by side, layer and batch
 
     def add(self, xs: Sequence[LayerKernels], ys: Sequence[LayerKernels]) -> None:
-        """Each layer has one set of rows, so it leaves out the massive tokens of all that have its tokens."""
-        tokens = {each.tokens for each in (*xs, *ys)}
-        if self._has_token_rows and not all(each.line_up_with(xs[0].tokens) for each in tokens):
+        """Keep one batch's rows.
+
+        Each layer has one set of rows, so it leaves out the massive tokens of all that have its tokens.
+        """
+        tokens = {features.tokens for features in (*xs, *ys)}
+        if self._has_token_rows and not all(token.line_up_with(xs[0].tokens) for token in tokens):
             raise ValueError(MASKS_DIFFER)
-        left_out = {own: frozenset[int]().union(*(own.left_out_beside(each) for each in tokens)) for own in tokens}
+        left_out = {own: frozenset[int]().union(*(own.left_out_beside(token) for token in tokens)) for own in tokens}
         self._rows = self._rows or [[[] for _ in side] for side in (xs, ys)]
         self._device = xs[0].device
         for kept, side in zip(self._rows, (xs, ys), strict=True):
@@ -84,7 +90,7 @@ class NeighbourMeter:
             for x in xs
         ]
         self.tokens_left_out = self.tokens_left_out + torch.tensor(counts, device="cpu")
-        if sum(each.nbytes for side in self._rows for layer in side for each in layer) > _MOST_KEPT_BYTES:
+        if sum(chunk.nbytes for side in self._rows for layer in side for chunk in layer) > _MOST_KEPT_BYTES:
             raise ValueError(
                 "measure: mutual_knn keeps every row, and these pass 8 GB; use fewer layers or samples, or a pool"
             )
@@ -99,5 +105,5 @@ class NeighbourMeter:
             rows = torch.cat(batches).to(self._device)
             return _nearest("layer", one_hot("layer", rows) if is_classes(rows) else rows, self.k, side == 1).cpu()
 
-        xs, ys = ([nearest(each, side) for each in layers] for side, layers in enumerate(self._rows))
+        xs, ys = ([nearest(layer, side) for layer in layers] for side, layers in enumerate(self._rows))
         return torch.stack([torch.stack([_shared(x, y) for y in ys]) for x in xs])

@@ -22,7 +22,7 @@ def tells_of_padding(module: nn.Module) -> bool:
 
 
 class Padding:
-    """For one pass. `mask` is the batch's, (samples, tokens)."""
+    """Tracks which tokens are padding during one forward pass. `mask` is the batch's, (samples, tokens)."""
 
     def __init__(self, mask: Tensor | None, samples: int, has_images: bool) -> None:
         self._mask, self._samples, self._has_images = mask, samples, has_images
@@ -45,12 +45,12 @@ class Padding:
             self._reading_images = None
 
     def rows_of(self, output: Tensor, layer_input: Tensor | None) -> Rows | None:
-        """Of an output with its samples first. None if it may have padding, and no mask says where."""
+        """Return the rows of a samples-first output, or None if it may have padding and no mask says where."""
         is_decoders = self._encoded is not None and layer_input is not self._encoded
         masks = (
             [self._inner] if is_decoders else [self._mask] if self._encoded is not None else [self._mask, self._inner]
         )
-        known = [each for each in masks if each is not None]
+        known = [mask for mask in masks if mask is not None]
         if output.ndim < 3 or self._reading_images is not None or (self._mask is None and not known):
             return output, None
         for mask in known:
@@ -59,7 +59,9 @@ class Padding:
             if output.shape[1] == tokens and not is_attention:
                 return (output, mask) if is_decoders else self._without_prompt(output, mask)
         is_feature_map = (
-            output.ndim > 3 and self._has_images and not any(each.shape[1] in output.shape[2:] for each in known)
+            output.ndim > 3
+            and self._has_images
+            and not any(known_mask.shape[1] in output.shape[2:] for known_mask in known)
         )
         return (output, None) if is_feature_map else None
 
@@ -71,7 +73,10 @@ class Padding:
         return output, mask
 
     def _mask_among(self, given: Mapping[str, Any]) -> Tensor | None:
-        """Inner modules also get additive and four-dimensional masks under the same name."""
+        """Find a padding mask among a module's arguments.
+
+        Inner modules also get additive and four-dimensional masks under the same name.
+        """
         mask, padding = given.get("attention_mask"), given.get("tgt_key_padding_mask")
         mask = padding == 0 if isinstance(padding, Tensor) and "memory" in given else mask
         if not isinstance(mask, Tensor) or mask.ndim != 2 or len(mask) != self._samples:

@@ -12,14 +12,14 @@ from fastkernels.analysis.resampling import Draws, label_gaps
 from fastkernels.analysis.similarity import centred_kernel
 
 MAX_ROWS = 10_000  # since both kernels are held whole
-_ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
+_ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a GPU
 _ORDERS_AT_ONCE = 128  # for each thread, in one native call, between which Ctrl-C is heard
 
 
 def permuted(
     problem: Problem, sigma: Sigma, count: int, generator: torch.Generator | None, listener: Listener
 ) -> Draws:
-    """One scale at a time, each with the same orders."""
+    """Permute y's rows against x's, one scale at a time, each with the same orders."""
     x, y, _, request, _ = problem
     n, sigmas, alignments, sizes = len(x), sigma_pair(sigma), [], []
     orders = torch.empty(1 + count, n, dtype=torch.int16, device="cpu")

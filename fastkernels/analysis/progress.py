@@ -20,7 +20,7 @@ def counted(items: Iterable[Any], title: str, shown: bool) -> Iterable[Any]:
 
 @contextmanager
 def bar(title: str, shown: bool) -> Iterator[Listener]:
-    """Gives a function that takes the share that is done."""
+    """Open a progress bar, and give a function that takes the share of the work that is done."""
     if not (shown and find_spec("tqdm")):
         yield lambda done: None
         return
@@ -29,5 +29,5 @@ def bar(title: str, shown: bool) -> Iterator[Listener]:
 
 
 def part_of(listener: Listener, start: float, share: float) -> Listener:
-    """For a step that is this share of the whole."""
+    """Return a listener for a step that is this share of the whole work."""
     return lambda done: listener(start + share * done)

@@ -20,7 +20,7 @@ _TIE = 1e-4
 
 
 class Draws(NamedTuple):
-    """Of the observed data, and then of each resample."""
+    """The statistics of the observed data, and then of each resample."""
 
     alignments: Tensor  # (scales, 1 + resamples): unbiased CKA
     sizes: Tensor  # (scales,): what turns that into HSIC
@@ -35,17 +35,19 @@ def chosen_scales(
             raise ValueError(f"scales: expected a list of 1 to {contracts.MAX_TERMS} numbers, but got {scales!r}")
         if method == "gamma" and len(listed) > 1:
             raise ValueError('scales: method="gamma" takes one bandwidth; give scale, or leave the method out')
-        return [positive_number("scales", each) for each in listed]
+        return [positive_number("scales", value) for value in listed]
     if scale is not None:
         return [positive_number("scale", scale)]
-    is_free = kernel in WITH_BANDWIDTH and method != "gamma" and any(each is None for each in sigma_pair(sigma))
+    is_free = (
+        kernel in WITH_BANDWIDTH and method != "gamma" and any(bandwidth is None for bandwidth in sigma_pair(sigma))
+    )
     return list(TEST_SCALES) if is_free else [1.0]
 
 
 def plain_sigma(sigma: Any) -> Any:
-    """With numbers in place of tensors, since a test has no gradient."""
+    """Return `sigma` with numbers in place of tensors, since a test has no gradient."""
     return (
-        [plain_sigma(each) for each in sigma]
+        [plain_sigma(bandwidth) for bandwidth in sigma]
         if isinstance(sigma, tuple | list)
         else sigma.item()
         if isinstance(sigma, Tensor)
@@ -54,7 +56,7 @@ def plain_sigma(sigma: Any) -> Any:
 
 
 def generator_of(seed: int | None) -> torch.Generator | None:
-    """On the CPU, so that a seed gives the same draws for every device."""
+    """Return a generator on the CPU, so that a seed gives the same draws for every device."""
     return None if seed is None else torch.Generator().manual_seed(seed)
 
 
@@ -70,7 +72,9 @@ def require_finite(**inputs: Tensor) -> None:
 
 
 def relabelled(problem: Problem, count: int, generator: torch.Generator | None, listener: Listener) -> Draws:
-    """For a y of two classes, in random orders. The centred K has rows that sum to zero, so Σ K∘[same class] is twice
+    """Resample two classes' labels.
+
+    For a y of two classes, in random orders. The centred K has rows that sum to zero, so Σ K∘[same class] is twice
     its sum within either class. The smaller one loses fewer digits."""
     x, labels, _, request, _ = problem
     n, is_first = len(x), (labels == labels[0]).cpu()
@@ -110,7 +114,7 @@ def _forms(
     problem: Problem,
     listener: Listener,
 ) -> tuple[Tensor, Tensor]:
-    """Of the observed vector, and of those that `draw` puts in the rows of a matrix of zeros."""
+    """Return the quadratic forms of the observed vector, and of those that `draw` writes over rows of zeros."""
     parts = []
     for done in range(0, count + 1, _VECTORS_AT_ONCE):
         drawn = torch.zeros(min(_VECTORS_AT_ONCE, count + 1 - done), len(x), dtype=torch.int8, device="cpu")
@@ -126,7 +130,7 @@ def _forms(
 
 
 def label_gaps(request: Request) -> Tensor:
-    """(scales,): by how much the labels' kernel is greater within a class than between two."""
+    """Return, for each scale, by how much the labels' kernel is greater within a class than between two."""
     scales, two_classes = torch.tensor(request.scales, dtype=torch.float64, device="cpu"), torch.arange(2, device="cpu")
     kernels = reference.kernel_matrices(two_classes, True, scales, request.bases[1], request)
     return kernels[:, 0, 0] - kernels[:, 0, 1]

@@ -50,7 +50,7 @@ class TwoSampleTest(_Outcome):
 def finite_samples(
     x: Data, y: Data, least: int, standardize: bool = False, names: Sequence[str] = "xy"
 ) -> tuple[Tensor, Tensor, int, int]:
-    """`pooled_samples` of one pair of samples, for what has no gradient."""
+    """Pool one pair of samples as `pooled_samples` does, for a result that has no gradient."""
     rows, labels, m, n = pooled_samples(x, y, least, standardize)
     if rows.ndim != 2:
         raise ValueError(

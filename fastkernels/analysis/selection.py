@@ -95,11 +95,11 @@ def select_features(
 
 
 def _blocks(x: Data, rows: Tensor, standardize: bool) -> tuple[list[Any], list[Tensor]]:
-    """Each column's name, and its (n, 1) numbers or one-hot rows."""
+    """Return each column's name, and its (n, 1) numbers or one-hot rows."""
     table = columns.read("x", x) if is_array(x) else None
-    if table and (table.is_frame or any(each.is_classes for each in table.columns)):
-        blocks = [as_rows("x", each).to(rows.device) for each in feature_blocks(table, standardize)]
-        return [0 if each.name is None else each.name for each in table.columns], blocks
+    if table and (table.is_frame or any(column.is_classes for column in table.columns)):
+        blocks = [as_rows("x", block).to(rows.device) for block in feature_blocks(table, standardize)]
+        return [0 if column.name is None else column.name for column in table.columns], blocks
     return list(range(rows.shape[1])), list(rows.detach().split(1, 1))
 
 

@@ -38,7 +38,7 @@ def kid(real: Data, generated: Data) -> Tensor:
 
     Examples:
         >>> import torch, fastkernels as fk
-        >>> fk.kid(torch.zeros(5, 4), torch.ones(6, 4)).item()
+        >>> round(fk.kid(torch.zeros(5, 4), torch.ones(6, 4)).item(), 4)
         7.0
     """
     return mmd(*_samples(real, generated, 2), kernel="polynomial")
@@ -59,12 +59,12 @@ def cmmd(real: Data, generated: Data) -> Tensor:
         >>> round(fk.cmmd(torch.eye(2)[[0, 0]], torch.eye(2)[[1, 1]]).item(), 1)
         19.9
     """
-    x, y = (unit_rows(each) for each in _samples(real, generated, 1))
+    x, y = (unit_rows(sample) for sample in _samples(real, generated, 1))
     return 1000 * mmd(x, y, sigma=10.0, unbiased=False)
 
 
 def unit_rows(rows: Tensor) -> Tensor:
-    """At any scale. A row of zeros stays so."""
+    """Normalise rows of any scale. A row of zeros stays so."""
     rows = rows.to(result_dtype(rows))
     largest = rows.detach().abs().amax(1, keepdim=True)
     return functional.normalize(rows / largest.where(largest > 0, 1))
@@ -112,7 +112,7 @@ def precision_recall(real: Data, generated: Data, k: int = 5, *, progress: bool 
     k = checked_neighbours(k, min(m, n))
     with bar("comparing", progress) as listener:
         (holds, is_held), (_, generated_is_held) = (
-            each.T for each in reductions.neighbours(rows, k, m, listener)[1].split([m, n])
+            counts.T for counts in reductions.neighbours(rows, k, m, listener)[1].split([m, n])
         )
     return PrecisionRecall(
         int(generated_is_held.count_nonzero()) / n,

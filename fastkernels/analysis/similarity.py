@@ -15,7 +15,7 @@ from fastkernels._native import ops, torch_state
 from fastkernels.functional import cka
 
 _MOST_KERNEL_ENTRIES = 1 << 28  # 1 GB in float32
-_ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a card
+_ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a GPU
 _MOST_BATCHED_ENTRIES = 1 << 18  # of one layer. Beyond it, the copy into a batch costs more than it saves
 
 
@@ -45,11 +45,11 @@ def hsic_table(xs: Sequence[CentredKernel], ys: Sequence[CentredKernel]) -> tupl
     step = max(1, _ENTRIES_AT_ONCE["cpu" if on_cpu else "cuda"] // (n * len(kernels)))
     with torch.autocast(device.type, enabled=False):
         for start in range(0, n, step):
-            rows = torch.stack([each.matrix[start : start + step].to(device) for each in kernels])
-            # Each product is short enough to sum in float32: one over the few rows, or on a card one for each row.
+            rows = torch.stack([kernel.matrix[start : start + step].to(device) for kernel in kernels])
+            # Each product is short enough to sum in float32: one over the few rows, or on a GPU one for each row.
             parts = rows.flatten(1)[None] if on_cpu else rows.transpose(0, 1)
             table += (parts @ parts.mT).sum(0, dtype=table.dtype)
-    units = torch.stack([each.unit.to(device) for each in kernels]).to(table.dtype)
+    units = torch.stack([kernel.unit.to(device) for kernel in kernels]).to(table.dtype)
     table *= units[:, None] * units
     return table[: len(xs), -len(ys) :], table.diagonal()[: len(xs)], table.diagonal()[-len(ys) :]
 
@@ -93,13 +93,13 @@ def cka_matrix(
         [1.0, 1.0]
     """
     xs, others = _listed("xs", xs), [] if ys is None else _listed("ys", ys)
-    everything = [_flattened(each) for each in paired_tensors(xs, others)]
+    everything = [_flattened(layer) for layer in paired_tensors(xs, others)]
     left, right = everything[: len(xs)], everything if ys is None else everything[len(xs) :]
     n, device = len(left[0]), left[0].device
-    for each in everything:
-        if len(each) != n or each.device != device:
-            raise ValueError(f"expected {n} rows on {device} in every tensor, but got {len(each)} on {each.device}")
-    needs_gradient = any(isinstance(each, Tensor) and each.requires_grad for each in (*everything, sigma, scale))
+    for layer in everything:
+        if len(layer) != n or layer.device != device:
+            raise ValueError(f"expected {n} rows on {device} in every tensor, but got {len(layer)} on {layer.device}")
+    needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in (*everything, sigma, scale))
     if (needs_gradient and torch.is_grad_enabled()) or len(everything) * n * n > _MOST_KERNEL_ENTRIES:
         pairs = [
             cka(x, y, kernel=kernel, sigma=sigma, scale=scale, unbiased=unbiased, median_grad=median_grad)
@@ -109,7 +109,7 @@ def cka_matrix(
         return torch.stack(pairs).view(len(left), len(right))
     kernels = _centred_kernels(everything, kernel, sigma, scale, unbiased)
     x_kernels, y_kernels = (kernels, kernels) if ys is None else (kernels[: len(left)], kernels[len(left) :])
-    dtype = torch.float64 if any(each.dtype == torch.float64 for each in everything) else torch.float32
+    dtype = torch.float64 if any(layer.dtype == torch.float64 for layer in everything) else torch.float32
     return cka_from_table(*hsic_table(x_kernels, y_kernels)).to(dtype)
 
 
@@ -133,7 +133,7 @@ def _centred_kernels(layers: list[Tensor], *options: Any) -> list[CentredKernel]
 def _listed(name: str, layers: Sequence[Data]) -> list[Data]:
     is_one_layer = is_array(layers) or isinstance(layers, Tensor)
     listed = [] if is_one_layer and len(getattr(layers, "shape", ())) < 3 else list(layers)
-    if not listed or not all(is_array(each) or (isinstance(each, Tensor) and each.ndim) for each in listed):
+    if not listed or not all(is_array(layer) or (isinstance(layer, Tensor) and layer.ndim) for layer in listed):
         raise ValueError(f"{name}: expected a list of at least one (n, ...) tensor, but got {type(layers).__name__}")
     return listed
 

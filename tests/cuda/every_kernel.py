@@ -35,4 +35,4 @@ if __name__ == "__main__":
     with fk.use_backend("native"), torch.device(sys.argv[1]):
         for budget, work in product((engine.TILE_BUDGET, {"cpu": 0, "cuda": 0}), (engine.LIBRARY_WORK, 0.0)):
             engine.TILE_BUDGET, engine.LIBRARY_WORK = budget, work
-            assert all(each.isfinite().all() for each in run_all(*related(150, 70, 5)))
+            assert all(result.isfinite().all() for result in run_all(*related(150, 70, 5)))

@@ -1,4 +1,4 @@
-"""A stand-in for a card. Its tensors keep their data on the CPU, but say and behave as if they were on cuda:0.
+"""A stand-in for a GPU. Its tensors keep their data on the CPU, but say and behave as if they were on cuda:0.
 
 Mixing them with the host's tensors raises, and so does `.numpy()`. Each read of their values by the host is counted.
 A tensor's place is a mark on its storage, so that views, parameters and gradients follow without a class of their own.
@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 PACKAGES = ("fastkernels", "url_models")
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 READS |= {"nonzero", "unique", "bincount", "equal"}  # their result's size or value has to reach the host
@@ -23,15 +23,15 @@ MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_
 _marked_storages = {}
 
 
-def on_card(value):
+def on_gpu(value):
     with torch._C.DisableTorchFunction():
         return isinstance(value, Tensor) and value.untyped_storage()._cdata in _marked_storages
 
 
 def _mark(values):
-    for each in tree_leaves(values):
-        if isinstance(each, Tensor):
-            reference = StorageWeakRef(each.untyped_storage())
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, Tensor):
+            reference = StorageWeakRef(leaf.untyped_storage())
             _marked_storages[reference.cdata] = reference
     return values
 
@@ -52,9 +52,9 @@ class StandIn(TorchFunctionMode):
         if name == "__get__":
             name = function.__self__.__name__
         leaves = tree_leaves((arguments, options))
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
-        involved = any(map(on_card, tensors))
-        answers = {"device": CARD, "is_cuda": True, "is_cpu": False, "get_device": 0}
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        involved = any(map(on_gpu, tensors))
+        answers = {"device": GPU, "is_cuda": True, "is_cpu": False, "get_device": 0}
         if name in answers and involved:
             return answers[name]
         if name in ("device", "_parse_to"):
@@ -66,26 +66,26 @@ class StandIn(TorchFunctionMode):
 
         named = next(filter(None, map(_as_device, leaves)), None)
         if name == "to" and isinstance(other := next(iter(arguments[1:]), None), Tensor):
-            named = CARD if on_card(other) else torch.device("cpu")
-        arguments, options = tree_map(lambda each: "cpu" if _as_device(each) else each, (arguments, options))
+            named = GPU if on_gpu(other) else torch.device("cpu")
+        arguments, options = tree_map(lambda leaf: "cpu" if _as_device(leaf) else leaf, (arguments, options))
         result = function(*arguments, **options)
         if name in ("copy_", "__setitem__", "__set__"):
             return result
-        ends_on_card = named.type == "cuda" if named else involved and name != "cpu"
-        if involved and (name in READS or not ends_on_card):
+        ends_on_gpu = named.type == "cuda" if named else involved and name != "cpu"
+        if involved and (name in READS or not ends_on_gpu):
             self._count_read()
-        if isinstance(result, Tensor) and ends_on_card != involved and any(result is each for each in tensors):
+        if isinstance(result, Tensor) and ends_on_gpu != involved and any(result is tensor for tensor in tensors):
             result = result.clone()  # a move, which the CPU had no need for
-        elif name == "as_tensor" and ends_on_card and not tensors:
+        elif name == "as_tensor" and ends_on_gpu and not tensors:
             result = result.clone()  # or it would share an array's memory
-        return _mark(result) if ends_on_card else result
+        return _mark(result) if ends_on_gpu else result
 
     @staticmethod
     def _check(name, tensors, options):
         if name == "__array__" or (name == "numpy" and not options.get("force")):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
-        at_home = [each for each in tensors if not on_card(each) and each.ndim]
-        indexes_the_host = name in ("__getitem__", "__setitem__") and not on_card(tensors[0])
+        at_home = [tensor for tensor in tensors if not on_gpu(tensor) and tensor.ndim]
+        indexes_the_host = name in ("__getitem__", "__setitem__") and not on_gpu(tensors[0])
         if (at_home and name not in MAY_MIX) or indexes_the_host:
             raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found cuda:0 and cpu")
 

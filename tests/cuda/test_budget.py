@@ -1,4 +1,4 @@
-"""What decides speed on a card, and can be read without one: each kernel's resources, and each workload's launches."""
+"""What decides speed on a GPU, and can be read without one: each kernel's resources, and each workload's launches."""
 
 import importlib.util
 import math
@@ -56,10 +56,10 @@ class Work(NamedTuple):
     workspace: int
 
     def grids(self, *kernels):
-        return [each.blocks for each in self.launches if each.kernel.startswith(kernels)]
+        return [launch.blocks for launch in self.launches if launch.kernel.startswith(kernels)]
 
     def multiply_adds(self, is_gram):
-        return sum(math.prod(each[1:5]) for each in self.products if each.is_gram == is_gram)
+        return sum(math.prod(product[1:5]) for product in self.products if product.is_gram == is_gram)
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_many_episodes_share_each_launch_and_product(planned):
     work = planned(fk.fit_projection, torch.empty(64 * 375, 512), torch.arange(64 * 375), sizes=[375] * 64, steps=40)
     assert len(work.launches) <= 2 + 14 * 40
     assert [count for _, count, *_ in work.products] == [64] * (4 * 40)
-    assert min(each.blocks for each in work.launches if each.kernel != "start_batch") >= 2 * MULTIPROCESSORS
+    assert min(launch.blocks for launch in work.launches if launch.kernel != "start_batch") >= 2 * MULTIPROCESSORS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -114,10 +114,12 @@ def test_a_large_loss_is_nine_products(planned, dtype):
     work = planned(fk.cka, *rows(n, d, dtype))
     assert (len(work.launches), len(work.products)) == (21, 9)
     # Each is issued once, whatever the rows' mean: two triangles of split rows in four panels, and one WX.
-    assert {each.dtype for each in work.products if each.is_gram} == {torch.bfloat16}
+    assert {product.dtype for product in work.products if product.is_gram} == {torch.bfloat16}
     assert work.multiply_adds(is_gram=True) == 2 * (n * n * 5 // 8) * 3 * d
     pieces, product_dtype = (1, torch.float32) if dtype == torch.float32 else (3, torch.bfloat16)
-    assert [each for each in work.products if not each.is_gram] == [(product_dtype, 1, n, d, pieces * n, False)]
+    assert [product for product in work.products if not product.is_gram] == [
+        (product_dtype, 1, n, d, pieces * n, False)
+    ]
     assert work.grids("write_gradient") == [n * d // 64**2]
 
 
@@ -125,7 +127,7 @@ def test_a_t4_is_given_no_bfloat16_product(planned, monkeypatch):
     monkeypatch.setattr(emulator.Emulator, "capability", (7, 5))
     x, y = rows(4096, 512)
     work = planned(fk.cka, x.bfloat16(), y.half())
-    assert {each.dtype for each in work.products} == {torch.float32}
+    assert {product.dtype for product in work.products} == {torch.float32}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -144,12 +146,12 @@ def test_many_rows(planned, dtype, n, triangles, launches, products):
 def test_wide_rows_are_split_by_depth(planned):
     work = planned(fk.cka, *rows(256, 200_000))
     assert (len(work.launches), len(work.products)) == (12, 3)
-    assert max(each.depth for each in work.products) <= 3 * 1024
+    assert max(product.depth for product in work.products) <= 3 * 1024
     assert work.multiply_adds(is_gram=True) <= 2 * 256 * 256 * 3 * 200_000 * 1.01
 
 
 @pytest.mark.parametrize("d", [65_536, 200_000])
-def test_one_wide_layer_fills_the_card(planned, d):
+def test_one_wide_layer_fills_the_gpu(planned, d):
     work = planned(fk.cka_matrix, [torch.empty(64, d)])
     assert (len(work.launches), work.products) == (9, [])
     assert min(work.grids("store_own_tiles", "find_centres")) >= 2 * MULTIPROCESSORS

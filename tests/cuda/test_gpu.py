@@ -1,4 +1,4 @@
-"""What only a card can show."""
+"""What only a GPU can show."""
 
 import pytest
 import torch
@@ -59,7 +59,7 @@ def test_graph_capture(inputs):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_the_cause_is_named_without_a_card():
+def test_the_cause_is_named_without_a_gpu():
     with pytest.raises(engine.UnavailableError, match=r"was not built|CUDA: .*(driver|device)"):
         engine.module_for(torch.device("cuda", 0))
 

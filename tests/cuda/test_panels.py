@@ -31,7 +31,7 @@ def test_several_panels(target, budget, tiles):
 
 @pytest.mark.parametrize("problems", [1, 3])
 def test_depth_in_chunks(target, problems):
-    x, y = (each.view(problems, 9, -1) for each in related(9 * problems, 2 * 4096 + 5, 3))
+    x, y = (rows.view(problems, 9, -1) for rows in related(9 * problems, 2 * 4096 + 5, 3))
     assert_matches_reference(fk.cka, x, y)
     assert_accurate(fk.cka, x.bfloat16(), y)
 
@@ -47,7 +47,7 @@ def test_groups_of_every_kind(target, budget, monkeypatch):
 
 
 def test_halves_with_a_large_mean_beside_others(target):
-    x, y = (each.view(3, 40, -1) for each in related(120, 30, 4))
+    x, y = (rows.view(3, 40, -1) for rows in related(120, 30, 4))
     x[1] += 200
     assert_accurate(fk.cka, x.half(), y.half(), loss_scale=100.0)
 
@@ -95,7 +95,7 @@ def test_no_product_is_discarded(target, products, dtype, kind):
     assert set(products.dtypes) == {torch.bfloat16}
 
 
-def test_a_card_without_bfloat16_products(target, tiles, products, monkeypatch):
+def test_a_gpu_without_bfloat16_products(target, tiles, products, monkeypatch):
     fields = engine.gpu_fields
     monkeypatch.setattr(engine, "gpu_fields", lambda device, stream, capability: fields(device, stream, (7, 5)))
     x, y = related(140, 40, 9)

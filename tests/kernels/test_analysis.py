@@ -122,9 +122,9 @@ def test_the_gamma_test_equals_a_plain_statement_of_it(target, kernel, width):
     x = x + 2 * torch.randn_like(x)
     rows = y if width else torch.nn.functional.one_hot(y.unique(return_inverse=True)[1]).double()
 
-    def trace(each):
-        squares = torch.cdist(each, each).square() / 1.5**2
-        k = {"rbf": (-squares / 2).exp(), "imq": (1 + squares).rsqrt(), "linear": each @ each.T}[kernel]
+    def trace(rows):
+        squares = torch.cdist(rows, rows).square() / 1.5**2
+        k = {"rbf": (-squares / 2).exp(), "imq": (1 + squares).rsqrt(), "linear": rows @ rows.T}[kernel]
         return (k.trace() - k.sum() / n) / (n - 1)
 
     options = {"kernel": kernel, "sigma": 1.5}

@@ -39,7 +39,7 @@ EVERYWHERE = pytest.mark.parametrize(
 @EVERYWHERE
 def test_classes_on_either_side(function):
     x, labels = related(30, 4, 0, torch.float64)
-    names, numbers = [f"class {each}" for each in labels.tolist()], labels.unique(return_inverse=True)[1].numpy()
+    names, numbers = [f"class {label}" for label in labels.tolist()], labels.unique(return_inverse=True)[1].numpy()
     expected = fk.cka(x, torch.eye(3, dtype=torch.float64)[numbers])
     forms = [labels, np.array(names), np.array(names, object), pd.Series(names), pd.Categorical(numbers * 7)]
     for y in (*forms, pd.Series(numbers / 2, dtype="category"), pd.DataFrame({"kind": names})):
@@ -66,7 +66,7 @@ def test_other_integers_are_measurements_as_x_and_refused_as_y(function, integer
 
 @EVERYWHERE
 def test_paired_rows_are_matched_by_index(function):
-    x, y = (pd.DataFrame(each.numpy(), index=[f"row {at}" for at in range(30)]) for each in related(30, 4, 2))
+    x, y = (pd.DataFrame(rows.numpy(), index=[f"row {at}" for at in range(30)]) for rows in related(30, 4, 2))
     assert function(x, y.sample(frac=1, random_state=0)) == function(x, y)
     assert function(x, y[0][::-1]) == function(x, y[0].to_numpy())
     with pytest.raises(ValueError, match="lacks the label 'row 0'"):
@@ -93,7 +93,7 @@ def test_two_samples_share_their_columns_classes_and_scales(library):
     pooled = {name: np.concatenate([old[name], new[name]]) for name in old}
     cities = (pooled["city"][:, None] == np.array(list("abcd"))) * 1.0
     blocks = [pooled["income"][:, None], pooled["height"][:, None], cities]
-    raw, scaled = np.hstack(blocks), np.hstack([each / each.var(0, ddof=1).sum() ** 0.5 for each in blocks])
+    raw, scaled = np.hstack(blocks), np.hstack([block / block.var(0, ddof=1).sum() ** 0.5 for block in blocks])
     x, y = frame(old), frame(dict(reversed(new.items())))
     assert_close(fk.mmd(x, y), fk.mmd(raw[:40], raw[40:]), 1e-9)
     for options, rows in (({}, scaled), ({"standardize": False}, raw), ({"sigma": 1e4}, raw)):

@@ -17,7 +17,7 @@ def no_tiles(monkeypatch):
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_labels(device, function, unbiased, monkeypatch):
     monkeypatch.setattr(feature_space, "_chunk_rows", lambda x, y: 500)
-    x, labels = (each.to(device) for each in related(2200, 5, 0))
+    x, labels = (rows.to(device) for rows in related(2200, 5, 0))
     labels[:40] = torch.arange(40)
     for rows, classes in ((x + 100, labels), (x.view(2, 1100, 5), labels.view(2, 1100))):
         assert_matches_reference(lambda x, y: function(x, y, kernel="linear", unbiased=unbiased), rows, classes)
@@ -28,8 +28,8 @@ def test_labels_that_say_nothing(labels):
     x = torch.randn(1100, 3)
     for function in (fk.hsic, fk.cka):
         assert not any(
-            each.any()
-            for each in with_gradients(lambda x, f=function: f(x, labels.long(), kernel="linear", unbiased=True), x)
+            result.any()
+            for result in with_gradients(lambda x, f=function: f(x, labels.long(), kernel="linear", unbiased=True), x)
         )
 
 

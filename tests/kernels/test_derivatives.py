@@ -46,7 +46,7 @@ def test_the_default_is_a_bandwidth_in_proportion_to_the_variance(target, tiles)
 
 def test_independent_rows_are_no_match():
     x, y = torch.randn(2, 64, 768)
-    assert max(abs(each) for each in (fk.cka(x, y), fk.cka_matrix([x], [y])[0, 0], 1 - fk.CKALoss()(x, y))) < 0.1
+    assert max(abs(value) for value in (fk.cka(x, y), fk.cka_matrix([x], [y])[0, 0], 1 - fk.CKALoss()(x, y))) < 0.1
 
 
 SMOOTH = {
@@ -60,13 +60,13 @@ SMOOTH = {
 @pytest.mark.parametrize("function", SMOOTH.values(), ids=SMOOTH)
 def test_second_derivatives_equal_finite_differences(device, function):
     inputs = [
-        each.to(device).requires_grad_() for each in (*related(9, 3, 2, torch.float64), torch.tensor(1.3).double())
+        tensor.to(device).requires_grad_() for tensor in (*related(9, 3, 2, torch.float64), torch.tensor(1.3).double())
     ]
     assert torch.autograd.gradgradcheck(function, inputs, atol=1e-8, fast_mode=True)
 
 
 def test_every_way_to_a_hessian(device):
-    x, y = (each.to(device) for each in related(7, 2, 2, torch.float64))
+    x, y = (rows.to(device) for rows in related(7, 2, 2, torch.float64))
 
     def loss(x):
         return fk.CKALoss()(x, y).square()
@@ -81,7 +81,7 @@ def test_every_way_to_a_hessian(device):
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1), (torch.float32, 1e4), (torch.bfloat16, 1)])
 def test_a_gradient_penalty_stays_in_the_inputs_precision(device, dtype, scale, monkeypatch):
-    x, y = (each.to(device, dtype).view(8, 10, -1) for each in related(80, 16, 4))
+    x, y = (rows.to(device, dtype).view(8, 10, -1) for rows in related(80, 16, 4))
     mask, centre, seen = torch.arange(80, device=device).view(8, 10) % 7 > 0, reference.centre, set()
 
     def penalty(x):
@@ -128,7 +128,7 @@ def test_compiled_code_is_right_or_refuses(backend):
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("real", [9, 450])
 def test_masked_tokens_in_feature_space(unbiased, real):
-    x, y = (each.view(6, 100, -1) for each in related(600, 3, 2))
+    x, y = (rows.view(6, 100, -1) for rows in related(600, 3, 2))
     loss, mask = (
         fk.CKALoss(kernel="linear", pool="tokens", unbiased=unbiased),
         (torch.randperm(600) < real).view(6, 100),

@@ -55,7 +55,7 @@ def test_equal_rows_and_one_class(everywhere, kernel, unbiased):
     for pair in ((x, x[:1].expand(13, 5)), (x[:1].expand(13, 5), x), (x, torch.full((13,), 3))):
         for function in (fk.cka, fk.hsic):
             results = with_gradients(lambda x, y, f=function: f(x, y, kernel=kernel, unbiased=unbiased), *pair)
-            assert all((each == 0).all() for each in results)
+            assert all((result == 0).all() for result in results)
 
 
 @KERNELS
@@ -73,7 +73,7 @@ def test_one_shot(everywhere, kernel):
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_bad_row_spoils_its_item_alone(everywhere, kernel, bad, side):
-    inputs = [each.view(3, 9, -1) for each in related(27, 4, 2)]
+    inputs = [rows.view(3, 9, -1) for rows in related(27, 4, 2)]
     clean = with_gradients(lambda x, y: fk.cka(x, y, kernel=kernel), *inputs)
     inputs[side][1, 5, 1] = bad
     for spoiled, expected in zip(with_gradients(lambda x, y: fk.cka(x, y, kernel=kernel), *inputs), clean, strict=True):

@@ -56,7 +56,9 @@ def errors(operation, kernel, dtype, features):
 
 def beyond(value_bound, gradient_bound, operations, kernel, dtype, features):
     found = {(name, kind): errors(name, kernel, dtype, kind) for name in operations for kind in features}
-    return {key: each for key, each in found.items() if not (each[0] <= value_bound and each[1] <= gradient_bound)}
+    return {
+        key: errors for key, errors in found.items() if not (errors[0] <= value_bound and errors[1] <= gradient_bound)
+    }
 
 
 @pytest.mark.parametrize("dtype", FORMATS.values(), ids=FORMATS)

@@ -63,14 +63,14 @@ def test_sizes_of_training(device, dtype, n, d):
 
 
 def test_a_float16_gradient_is_rounded_after_the_loss_scale(device):
-    x, y = (each.to(device).half() for each in related(448, 512, 512))
+    x, y = (rows.to(device).half() for rows in related(448, 512, 512))
     assert not with_gradients(lambda x: fk.hsic(x, y), x)[1].any()
     assert_accurate(fk.hsic, x, y, loss_scale=2.0**20)
 
 
 @HALVES
 def test_autocast_changes_nothing(device, dtype):
-    x, y = (each.to(device, dtype) for each in related(40, 6, 3))
+    x, y = (rows.to(device, dtype) for rows in related(40, 6, 3))
     with torch.autocast(device.type, dtype):
         inside, matrix = with_gradients(fk.cka, x, y), fk.cka_matrix([x], [y])
     assert all(map(torch.equal, inside, with_gradients(fk.cka, x, y)))

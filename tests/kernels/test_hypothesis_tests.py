@@ -36,7 +36,7 @@ DATA = {
 @pytest.mark.parametrize("name", DATA)
 def test_levels(name):
     draw, options = DATA[name], {"permutations": 39}
-    assert_level(lambda: fk.two_sample_test(draw(8), draw(52), **options), is_exact=name != "binary")
+    assert_level(lambda: fk.two_sample_test(draw(8), draw(52), **options), 1000, is_exact=name != "binary")
     assert_level(lambda: fk.independence_test(draw(40), draw(40), **options), 200, is_exact=name != "binary")
 
 
@@ -66,7 +66,7 @@ def test_two_samples_against_every_relabelling(target):
         with fk.use_backend("reference"):
             return float(fk.mmd(rows[is_first], rows[~is_first]))
 
-    exact = np.mean([statistic(each) >= statistic((0, 1, 4)) - 1e-12 for each in combinations(range(8), 3)])
+    exact = np.mean([statistic(chosen) >= statistic((0, 1, 4)) - 1e-12 for chosen in combinations(range(8), 3)])
     found = fk.two_sample_test(rows[[0, 1, 4]], rows[[2, 3, 5, 6, 7]], scale=1.0, permutations=2500, seed=0)
     assert found.pvalue == pytest.approx(exact, abs=0.03)
     assert_close(found.statistic, statistic((0, 1, 4)), 1e-9)
@@ -91,8 +91,8 @@ def test_results():
     assert fk.independence_test(x, x > 0, permutations=9).method == "permutation"
     assert fk.independence_test(x[:50], x[:50], sigma=2.0).scale == 1
     statistic, pvalue = two = fk.two_sample_test(x, x + 1, permutations=9)
-    for each in (found, two):
-        assert repr(pickle.loads(pickle.dumps(each))) == repr(each)
+    for result in (found, two):
+        assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
     assert (two.statistic, two.pvalue) == (statistic, pvalue) and "scale" in repr(two)
 
 
@@ -118,12 +118,12 @@ def test_the_bar(monkeypatch, capsys):
 
 
 def dense_kci(x, y, z):
-    x, y, z = ((each - each.mean(0)) / each.std(0) for each in (x, y, z))
+    x, y, z = ((rows - rows.mean(0)) / rows.std(0) for rows in (x, y, z))
     n, identity = len(x), torch.eye(len(x), dtype=x.dtype)
     width, centring = 1.2 if n < 200 else 0.7 if n < 1200 else 0.4, identity - 1 / n
     k, l, m = (
-        centring @ (-torch.cdist(each, each).square() / (2 * width**2 * z.shape[1])).exp() @ centring
-        for each in (torch.cat([x, z / 2], 1), y, z)
+        centring @ (-torch.cdist(rows, rows).square() / (2 * width**2 * z.shape[1])).exp() @ centring
+        for rows in (torch.cat([x, z / 2], 1), y, z)
     )
     r = 1e-3 * torch.linalg.inv(m + 1e-3 * identity)
     w = (r @ k @ r) * (r @ l @ r)
@@ -187,6 +187,6 @@ def test_conditional_on_classes_and_mistakes(monkeypatch):
 def test_against_causal_learn(n, width):
     from causallearn.utils.KCI.KCI import KCI_CInd
 
-    x, y, z = (each.numpy() for each in chain(n, width))
+    x, y, z = (rows.numpy() for rows in chain(n, width))
     pvalue, statistic = KCI_CInd().compute_pvalue(x, y, z)
     assert fk.independence_test(x, y, given=z)[:2] == pytest.approx((statistic, pvalue), rel=1e-4, abs=1e-4)

@@ -37,7 +37,7 @@ def test_each_pair_of_a_loss_drops_its_targets(pool, mask):
 
     def expected(x):
         masks = [real & ~FIRST, real, real & ~OTHER]
-        return torch.stack([1 - fk.cka(plain_rows(x, each, pool), plain_rows(y, each, pool)) for each in masks])
+        return torch.stack([1 - fk.cka(plain_rows(x, mask, pool), plain_rows(y, mask, pool)) for mask in masks])
 
     assert_same(with_gradients(lambda x: loss([x] * 3, targets, mask=mask), x), with_gradients(expected, x))
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
@@ -71,7 +71,7 @@ def test_zeros_set_no_median_and_infinity_shows():
 def test_mmd_drops_each_samples_own(target, pool):
     (x, y), masks = layers(), (MASK, MASK.flip(0)[:6, :9])
     y, loss = y[:6, :9], fk.MMDLoss(pool=pool)
-    places = [each.to(x.device) for each in (FIRST, FIRST[:6, :9], *masks)]
+    places = [layer_mask.to(x.device) for layer_mask in (FIRST, FIRST[:6, :9], *masks)]
     found = with_gradients(lambda x, y: loss(inflated(x, places[0]), inflated(y, places[1]), mask=masks), x, y)
     real = places[2] & ~places[0], places[3] & ~places[1]
     assert_same(
@@ -101,14 +101,14 @@ class Given(nn.Module):
         self.outputs, self.layers = outputs, nn.ModuleList(nn.Identity() for _ in outputs)
 
     def forward(self, x, attention_mask=None):
-        return [layer(each.clone()).zero_() for layer, each in zip(self.layers, self.outputs, strict=True)]
+        return [layer(output.clone()).zero_() for layer, output in zip(self.layers, self.outputs, strict=True)]
 
 
 @pytest.mark.parametrize(("pool", "mask"), [(None, None), (None, MASK), ("tokens", MASK), ("mean", None)])
 def test_each_pair_of_a_comparison_drops_both_sides(pool, mask):
     (x, y), none, real = layers(), torch.zeros_like(MASK), torch.ones_like(MASK) if mask is None else mask
     x_places, y_places = [FIRST, none], [none, OTHER, FIRST]
-    xs, ys = [inflated(x, each) for each in x_places], [inflated(y, each) for each in y_places]
+    xs, ys = [inflated(x, place) for place in x_places], [inflated(y, place) for place in y_places]
 
     def rows(tokens, kept):
         return (
@@ -140,7 +140,7 @@ def test_a_convolutions_channels_are_not_tokens():
 
 
 def test_a_loss_without_enough_rows_is_refused():
-    x, y = (each[:3] for each in layers())
+    x, y = (layer[:3] for layer in layers())
     for call in (
         lambda: fk.CKALoss(pool="mean")(x, y, mask=MASK[:3]),
         lambda: fk.HSICLoss(pool="tokens")(x[:, :1], y[:, :1]),

@@ -45,7 +45,7 @@ CASES = [
 
 @pytest.mark.parametrize("operation", GOOD)
 def test_matching_arguments(operation):
-    assert all(each.isfinite().all() for each in getattr(torch.ops.fastkernels, operation)(**GOOD[operation]))
+    assert all(result.isfinite().all() for result in getattr(torch.ops.fastkernels, operation)(**GOOD[operation]))
 
 
 @pytest.mark.parametrize(("operation", "name", "value"), CASES)

@@ -30,7 +30,7 @@ def test_quadratic_forms(target, tiles, dtype, kernel, width):
     x, y = related(203, 33, width or 0)
     x, y = x.to(dtype), None if width is None else y.to(dtype) if width else y
     vectors = torch.randint(-1, 2, (203, 101))
-    found, expected = (each.quadratic_forms(x, y, vectors, request(kernel)) for each in (reductions, reference))
+    found, expected = (module.quadratic_forms(x, y, vectors, request(kernel)) for module in (reductions, reference))
     for actual, wanted in zip(found, expected, strict=True):
         assert_close(actual, wanted, 1e-9 if dtype == torch.float64 else 2e-5)
 
@@ -62,13 +62,13 @@ def test_precision_and_recall_by_brute_force(seed, m, n, width, k):
     torch.manual_seed(seed)
     real, generated, k = torch.randn(m, width).double(), 1.5 * torch.randn(n, width).double(), min(k, m - 1, n - 1)
     radii, across = (
-        [torch.cdist(each, each).kthvalue(k + 1).values for each in (real, generated)],
+        [torch.cdist(rows, rows).kthvalue(k + 1).values for rows in (real, generated)],
         torch.cdist(real, generated),
     )
     in_real, in_generated = across < radii[0][:, None], across < radii[1]
     shares = [
-        each.double().mean().item()
-        for each in (in_real.any(0), in_generated.any(1), in_real.sum(0).double() / k, in_real.any(1))
+        share.double().mean().item()
+        for share in (in_real.any(0), in_generated.any(1), in_real.sum(0).double() / k, in_real.any(1))
     ]
     assert fk.precision_recall(real, generated, k) == pytest.approx(shares)
 
@@ -95,23 +95,25 @@ def test_kernels_by_their_definitions():
     assert_close(fk.mmd(x, y, kernel="energy", unbiased=False), energy, 1e-7)
     k = [(a @ b.T / 4 + 1) ** 3 for a, b in ((x, x), (y, y), (x, y))]
     assert_close(
-        fk.kid(x.float(), y.float()), sum((each.sum() - each.trace()) / 870 for each in k[:2]) - 2 * k[2].mean(), 1e-6
+        fk.kid(x.float(), y.float()),
+        sum((matrix.sum() - matrix.trace()) / 870 for matrix in k[:2]) - 2 * k[2].mean(),
+        1e-6,
     )
     correlation = fk.cka(
         torch.arange(1.0, 6).double(), torch.tensor([1.0, 2, 9, 4, 4]), kernel="energy", unbiased=False
     )
     assert_close(correlation.sqrt(), 0.762676242417, 1e-11)
-    a, b = (torch.nn.functional.normalize(each) for each in (x, y))
+    a, b = (torch.nn.functional.normalize(rows) for rows in (x, y))
     means = [(-torch.cdist(p, q).square() / 200).exp().mean() for p, q in ((a, a), (b, b), (a, b))]
     assert_close(fk.cmmd(x.float(), 1e-20 * y.float()), 1000 * (means[0] + means[1] - 2 * means[2]), 1e-5)
-    assert torch.autograd.gradcheck(fk.kid, [each[:5].requires_grad_() for each in (x, y)])
+    assert torch.autograd.gradcheck(fk.kid, [rows[:5].requires_grad_() for rows in (x, y)])
 
 
 def test_the_reference_has_every_kernel_and_no_other():
     x = torch.randn(9, 2)
-    assert len({reference.centred_kernel(x, None, request(each, [1.0]))[0][0, 1].item() for each in KERNELS}) == len(
-        KERNELS
-    )
+    assert len(
+        {reference.centred_kernel(x, None, request(kernel, [1.0]))[0][0, 1].item() for kernel in KERNELS}
+    ) == len(KERNELS)
     with pytest.raises(NotImplementedError):
         reference.centred_kernel(x, None, request("laplace"))
 
@@ -121,7 +123,7 @@ def test_mutual_neighbours():
 
     def nearest(rows):
         rows = torch.nn.functional.normalize(rows)
-        return [set(each) for each in (rows @ rows.T).fill_diagonal_(-2).topk(7).indices.tolist()]
+        return [set(neighbours) for neighbours in (rows @ rows.T).fill_diagonal_(-2).topk(7).indices.tolist()]
 
     assert_close(
         fk.mutual_knn(x, y, 7), sum(len(a & b) for a, b in zip(nearest(x), nearest(y), strict=True)) / 2100, 1e-6

@@ -16,7 +16,7 @@ def test_planted_columns_and_their_copies(device):
     y = x[:, 4] + x[:, 9].square() + (2 * x[:, 13]).sin()
     for target in (y, (y > y.median()).long()):
         found = fk.select_features(x, target, k=5)
-        assert {{20: 4, 21: 9}.get(each, each) for each in found.columns[:3]} == {4, 9, 13}
+        assert {{20: 4, 21: 9}.get(column, column) for column in found.columns[:3]} == {4, 9, 13}
         assert not {4, 20} <= set(found.columns) and not {9, 21} <= set(found.columns)
         assert_close(found.scores, [fk.cka(column, target) for column in x.T], 1e-5)
 

@@ -9,7 +9,7 @@ from fastkernels._native import engine
 from tests.helpers import assert_close, with_gradients
 from tests.kernels.test_sequences import MASK, POOLED, plain_rows
 
-POOLS = [each for each in POOLED if each]
+POOLS = [choice for choice in POOLED if choice]
 
 
 def tokens(*shape, dtype=torch.float64):
@@ -40,7 +40,7 @@ def test_real_tokens_alone_on_every_path(target, tiles, options, lengths):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_narrow_formats(target, dtype):
-    mask, (x, y) = torch.arange(50) < torch.tensor([9, 30, 17])[:, None], (each.to(dtype) for each in tokens(3, 50))
+    mask, (x, y) = torch.arange(50) < torch.tensor([9, 30, 17])[:, None], (states.to(dtype) for states in tokens(3, 50))
     with torch.autocast(x.device.type, torch.bfloat16):
         found = with_gradients(lambda x: fk.CKALoss(pool="tokens")([x, x], [y, y], mask=mask), spoiled(x, mask))
     expected = with_gradients(lambda x: 1 - fk.cka(x[mask], y[mask].double(), unbiased=True), x.double())
@@ -66,7 +66,7 @@ def test_a_pool_of_ones_own_and_a_mask_for_each_side():
     found = fk.CKALoss(pool=lambda rows, mask: rows.sum(1), outliers=None)(
         spoiled(x, MASK), spoiled(y, other), mask=(MASK, other)
     )
-    sums = [(each * mask[..., None]).sum(1) for each, mask in ((x, MASK), (y, other))]
+    sums = [(states * mask[..., None]).sum(1) for states, mask in ((x, MASK), (y, other))]
     assert_close(found, 1 - fk.cka(*sums, unbiased=True), 1e-9)
 
 
@@ -99,14 +99,14 @@ def test_lists_of_layers_are_one_native_call(monkeypatch):
         )
         assert len(calls) == 1
         assert_close(found, [1 - fk.cka(student[i][MASK], teacher[j][MASK], unbiased=True) for i, j in places], 1e-9)
-    flat = [[each[:, 0] for each in side] for side in (student, teacher[:3])]
+    flat = [[states[:, 0] for states in side] for side in (student, teacher[:3])]
     assert_close(fk.CKALoss()(*flat), 1 - torch.stack(list(map(fk.cka, *flat))).mean(), 1e-9)
 
 
 @pytest.mark.parametrize(("depth", "nearest"), [(5, [0, 1, 3, 4]), (6, [0, 2, 3, 5]), (12, [0, 4, 7, 11])])
 def test_even_pairing_takes_the_nearest_layer(depth, nearest):
     short, long, loss = list(torch.randn(4, 8, 3)), list(torch.randn(depth, 8, 3)), fk.CKALoss(reduction="none")
-    expected = loss(short, [long[each] for each in nearest])
+    expected = loss(short, [long[place] for place in nearest])
     assert_close(loss(short, long), expected, 1e-5)
     assert_close(loss(long, short), expected, 1e-5)
 
@@ -149,7 +149,7 @@ def test_one_compiled_graph_serves_every_mask(pool):
 def test_under_vmap():
     (x, y), masks, loss = tokens(2, 8, 6), torch.stack([MASK, MASK.flip(0)]), fk.CKALoss(pool="tokens")
     found = torch.vmap(lambda x, y, mask: loss(x, y, mask=mask))(x, y, masks)
-    assert_close(found, [loss(*each[:2], mask=each[2]) for each in zip(x, y, masks, strict=True)], 1e-9)
+    assert_close(found, [loss(*sample[:2], mask=sample[2]) for sample in zip(x, y, masks, strict=True)], 1e-9)
 
 
 def test_mistakes_are_named():

@@ -43,7 +43,7 @@ class Text(nn.Module):
 def test_nothing_at_a_masked_position_counts(device, pool, mask):
     model, x = Text().to(device), torch.randn(8, 6, 5, device=device)
     first = model.blocks[0](x)
-    expected = fk.cka(*(plain_rows(each, mask, pool) for each in (first, model.blocks[1](first))), unbiased=True)
+    expected = fk.cka(*(plain_rows(states, mask, pool) for states in (first, model.blocks[1](first))), unbiased=True)
     batch = {"x": x.masked_fill(~mask[..., None].to(device), torch.nan), "attention_mask": mask.long()}
     found = fk.compare_models(model, model, [batch], blocks=True, pool=pool)
     assert found.layers_a == ["blocks.0", "blocks.1"] and found.samples == 8
@@ -83,7 +83,7 @@ def test_torchs_own_encoder(batch_first, additive):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first), 2).eval()
     x, mask = torch.randn(8, 7, 16), torch.arange(7) < LENGTHS[:, None]  # every sample has padding
     firsts = [model.layers[0](sample[real]) for sample, real in zip(x, mask, strict=True)]
-    rows = [torch.stack([each.mean(0) for each in layer]) for layer in (firsts, map(model.layers[1], firsts))]
+    rows = [torch.stack([sample.mean(0) for sample in layer]) for layer in (firsts, map(model.layers[1], firsts))]
     padding = torch.zeros(8, 7).masked_fill(~mask, -torch.inf) if additive else ~mask
     batch = {"src": x if batch_first else x.transpose(0, 1), "src_key_padding_mask": padding}
     found = fk.compare_models(model, model, [batch], layers_a="layers.*", layers_b=["layers.1", "**.linear1"])
@@ -113,7 +113,7 @@ def test_sequence_first_input():
     with pytest.raises(ValueError, match="batch_first=False"):
         fk.compare_models(model, model, batches)
     x = model[0](batches[0])
-    expected = fk.cka(*(each.transpose(0, 1).flatten(1) for each in (x, model[1](x)[0])), unbiased=True)
+    expected = fk.cka(*(states.transpose(0, 1).flatten(1) for states in (x, model[1](x)[0])), unbiased=True)
     assert_close(fk.compare_models(model, model, batches[:1], batch_first=False).matrix[0, 1], expected, 1e-5)
 
 
@@ -123,7 +123,7 @@ class Detector(nn.Module):
         self.body = nn.Conv2d(3, 2, 1)
 
     def forward(self, images):
-        return self.body(torch.stack([each[:, :4, :4] for each in images]))
+        return self.body(torch.stack([image[:, :4, :4] for image in images]))
 
 
 @pytest.mark.parametrize("inputs", [None, lambda batch: batch[0], lambda batch: (batch[0],)])

@@ -37,7 +37,7 @@ def test_shapes_at_tile_edges(target, tiles, n, dx, dy):
 
 def test_many_tiles_and_wide_rows(device, tiles, poisoned):
     for shape in ((1103, 300, 7), (211, 4099, 3)):
-        assert_matches_reference(fk.hsic_with_variance, *(each.to(device) for each in related(*shape)))
+        assert_matches_reference(fk.hsic_with_variance, *(rows.to(device) for rows in related(*shape)))
 
 
 @pytest.mark.parametrize("dy", [0, 3])
@@ -59,7 +59,7 @@ def test_bandwidth_alone_gets_a_gradient(target, tiles):
 
 
 def test_batch_equals_its_items(target):
-    x, y = (each.view(3, 23, -1) for each in related(69, 6, 2))
+    x, y = (rows.view(3, 23, -1) for rows in related(69, 6, 2))
     together = with_gradients(lambda x: fk.cka(x, y).sum(), x)
     alone = with_gradients(lambda x: sum(fk.cka(*item) for item in zip(x, y, strict=True)), x)
     assert_close(together[1], alone[1], 1e-6 if target.endswith("panels") else 0)  # a library's batches round otherwise
@@ -126,7 +126,7 @@ def test_invariances(seed, n, width, kernel):
 
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_linear_kernel_in_feature_space(device, unbiased):
-    x, y = (each.to(device) for each in related(701, 5, 3))
+    x, y = (rows.to(device) for rows in related(701, 5, 3))
     for function in (fk.cka, fk.hsic):
         assert_matches_reference(lambda x, y, f=function: f(x + 9, y, kernel="linear", unbiased=unbiased), x, y)
         for moved in (x + 1000, x * 1e9, x * 1e-9):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,12 +31,12 @@ EACH = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
 @pytest.fixture
 def inputs(device):
-    return [each.to(device) for each in (*related(9, 3, 2, torch.float64), torch.tensor(1.3, dtype=torch.float64))]
+    return [tensor.to(device) for tensor in (*related(9, 3, 2, torch.float64), torch.tensor(1.3, dtype=torch.float64))]
 
 
 @EACH
 def test_gradcheck(function, inputs):
-    assert torch.autograd.gradcheck(function, [each.requires_grad_() for each in inputs], atol=1e-9, rtol=1e-5)
+    assert torch.autograd.gradcheck(function, [argument.requires_grad_() for argument in inputs], atol=1e-9, rtol=1e-5)
 
 
 def test_opcheck(inputs):
@@ -90,7 +91,7 @@ def test_inductor_with_dynamic_shapes(device):
 
     compiled = torch.compile(step, fullgraph=True, dynamic=True)
     for n in (20, 33):
-        inputs = [each.to(device) for each in (*related(n, 5, 3), torch.arange(n) % 3)]
+        inputs = [tensor.to(device) for tensor in (*related(n, 5, 3), torch.arange(n) % 3)]
         for actual, expected in zip(with_gradients(compiled, *inputs), with_gradients(step, *inputs), strict=True):
             assert_close(actual, expected, 1e-4)
 
@@ -104,7 +105,7 @@ def test_vmap_and_func_grad(function, inputs):
         return function(x, y, sigma).sum()
 
     expected = [
-        torch.stack(each) for each in zip(*(with_gradients(total, x, sigma) for x in xs.unbind(1)), strict=True)
+        torch.stack(column) for column in zip(*(with_gradients(total, x, sigma) for x in xs.unbind(1)), strict=True)
     ]
     per_item = torch.vmap(torch.func.grad(total, (0, 1)), (1, None))(xs, sigma)
     assert_close(torch.vmap(total, (1, None))(xs, sigma), expected[0], 1e-12)
@@ -118,7 +119,7 @@ def test_vmap_and_func_grad(function, inputs):
 
 def test_reference_has_second_derivatives(inputs):
     with fk.use_backend("reference"):
-        assert torch.autograd.gradgradcheck(FUNCTIONS["cka"], [each.requires_grad_() for each in inputs])
+        assert torch.autograd.gradgradcheck(FUNCTIONS["cka"], [argument.requires_grad_() for argument in inputs])
 
 
 def test_strided_inputs_and_modes(inputs):
@@ -153,7 +154,9 @@ def test_loss_module():
     value.backward()
     assert value == (1 - fk.cka(x, y, sigma=2.0, sizes=[12, 8])).sum()
     (sigma,) = loss.parameters()
-    above, below = (-fk.cka(x.double(), y.double(), sigma=each, sizes=[12, 8]).sum() for each in (2.0001, 1.9999))
+    above, below = (
+        -fk.cka(x.double(), y.double(), sigma=bandwidth, sizes=[12, 8]).sum() for bandwidth in (2.0001, 1.9999)
+    )
     assert_close(sigma.grad, (above - below) / 0.0002, 1e-4)
     assert fk.CKALoss(batched=True, reduction="none")(x.view(2, 10, 3), y.view(2, 10, 2)).shape == (2,)
 
@@ -180,7 +183,7 @@ def test_checkpointed_backward_keeps_its_backend(inputs):
     x, y, _ = inputs
     with fk.use_backend("reference"):
         value = checkpoint(fk.cka, x.requires_grad_(), y, use_reentrant=False)
-        backend._choice.name = "auto"  # as on the thread that runs a card's backward pass
+        backend._choice.name = "auto"  # as on the thread that runs a GPU's backward pass
         gradient = torch.autograd.grad(value, x)[0]
     assert_close(gradient, with_gradients(fk.cka, x, y)[1], 1e-10)
 
@@ -200,18 +203,22 @@ def test_without_torchs_private_state(inputs, monkeypatch):
 
 @pytest.mark.parametrize("call", [fk.cka, lambda x, y: fk.fit_projection(x[:300], y[:300], steps=10**7)])
 def test_a_signal_stops_a_long_call(call):
-    """Either call would take minutes."""
+    """Either call would take minutes. One that ignored signals would run the handler once, on its return."""
+    places = Counter()
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def interrupt(_, frame):
+        places[frame, frame.f_lasti] += 1
+        if places[frame, frame.f_lasti] == 3:  # so from within one native call, with its work unfinished
+            raise KeyboardInterrupt
 
     x, labels = related(400_000, 8, 0)
     previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
     try:
         with pytest.raises(KeyboardInterrupt):
             call(x, labels)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert_close(fk.cka(x[:50], x[:50]), 1, 1e-6)
 

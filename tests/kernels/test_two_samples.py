@@ -13,8 +13,8 @@ def plain_mmd(x, y, kernel="rbf", scales=(1.0,), unbiased=True):
     squares = (rows[:, None] - rows).square().sum(2)
     u = squares / squares.detach()[tuple(torch.triu_indices(m + n, m + n, 1))].median()
     k = sum(
-        {"rbf": (-u / each / 2).exp(), "imq": (1 + u / each).rsqrt(), "linear": rows @ rows.T}[kernel]
-        for each in scales
+        {"rbf": (-u / scale / 2).exp(), "imq": (1 + u / scale).rsqrt(), "linear": rows @ rows.T}[kernel]
+        for scale in scales
     )
     within = [
         (part.sum() - part.trace()) / (len(part) * (len(part) - 1)) if unbiased else part.mean()
@@ -48,7 +48,7 @@ def test_formats_and_unequal_sizes(backend, dtype, m):
 
 
 def test_against_scikit_learn_with_arrays_batches_and_a_learned_sigma():
-    x, y = (each.numpy() for each in samples(9, 5))
+    x, y = (rows.numpy() for rows in samples(9, 5))
     rbf_kernel = pytest.importorskip("sklearn.metrics.pairwise").rbf_kernel
     expected = sum(sign * rbf_kernel(a, b, gamma=1 / 16).mean() for sign, a, b in ((1, x, x), (1, y, y), (-2, x, y)))
     assert_close(fk.mmd(x, y, sigma=2.0, scale=2.0, unbiased=False), expected, 1e-10)

@@ -20,7 +20,7 @@ def network():
 
 
 def assert_twins(plain, other, batches, tolerance=1e-5, **options):
-    expected, found = (fk.compare_models(plain, each, batches, **options) for each in (plain, other))
+    expected, found = (fk.compare_models(plain, model, batches, **options) for model in (plain, other))
     assert (found.layers_b, found.names) == (expected.layers_b, expected.names)
     assert_close(found.matrix, expected.matrix, tolerance)
 
@@ -48,7 +48,7 @@ def parametrised(model):
 def offloaded(model):
     for layer in (model[0][0], model[1]):
         stored = dict(layer._parameters)
-        layer._parameters.update(empty := {name: nn.Parameter(each.to("meta")) for name, each in stored.items()})
+        layer._parameters.update(empty := {name: nn.Parameter(weight.to("meta")) for name, weight in stored.items()})
         layer.register_forward_pre_hook(lambda module, _, own=stored: module._parameters.update(own))
         layer.register_forward_hook(lambda module, *_, own=empty: module._parameters.update(own))
     return model
@@ -187,7 +187,7 @@ def bert():
 def sentences(extra_padding=0):
     words = torch.randint(1, 50, (8, 6), generator=torch.Generator().manual_seed(0)) * MASK
     batch = {"input_ids": words, "attention_mask": MASK.long(), "token_type_ids": words % 2}
-    return {name: functional.pad(each, (0, extra_padding)) for name, each in batch.items()}
+    return {name: functional.pad(tensor, (0, extra_padding)) for name, tensor in batch.items()}
 
 
 @real("peft")

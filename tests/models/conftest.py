@@ -45,7 +45,7 @@ def command(capsys):
     def run(*arguments, fails=False):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            main([str(each) for each in arguments])
+            main([str(argument) for argument in arguments])
         assert bool(stop.value.code) == fails, stop.value.code
         return str(stop.value.code) if fails else "".join(capsys.readouterr())
 

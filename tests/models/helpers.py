@@ -6,7 +6,7 @@ from PIL import Image
 from torch import nn
 
 import url_models as um
-from url_models.adaptation.methods import as_method
+from url_models.methods.parsing import as_method
 
 SMALL = {"backbone": "conv4", "image_size": 12, "batch_size": 12, "steps": 6, "val_episodes": 3, "device": "cpu"}
 LEARNED = [
@@ -65,8 +65,8 @@ def logged(run, tag="loss"):
 
 def trained_tensors(run):
     content = torch.load(run / "last.pt", weights_only=True)
-    classifiers = [each for state in content["classifiers"].values() for each in state.values()]
-    states = [each for state in content["states"].values() for each in state["weights"].values()]
+    classifiers = [tensor for state in content["classifiers"].values() for tensor in state.values()]
+    states = [tensor for state in content["states"].values() for tensor in state["weights"].values()]
     return [*content["network"].values(), *classifiers, *states, *content["training"]["adaptors"].values()]
 
 

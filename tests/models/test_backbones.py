@@ -15,7 +15,7 @@ from tests.models.helpers import golden_resnet18
 def seeded(golden):
     """The golden weights and input."""
     state, images = golden_resnet18(case := golden("resnet18"))
-    state = {key: each.float() if each.is_floating_point() else each for key, each in state.items()}
+    state = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in state.items()}
     return state, images.float(), case["features"]
 
 
@@ -106,8 +106,8 @@ def features_by_transformers(name, images):
 )
 def test_pretrained_models_agree_with_their_own_library(real_data, tmp_path, name, width, features_by_library):
     classes = sorted((real_data / "fruits360").iterdir())[::15]
-    labels = [each.name for each in classes]
-    support, query = ([sorted(each.iterdir())[number] for each in classes] for number in (0, 1))
+    labels = [image_class.name for image_class in classes]
+    support, query = ([sorted(image_class.iterdir())[number] for image_class in classes] for number in (0, 1))
     with torch.no_grad():
         features = features_by_library(name, [Image.open(path).convert("RGB") for path in support + query])
     support_features, query_features = features.chunk(2)

@@ -14,12 +14,13 @@ from torchvision import transforms
 import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import write_classes
-from url_models.adaptation import tuning
-from url_models.adaptation.methods import as_method
-from url_models.adaptation.task import Task
 from url_models.backbones.backbone import fingerprint
-from url_models.classifier import predictions
 from url_models.classifier.estimate import cross_validate
+from url_models.data.images import read_image
+from url_models.methods.base import Task
+from url_models.methods.fitting import tune_copy
+from url_models.methods.parsing import as_method
+from url_models.methods.tuned import tuning
 
 NAMES = ["=SUM(1,2)", 'cat, "big"', "é"]
 
@@ -39,7 +40,7 @@ def test_the_same_alone_in_a_batch_and_after_loading(teachers, support, tmp_path
     assert (
         backbone.training
         and fingerprint(backbone) == before
-        and all(each.grad is None for each in backbone.parameters())
+        and all(weight.grad is None for weight in backbone.parameters())
     )
     together = model.predict_proba(support)
     model.save(tmp_path / "model.pt")
@@ -50,7 +51,7 @@ def test_the_same_alone_in_a_batch_and_after_loading(teachers, support, tmp_path
         np.array(Image.open(files[2])),
         transforms.ToTensor()(Image.open(files[3])),
     ]
-    np.testing.assert_allclose(np.concatenate([loaded.predict_proba(each) for each in forms]), together[:4], atol=1e-4)
+    np.testing.assert_allclose(np.concatenate([loaded.predict_proba(form) for form in forms]), together[:4], atol=1e-4)
     np.testing.assert_allclose(together.sum(1), 1)
     assert loaded.estimate_ == model.estimate_
 
@@ -74,7 +75,7 @@ def test_tsa_equals_a_plain_statement_of_it(monkeypatch, pixels_at_once):
     monkeypatch.setattr(tuning, "_PIXELS_AT_ONCE", pixels_at_once)
     network = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.Flatten())
     images, labels = torch.randn(9, 3, 8, 8), torch.arange(9) % 3
-    tuned, scorer = tuning.tsa(um.Backbone(network, None), images, labels, 3, steps=4)
+    tuned, scorer = tune_copy(as_method("tsa:steps=4"), um.Backbone(network, lambda _: images), [], labels, 3)
     frozen = copy.deepcopy(network).eval()
     adapter, weight = (1e-4 * torch.eye(6, 4)[..., None, None]).requires_grad_(), torch.eye(96, requires_grad=True)
     optimiser = torch.optim.Adadelta([{"params": [adapter], "lr": 0.5}, {"params": [weight]}])
@@ -90,8 +91,8 @@ def test_tsa_equals_a_plain_statement_of_it(monkeypatch, pixels_at_once):
 def test_tuning_in_evaluate_starts_each_episode_afresh(folders, teachers):
     methods = "ncc,finetune:steps=0,tsa:steps=3,finetune:steps=3:lr=0.001,tsa:steps=03"
     found = [
-        each["episodes"]
-        for each in um.evaluate(teachers[0], folders[1], methods, episodes=2)["domains"]["beta"].values()
+        entry["episodes"]
+        for entry in um.evaluate(teachers[0], folders[1], methods, episodes=2)["domains"]["beta"].values()
     ]
     assert found[0] == found[1] and found[2] == found[4]
     with pytest.raises(um.UserError, match="3×3 convolutions"):
@@ -124,12 +125,14 @@ def test_fit_and_predict_commands(teachers, support, tmp_path, command):
 
 
 def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkeypatch):
-    model, alive, read = um.FewShotClassifier(teachers[0], batch_size=4).fit(support), [], predictions.read_image
+    model, alive, read = um.FewShotClassifier(teachers[0], batch_size=4).fit(support), [], read_image
 
     def watched(path, bit_depth):
-        assert sum(each() is not None for each in alive) <= 4
+        assert sum(pixels() is not None for pixels in alive) <= 4
+        if isinstance(path, np.ndarray):  # decoded already
+            return path
         alive.append(weakref.ref(pixels := read(path)))
         return pixels
 
-    monkeypatch.setattr(predictions, "read_image", watched)
+    monkeypatch.setattr("url_models.data.images.read_image", watched)
     assert um.write_predictions(model, [folders[0]], tmp_path / "out.csv") == len(alive) == 200

@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import subprocess
@@ -11,13 +10,10 @@ import pytest
 
 import fastkernels
 import url_models as um
-from url_models import choices
-from url_models.adaptation.methods import METHODS, OBJECTIVES, trainable
-from url_models.backbones.networks import ARCHITECTURES
+from url_models.cli import VERSION
 from url_models.data import synthetic
-from url_models.training import runs
-from url_models.training.defaults import DomainSettings, Settings
-from url_models.training.keywords import DistillOptions, TrainOptions
+from url_models.methods.registry import METHODS, TRAINABLE, method_class
+from url_models.training.settings import DomainSettings, Settings
 
 
 def test_from_folders_to_a_report(folders, teachers, tmp_path, command):
@@ -53,7 +49,7 @@ def test_from_folders_to_a_report(folders, teachers, tmp_path, command):
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(folders, teachers, tmp_path, command, arguments, message):
     values = {"data": folders[0], "teacher": teachers[0], "out": tmp_path / "out"}
-    assert message in command(*(each.format(**values) for each in arguments.split()), fails=True)
+    assert message in command(*(part.format(**values) for part in arguments.split()), fails=True)
     assert not list(tmp_path.iterdir())
 
 
@@ -85,19 +81,26 @@ def test_help_and_mistakes_do_not_wait_for_torch(arguments, expected):
 
 
 def test_the_helps_names_are_the_real_ones():
-    assert all(name == method.name for name, method in (METHODS | OBJECTIVES).items())
-    assert list(choices.TRAINABLE) == trainable() and list(choices.ARCHITECTURES) == list(ARCHITECTURES)
+    classes = {name: method_class(name) for name in METHODS | TRAINABLE}
+    assert all(
+        name == kind.name and (kind.training is not None) == (name in TRAINABLE) for name, kind in classes.items()
+    )
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert choices.VERSION == fastkernels.__version__ == project["version"]
+    assert VERSION == fastkernels.__version__ == project["version"]
 
 
-def test_every_setting_is_a_typed_keyword():
-    settings = {each.name for kind in (Settings, DomainSettings) for each in fields(kind)} - {"domains"}
-    others = set(inspect.signature(runs._run).parameters) - {"data", "sources", "out", "given"}
-    assert {*TrainOptions.__annotations__, *DistillOptions.__annotations__} == settings | others | {"objective"}
+def test_every_setting_is_an_option_and_in_the_manual(command):
+    helps = command("train", "--help") + command("distill", "--help")
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
+    for name in {field.name for kind in (Settings, DomainSettings) for field in fields(kind)} - {"domains"}:
+        assert f"--{name.replace('_', '-')} " in helps and f"`{name}`" in manual
 
 
 def test_demo(tmp_path, command, monkeypatch):
     monkeypatch.setattr(synthetic, "PER_CLASS", 4)
     printed = command("demo", "--steps", 1, "--episodes", 2, "--out", tmp_path)
     assert "synthetic" in printed and "| digits " in printed and "letters (seen)" in printed
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["domains"]["letters"]["mokd:gamma=1"]["options"]["gamma"] == 1
+    shown = results["tasks"]["digits"]["diagnostics"]
+    assert shown["before"] != shown["after"] and max(shown["power"]) > 0

@@ -19,7 +19,7 @@ from url_models.evaluation.results import load_results, merged
 
 
 def weights(network):
-    return [each.numpy().tobytes() for each in network.state_dict().values()]
+    return [tensor.numpy().tobytes() for tensor in network.state_dict().values()]
 
 
 def read_store(path="store"):
@@ -151,7 +151,9 @@ def test_an_unfinished_store_carries_on(work, state):
         um.prepare(source := um.Domain("data", domain.classes, read), "new")
     if state == "format 1":
         plan = {
-            key: each for key, each in json.loads(Path("new/unfinished.json").read_text()).items() if key != "bit_depth"
+            key: value
+            for key, value in json.loads(Path("new/unfinished.json").read_text()).items()
+            if key != "bit_depth"
         }
         Path("new/unfinished.json").write_text(json.dumps(plan | {"format": 1}))
         Path("new/checksums.npy").unlink()
@@ -169,5 +171,7 @@ def test_results_as_an_editor_saves_them(work):
     path.write_text(json.dumps(expected).replace('"mokd"', '"ours"'))
     with pytest.raises(um.UserError, match="delete its checksum entry"):
         load_results(path)
-    path.write_text(json.dumps({key: each for key, each in json.loads(path.read_text()).items() if key != "checksum"}))
+    path.write_text(
+        json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key != "checksum"})
+    )
     assert "ours" in um.format_results(load_results(path))

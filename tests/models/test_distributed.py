@@ -24,7 +24,7 @@ ROWS = [[*range(3), *range(11, 18)], list(range(3, 11))]  # the second rank has 
 
 def run_everything(out, folders, teachers):
     um.distill(folders, teachers, out / "url", **OPTIONS | {"backbone": smooth_network()}, config=CONFIG)
-    um.train(folders, out / "protonet", **OPTIONS | {"backbone": smooth_network()}, objective="protonet")
+    um.train(folders, out / "protonet", **OPTIONS | {"backbone": smooth_network()}, method="protonet")
     for method in ("alfa", "finetune-linear:steps=1"):  # three tasks leave the ranks uneven
         options = {"backbone": smooth_network(), "tasks": 3, "optimiser": "sgd", "lr": 0.01, "val_episodes": 1}
         um.train(folders, out / method, method=method, **OPTIONS | options | {"steps": 3})
@@ -86,8 +86,8 @@ def test_training_equals_one_process(outputs, run):
     assert logged(two) == pytest.approx(logged(one), rel=1e-5)
     for actual, expected in zip(trained_tensors(two), trained_tensors(one), strict=True):
         assert_close(actual, expected, 1e-4)
-    momenta = [torch.load(each / "last.pt")["training"]["optimisers"][0]["state"] for each in (two, one)]
-    assert_close(*(each[0]["momentum_buffer"] for each in momenta), 1e-4)  # a sum of the first layer's gradients
+    momenta = [torch.load(run / "last.pt")["training"]["optimisers"][0]["state"] for run in (two, one)]
+    assert_close(*(state[0]["momentum_buffer"] for state in momenta), 1e-4)  # a sum of the first layer's gradients
 
 
 def test_evaluation_equals_one_process(outputs):

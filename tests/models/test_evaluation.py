@@ -16,16 +16,18 @@ from url_models.evaluation.results import merged
 
 def test_results_equal_fitting_each_episode_by_hand(folders, teachers, tmp_path, device):
     domain, backbone, reads = um.load_domain(folders[1]), um.load_backbone(teachers[0]).to(device), []
-    counted = replace(domain, read=lambda numbers: domain.read(reads.append(each) or each for each in numbers))
+    counted = replace(domain, read=lambda numbers: domain.read(reads.append(number) or number for number in numbers))
     methods = ["ncc", "pa", "mokd:gamma=1:search=both", "whitened"]
     um.evaluate(backbone, counted, ",".join(methods), episodes=6, out=tmp_path / "results.json")
     results, episodes = json.loads((tmp_path / "results.json").read_text()), um.sample_episodes(domain, 6)
-    assert sorted(reads) == sorted({number for each in episodes for number in (*each.support, *each.query)})
+    assert sorted(reads) == sorted({number for episode in episodes for number in (*episode.support, *episode.query)})
     for method in methods:
         expected = []
-        for each in episodes:
-            head = um.fit_head(backbone.embed(domain.read(each.support)), each.support_labels, method)
-            expected.append(100 * np.mean(head.predict(backbone.embed(domain.read(each.query))) == each.query_labels))
+        for episode in episodes:
+            head = um.fit_head(backbone.embed(domain.read(episode.support)), episode.support_labels, method)
+            expected.append(
+                100 * np.mean(head.predict(backbone.embed(domain.read(episode.query))) == episode.query_labels)
+            )
         entry = results["domains"]["beta"][method]
         assert entry["episodes"] == pytest.approx(expected)
         assert (entry["mean"], entry["ci95"]) == pytest.approx((np.mean(expected), 1.96 * np.std(expected) / 6**0.5))
@@ -33,9 +35,9 @@ def test_results_equal_fitting_each_episode_by_hand(folders, teachers, tmp_path,
 
 def test_auto_in_evaluate_is_the_classifiers(folders, teachers):
     domain, shape, expected = um.load_domain(folders[1]), {"episodes": 4, "shots": 2}, []
-    for each in um.sample_episodes(domain, **shape):
-        model = um.FewShotClassifier(teachers[0]).fit(domain.read(each.support), each.support_labels)
-        expected.append(100 * model.score(domain.read(each.query), each.query_labels))
+    for episode in um.sample_episodes(domain, **shape):
+        model = um.FewShotClassifier(teachers[0]).fit(domain.read(episode.support), episode.support_labels)
+        expected.append(100 * model.score(domain.read(episode.query), episode.query_labels))
     found = um.evaluate(teachers[0], domain, "auto,whitened", **shape)["domains"]["beta"]
     assert found["auto"]["episodes"] == pytest.approx(expected) and found["auto"]["mean"] > found["whitened"]["mean"]
 
@@ -73,7 +75,9 @@ def test_several_teachers(folders, teachers):
     found = um.evaluate(teachers, folders[0], "sur,ncc,ncc:teachers=sum,ncc:teachers=best", episodes=4)["domains"][
         "alpha"
     ]
-    alone = [um.evaluate(each, folders[0], "ncc", episodes=4)["domains"]["alpha"]["ncc"]["mean"] for each in teachers]
+    alone = [
+        um.evaluate(teacher, folders[0], "ncc", episodes=4)["domains"]["alpha"]["ncc"]["mean"] for teacher in teachers
+    ]
     assert found["ncc:teachers=best"]["mean"] == max(alone)
     assert all(entry["mean"] > 50 for entry in found.values())
 
@@ -85,9 +89,9 @@ def test_preset_then_config_then_the_methods_text(folders, teachers):
     )
     found = um.evaluate(teachers[0], data, "mokd,mokd:gamma=7", episodes=1, preset="paper", config=config)["domains"]
     chosen = [
-        [each["options"][key] for key in ("lr", "gamma", "weight_decay")]
+        [entry["options"][key] for key in ("lr", "gamma", "weight_decay")]
         for one in found.values()
-        for each in one.values()
+        for entry in one.values()
     ]
     assert chosen == [[2, 1, 0.25], [2, 7, 0.25], [1, 3, 0], [1, 7, 0]]
     with pytest.raises(um.UserError, match="'alpha'"):
@@ -110,11 +114,11 @@ def test_ranks_tie_as_meta_datasets():
 
 def test_only_the_same_episodes_are_paired(folders, teachers):
     a, b, c = (
-        um.evaluate(each, folders[0], "ncc", episodes=5, seed=seed)
-        for each, seed in zip([*teachers, teachers[0]], (0, 0, 1), strict=True)
+        um.evaluate(backbone, folders[0], "ncc", episodes=5, seed=seed)
+        for backbone, seed in zip([*teachers, teachers[0]], (0, 0, 1), strict=True)
     )
     (found,) = summary.summarise(merged({"a": a, "b": b, "c": c}))["differences"]
-    differences = np.subtract(*(each["domains"]["alpha"]["ncc"]["episodes"] for each in (b, a)))
+    differences = np.subtract(*(results["domains"]["alpha"]["ncc"]["episodes"] for results in (b, a)))
     assert (found["method"], found["baseline"]) == ("b: ncc", "a: ncc")
     assert found["ci95"] == pytest.approx(1.96 * differences.std() / 5**0.5)
 

@@ -12,12 +12,12 @@ from torch import nn
 import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import SMALL
-from url_models.adaptation import tuning
 from url_models.backbones.networks import with_synchronised_batch_norm
+from url_models.methods.tuned import tuning
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
 pytestmark = pytest.mark.needs("transformers")
-IMAGES = [Image.fromarray(each) for each in np.random.default_rng(0).integers(0, 256, (6, 50, 70, 3), np.uint8)]
+IMAGES = [Image.fromarray(pixels) for pixels in np.random.default_rng(0).integers(0, 256, (6, 50, 70, 3), np.uint8)]
 LABELS = list("abcabc")
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 VIT = LAYERS | {"image_size": 32, "patch_size": 8}
@@ -133,7 +133,7 @@ def save_hub_model(family, folder, rename=str):
         weight.data += 0.05 * torch.randn_like(weight)
     processor = getattr(transformers, f"{processor_name}ImageProcessor")(**options)
     processor.save_pretrained(folder)
-    state = {new: each for key, each in model.state_dict().items() if (new := rename(key))}
+    state = {new: tensor for key, tensor in model.state_dict().items() if (new := rename(key))}
     model.save_pretrained(folder, state_dict=None if rename is str else state)
     return model, processor
 
@@ -155,15 +155,15 @@ def check_every_use(backbone, expected, tmp_path, monkeypatch):
         trained.append(embed(images).detach())
 
     monkeypatch.setattr(tuning, "_descend", recording)
-    has_3x3 = any(isinstance(each, nn.Conv2d) and each.kernel_size == (3, 3) for each in backbone.modules())
+    has_3x3 = any(isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3) for module in backbone.modules())
     for method in ("finetune:steps=2:lr=1e-4", "tsa:steps=2"):
         try:
             um.FewShotClassifier(backbone, method, resize="backbone").fit(IMAGES, LABELS).save(tmp_path / "tuned.pt")
         except um.UserError as error:
             assert "3×3" in str(error) and (not has_3x3 or "MobileNetV2" in str(backbone))  # which pads by itself
             continue
-        learned = um.FewShotClassifier.load(tmp_path / "tuned.pt", backbone)._learned
-        tuned, scorer = learned.tuned, learned.fitted.scorer
+        learned = um.FewShotClassifier.load(tmp_path / "tuned.pt", backbone)._state
+        tuned, scorer = learned.tuned, learned.scorer
         features = tuned.embed(IMAGES)
         assert_close(features if scorer.weight is None else features @ scorer.weight.T, trained[-1], 1e-3)
         assert not torch.equal(features, backbone.embed(IMAGES))
@@ -235,9 +235,10 @@ def test_a_classifier_of_format_1_keeps_its_pooling(tmp_path):
     first_tokens = model(**processor(IMAGES, return_tensors="pt")).last_hidden_state[:, 0].detach()
     head = um.fit_head(first_tokens, LABELS, "ncc")
     um.FewShotClassifier(tmp_path / "model", "ncc").fit(IMAGES, LABELS).save(path := tmp_path / "classifier.pt")
-    later_keys = ("plain_pooling", "bit_depth", "resize", "image_size", "support", "familiarity")
-    content = {key: each for key, each in torch.load(path).items() if key not in later_keys}
-    torch.save(content | {"format": 1, "scorer": head.scorer.state()}, path)
+    new = torch.load(path)
+    content = {key: new["backbones"][0][key] for key in ("checkpoint", "pretrained", "fingerprint", "probe")}
+    content |= {"format": 1, "kind": "classifier", "method": new["method"], "tuned": None, "estimate": None}
+    torch.save(content | {"classes": new["fitted"]["classes"], "scorer": head.scorer.state()}, path)
     for _ in range(2):  # and when it is saved again
         loaded = um.FewShotClassifier.load(path)
         assert_close(loaded.predict_proba(IMAGES), head.predict_proba(first_tokens), 1e-4)
@@ -252,6 +253,8 @@ def test_synchronised_batch_norm_computes_the_same():
     network = nn.Sequential(Doubling(3), nn.BatchNorm2d(3), timm.create_model("test_efficientnet", num_classes=0))
     with pytest.warns(UserWarning, match="Doubling has its own forward"):
         converted = with_synchronised_batch_norm(copy.deepcopy(network))
-    kinds = {type(each).__name__ for each in converted.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
+    kinds = {
+        type(module).__name__ for module in converted.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)
+    }
     assert kinds == {"Doubling", "SyncBatchNorm", "SyncBatchNormAct"}
     assert_close(converted(images := torch.randn(4, 3, 32, 32)), network(images), 1e-5)

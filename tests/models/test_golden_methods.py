@@ -11,8 +11,9 @@ from torch.nn import functional
 import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import golden_resnet18
-from url_models.adaptation.methods import as_method
-from url_models.methods import alfa, finetune_linear, proto_maml
+from url_models.methods.learned_state import start_state
+from url_models.methods.meta import alfa, finetune_linear, proto_maml
+from url_models.methods.parsing import as_method
 
 LABELS, QUERY_LABELS = torch.tensor([0, 1, 2, 0, 1, 0]), torch.tensor([0, 1, 2, 0])
 
@@ -36,7 +37,7 @@ class Case:
         tensor.copy_(torch.tensor(values))
 
     def fill(self, *modules):
-        for layer in chain.from_iterable(each.modules() for each in modules):
+        for layer in chain.from_iterable(module.modules() for module in modules):
             for name, weight in layer.named_parameters(recurse=False):
                 self.draw(weight, "scale" if isinstance(layer, nn.BatchNorm2d) and name == "weight" else None)
 
@@ -71,7 +72,7 @@ def case(golden, request):
     torch.set_default_dtype(torch.float64)
     yield make
     torch.set_default_dtype(default)
-    assert all(each.checked >= each.values.keys() for each in made)
+    assert all(golden.checked >= golden.values.keys() for golden in made)
 
 
 class Sized(um.Backbone):
@@ -89,7 +90,7 @@ def resnet(golden, case):
 
 def started(text, backbones, domains=8, **options):
     method = as_method(text, **options)
-    method.start_state(backbones, dict.fromkeys(map(str, range(domains)), 3))
+    start_state(method, backbones, dict.fromkeys(map(str, range(domains)), 3))
     return method
 
 
@@ -112,7 +113,7 @@ def test_copa_tsa(case, resnet, name):
 
 def test_urt(case):
     c = case("urt", (10, 8, 16))
-    c.support, c.query = (functional.normalize(each, dim=2).flatten(1) for each in (c.support, c.query))
+    c.support, c.query = (functional.normalize(features, dim=2).flatten(1) for features in (c.support, c.query))
     method, lesson = started("urt:keys=12", [Sized(nn.Identity(), 16)] * 8), c.lesson(widths=(16,) * 8)
     c.fill(*chain.from_iterable(zip(method.state.queries, method.state.keys, strict=True)))
     scorer = method.fit(lesson.task())
@@ -122,7 +123,7 @@ def test_urt(case):
 
 def fill_generators(c, state):
     for generator, rho in zip(state.generators, state.rhos, strict=True):
-        c.fill(*(each for name, each in generator.named_children() if name != "vectors"))
+        c.fill(*(child for name, child in generator.named_children() if name != "vectors"))
         for vector, row in zip(generator.vectors, rho, strict=True):
             c.fill(vector)
             c.draw(row)
@@ -137,7 +138,9 @@ def check_film(c, method, resnet, z, **lesson):
     c.check(logits=scorer(query))
     c.check_loss(method.episode_loss(resnet, c.lesson(**lesson)), method.state.encoder[0].weight)
     if "logits_zero" in c.values:
-        c.check(logits_zero=method.with_options(one_shot="zero").query_logits(resnet, c.lesson()))
+        lesson = c.lesson()
+        tuned, scorer = method.with_options(one_shot="zero").tune(resnet, lesson.support, lesson.labels, lesson.classes)
+        c.check(logits_zero=scorer(tuned(lesson.query)))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import torch
 import url_models as um
 from scripts.head_memory import HEADS, Job, added_megabytes
 from tests.helpers import assert_close
-from url_models.adaptation import task as tasks
-from url_models.adaptation import whitening
+from url_models.methods import base
+from url_models.methods.auto import whitening
 
 
 @pytest.mark.slow
@@ -23,8 +23,8 @@ def test_1200_classes(head):
 def test_working_in_parts_changes_nothing(task, monkeypatch, head):
     x, labels, query, _ = task
     expected = um.fit_head(x, labels, head).logits(query)
-    monkeypatch.setattr(tasks, "ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr(tasks, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(base, "ENTRIES_AT_ONCE", 1)
+    monkeypatch.setattr(base, "_QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(whitening, "ENTRIES_AT_ONCE", 8 * 4 * 5)
     assert_close(um.fit_head(x, labels, head).logits(query), expected, 1e-10)
 
@@ -32,7 +32,7 @@ def test_working_in_parts_changes_nothing(task, monkeypatch, head):
 def test_mahalanobis_with_more_features_than_examples():
     x, query, labels = torch.randn(9, 40).double() + 3, torch.randn(5, 40).double(), torch.arange(9) % 3
     columns = []
-    for rows in (x[labels == each] for each in range(3)):
+    for rows in (x[labels == label] for label in range(3)):
         offsets, covariance = query - rows.mean(0), 0.75 * rows.T.cov() + 0.25 * x.T.cov() + torch.eye(40)
         columns.append(-(offsets @ covariance.inverse() * offsets).sum(1))
     assert_close(um.fit_head(x, labels, "mahalanobis").logits(query), torch.stack(columns, 1), 1e-10)

@@ -9,9 +9,9 @@ from torch.nn import functional
 import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close, assert_summary, golden_task
-from url_models.adaptation import whitening
-from url_models.adaptation.methods import as_method
-from url_models.adaptation.task import Task
+from url_models.methods.auto import whitening
+from url_models.methods.base import Task
+from url_models.methods.parsing import as_method
 
 HEADS = [
     "auto",
@@ -29,7 +29,7 @@ HEADS = [
 
 def test_golden_heads(golden, device):
     for case in golden("kernels")["tasks"]:
-        x, labels = (each.to(device) for each in golden_task(case))
+        x, labels = (tensor.to(device) for tensor in golden_task(case))
         for key, method in (("mokd_rbf", "mokd"), ("mokd_imq", "mokd:kernel=imq"), ("pa", "pa")):
             options = {name: value for name, value in case[key].items() if name in ("lr", "gamma", "weight_decay")}
             weight = um.fit_head(x, labels, method, **options).weight.cpu()
@@ -93,7 +93,7 @@ def test_mahalanobis_against_its_definition(task):
 
 def test_sur_selects_the_teacher_that_knows(task):
     x, labels, query, truth = task
-    support, queries = ([torch.randn(len(each), 3).double(), each] for each in (x, query))
+    support, queries = ([torch.randn(len(features), 3).double(), features] for features in (x, query))
     head = um.fit_head(support, labels, "sur")
     assert head.scorer.gates[1] > 2 * head.scorer.gates[0]
     assert (head.predict(queries) == truth).sum() > (
@@ -145,7 +145,9 @@ def test_auto_against_its_definition(task, rooted):
     for nuisance in (0, 10):  # one direction of strong noise, which a smaller ridge removes better
         noisy = x + nuisance * torch.randn(18, 1) * torch.eye(12)[0]
         head = um.fit_head(noisy.abs() if rooted else noisy, labels)
-        unit, unit_query = (functional.normalize(each.abs().sqrt() if rooted else each) for each in (noisy, query))
+        unit, unit_query = (
+            functional.normalize(features.abs().sqrt() if rooted else features) for features in (noisy, query)
+        )
         numbered = Task(unit, labels.unique(return_inverse=True)[1], 4)
         trace = (unit - numbered.means()[numbered.labels]).square().sum() / (18 - 4)
         posterior = torch.stack([posterior_by_refitting(numbered, ridge * trace, sharpnesses) for ridge in ridges])

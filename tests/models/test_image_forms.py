@@ -81,7 +81,7 @@ def write_png(path, levels, depth, transparent=()):
 @pytest.mark.parametrize(
     ("pixels", "depth"),
     [*((GREY, depth) for depth in (1, 2, 4, 8, 16)), (COLOUR, 8), (COLOUR, 16)],
-    ids=lambda each: str(np.ndim(each) or each),
+    ids=lambda value: str(np.ndim(value) or value),
 )
 def test_a_transparent_colour_at_every_depth(tmp_path, pixels, depth):
     white = 2**depth - 1
@@ -134,7 +134,7 @@ def test_depths_that_the_file_states(tmp_path):
 
 
 def test_ten_bits_in_sixteen(tmp_path):
-    grey, colour = (write_png(tmp_path / f"{each.ndim}.png", 4 * each.astype(int), 16) for each in (GREY, COLOUR))
+    grey, colour = (write_png(tmp_path / f"{pixels.ndim}.png", 4 * pixels.astype(int), 16) for pixels in (GREY, COLOUR))
     for path in (grey, colour):
         with pytest.warns(UserWarning, match="--bit-depth"):
             read_image(path)
@@ -164,7 +164,7 @@ def test_the_depth_reaches_every_command(work, command):
         ]
         printed[name] = [command(*line.split(), "--bit-depth", 10).splitlines()[-1] for line in lines]
         command("predict", "model.pt", "alpha/val")
-        printed[name] += [(work / name / each).read_bytes() for each in ("predictions.csv", "store/pixels.npy")]
+        printed[name] += [(work / name / file).read_bytes() for file in ("predictions.csv", "store/pixels.npy")]
     assert printed["8"][2:] == printed["10"][2:]
 
 

@@ -15,11 +15,11 @@ from sklearn.metrics import roc_auc_score
 import url_models as um
 from tests.models.helpers import write_classes
 from tests.models.test_stored_formats import STORED, teacher
-from url_models.classifier import examples
 from url_models.classifier.duplicates import originals
 from url_models.classifier.estimate import with_interval
 from url_models.classifier.review import most_useful
 from url_models.classifier.sources import read_labelled
+from url_models.data.images import ImageReader, read_image
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_unknown_labels_keep_their_types():
 def test_the_estimate_is_of_the_support_set_alone():
     centres, labels = 0.5 * torch.randn(5, 64), torch.arange(315) % 5
     rows = centres[labels] + torch.randn(315, 64)
-    alone, helped = (um.FeatureClassifier().fit(rows[:15], labels[:15], unlabelled=each) for each in (None, rows[15:]))
+    alone, helped = (um.FeatureClassifier().fit(rows[:15], labels[:15], unlabelled=more) for more in (None, rows[15:]))
     assert helped.score(rows[15:], labels[15:]) > alone.score(rows[15:], labels[15:])
     assert helped.estimate_ == alone.estimate_
 
@@ -71,16 +71,16 @@ def test_wilsons_interval():
 
 def test_copies_change_neither_the_estimate_nor_the_confidence(teachers):
     pixels = np.random.default_rng(0).integers(256, size=(18, 6, 6, 3), dtype=np.uint8)  # nothing to learn
-    images, labels = [Image.fromarray(each).resize((48, 48)) for each in pixels], [0, 1, 2] * 6
-    copies = [each.resize((40, 40)) for each in images]
-    for each in images:
-        each.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+    images, labels = [Image.fromarray(image).resize((48, 48)) for image in pixels], [0, 1, 2] * 6
+    copies = [image.resize((40, 40)) for image in images]
+    for image in images:
+        image.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         copies.append(buffer.getvalue())
     plain = um.FewShotClassifier(teachers[0]).fit(images, labels)
     copied = um.FewShotClassifier(teachers[0]).fit(images + copies, labels * 3)
     assert copied.estimate_ == plain.estimate_ and plain.estimate_.accuracy < 60
     np.testing.assert_allclose(copied.predict_proba(images), plain.predict_proba(images), atol=1e-3)
-    assert [len(each) for each in copied.review().duplicates] == [3] * 18 and not plain.review().duplicates
+    assert [len(duplicate) for duplicate in copied.review().duplicates] == [3] * 18 and not plain.review().duplicates
 
 
 def test_a_fixed_cameras_images_are_not_copies(teachers):
@@ -113,20 +113,24 @@ class Page(HTMLParser):
 def test_review_finds_what_was_planted(teachers, support, tmp_path):
     shutil.move(support / "cow/07.png", support / "bee/wrong.png")
     shutil.copy(support / "cow/00.png", support / "cow/copy.png")
-    pile = write_classes(tmp_path / "pile", {"a": 10, "b": 10, "c": 10, "new": 10})  # the same three classes, and more
-    review = um.FewShotClassifier(teachers[0]).fit(support).review(pile)
-    assert [(Path(each.name).name, each.label, each.predicted) for each in review.wrong_labels] == [
+    unlabelled = write_classes(
+        tmp_path / "unlabelled", {"a": 10, "b": 10, "c": 10, "new": 10}
+    )  # the same three classes, and more
+    review = um.FewShotClassifier(teachers[0]).fit(support).review(unlabelled)
+    assert [(Path(label.name).name, label.label, label.predicted) for label in review.wrong_labels] == [
         ("wrong.png", "bee", "cow")
     ]
-    assert [[Path(each.name).name for each in group] for group in review.duplicates] == [["00.png", "copy.png"]]
+    assert [[Path(example.name).name for example in group] for group in review.duplicates] == [["00.png", "copy.png"]]
     assert review.confusion.tolist() == [[8, 0, 0], [0, 8, 1], [0, 0, 7]] and review.counts == [8, 9, 8]
-    assert len({each.name for each in review.to_label}) == 24
+    assert len({example.name for example in review.to_label}) == 24
     page = Page(review.save(tmp_path / "review.html"))
     assert (
-        "<b>ant<b>" in page.text and len(page.sources) == 27 and all(each.startswith("data:") for each in page.sources)
+        "<b>ant<b>" in page.text
+        and len(page.sources) == 27
+        and all(source.startswith("data:") for source in page.sources)
     )
     with pytest.raises(um.UserError, match="is an input"):
-        review.save(pile / "a/00.png")
+        review.save(unlabelled / "a/00.png")
 
 
 def test_what_to_label_is_doubtful_central_and_varied():
@@ -139,12 +143,14 @@ def test_what_to_label_is_doubtful_central_and_varied():
 @pytest.mark.parametrize("method", ["auto", "mokd"])
 def test_add_equals_fitting_on_all(teachers, support, tmp_path, monkeypatch, method):
     files = sorted(support.rglob("*.png"))
-    labels, read = [each.parent.name for each in files], []
+    labels, read = [file.parent.name for file in files], []
     options = {"unlabelled": support / "cow"} if method == "auto" else {}
     expected = um.FewShotClassifier(teachers[0], method).fit(files, labels, **options)
     um.FewShotClassifier(teachers[0], method).fit(files[:12], labels[:12], **options).save(tmp_path / "model.pt")
-    model, read_image = um.FewShotClassifier.load(tmp_path / "model.pt"), examples.read_image
-    monkeypatch.setattr(examples, "read_image", lambda image, depth: read.append(image) or read_image(image, depth))
+    model = um.FewShotClassifier.load(tmp_path / "model.pt")
+    monkeypatch.setattr(
+        "url_models.data.images.read_image", lambda image, depth: read.append(image) or read_image(image, depth)
+    )
     assert model.add(files[12:], labels[12:]).estimate_ == expected.estimate_ and read == files[12:]
     np.testing.assert_allclose(model.predict_proba(files), expected.predict_proba(files), atol=1e-3)
 
@@ -183,7 +189,7 @@ def test_score(teachers, support):
 def test_tables_as_spreadsheets_save_them(support, text):
     (support / "labels.csv").write_bytes(text.encode())
     expected = [support / "bee/00.png", support / "cow/01.png"], ["a b", "é"]
-    assert read_labelled(support / "labels.csv", False, None) == expected
+    assert read_labelled(support / "labels.csv", ImageReader()) == expected
 
 
 @pytest.mark.parametrize(
@@ -202,7 +208,7 @@ def test_tables_as_spreadsheets_save_them(support, text):
 def test_bad_tables(support, content, message):
     (support / "labels.csv").write_bytes(content)
     with pytest.raises(um.UserError, match=message):
-        read_labelled(support / "labels.csv", False, None)
+        read_labelled(support / "labels.csv", ImageReader())
 
 
 def test_the_commands_in_turn(teachers, tmp_path, command, monkeypatch):

@@ -11,17 +11,19 @@ from torch.nn import functional
 import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import LEARNED, SMALL, logged, train_method, trained_tensors
-from url_models.adaptation.methods import METHODS, as_method, trainable
 from url_models.data.episodes import Caps, EpisodeSampler
+from url_models.methods.parsing import as_method
+from url_models.methods.registry import METHODS, TRAINABLE
+from url_models.training.choices import Choices
 from url_models.training.optimisation import Optimisation, schedule
-from url_models.training.settings import Settings, chosen_method, resolve
+from url_models.training.settings import Settings
 from url_models.training.validation import is_better
 
 VARIANTS = ["cnaps:generator=autoregressive:norm=task", "alfa:second_order=true"]
 
 
 def test_these_are_all_of_them():
-    assert set(LEARNED) == set(trainable()) - {"classification", "protonet"}
+    assert set(LEARNED) == set(TRAINABLE) - {"classification", "protonet"}
 
 
 @pytest.mark.slow
@@ -32,7 +34,7 @@ def test_a_short_training_lowers_the_loss(folders, teachers, tmp_path, method):
     assert last < 0.97 * first
 
 
-@pytest.mark.parametrize("method", [*LEARNED, *(pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS)])
+@pytest.mark.parametrize("method", [*LEARNED, *(pytest.param(variant, marks=pytest.mark.slow) for variant in VARIANTS)])
 def test_a_killed_run_resumes_to_the_same_weights(folders, teachers, learned, tmp_path, monkeypatch, capsys, method):
     step = Optimisation.step
 
@@ -69,8 +71,8 @@ def test_a_classifier_is_the_same_after_loading(folders, learned, tmp_path, meth
 
 
 def test_the_command_line_from_training_to_a_table(folders, teachers, tmp_path, command):
-    data = [part for each in folders for part in ("--data", each)]
-    backbones = [part for each in teachers for part in ("--backbone", each)]
+    data = [part for folder in folders for part in ("--data", folder)]
+    backbones = [part for teacher in teachers for part in ("--backbone", teacher)]
     command("train", *data, *backbones, "--method", "urt:keys=8", "--steps", 2, "--out", tmp_path / "urt")
     methods = "--methods", "urt,sur,ncc", "--episodes", 2
     table = command("evaluate", *data, "--backbone", tmp_path / "urt", *methods, "--out", tmp_path / "results.json")
@@ -94,7 +96,7 @@ def test_a_frozen_backbone_stays_as_it_was_and_gathers_states(folders, learned, 
     result = train_method("tri-m", folders, [start], tmp_path)
     assert list(um.load_backbone(tmp_path).states) == ["cnaps", "tri-m"] and list(start.states) == ["cnaps"]
     assert all(map(torch.equal, result.state_dict().values(), start.state_dict().values()))
-    assert all(each.requires_grad for each in start.parameters())
+    assert all(weight.requires_grad for weight in start.parameters())
 
 
 def test_what_a_method_cannot_use_is_refused_before_any_work(folders, teachers, learned, tmp_path):
@@ -153,7 +155,7 @@ def test_finetune_equals_a_plain_statement_of_it():
     network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten())
     pixels, labels = np.random.default_rng(0).integers(256, size=(12, 6, 6, 3), dtype=np.uint8), torch.arange(9) % 3
     images = torch.tensor(pixels).permute(0, 3, 1, 2) / 255
-    backbone = um.Backbone(network, lambda each: torch.tensor(np.stack(list(each))).permute(0, 3, 1, 2) / 255)
+    backbone = um.Backbone(network, lambda images: torch.tensor(np.stack(list(images))).permute(0, 3, 1, 2) / 255)
     model = um.FewShotClassifier(backbone, "finetune", steps=4, lr=0.01).fit(pixels[:9], labels)
     optimiser = torch.optim.Adam(network.eval().parameters(), 0.01)
     for _ in range(5):
@@ -166,13 +168,13 @@ def test_finetune_equals_a_plain_statement_of_it():
 
 
 def paper(method, names=("ilsvrc_2012", "dtd", "fungi")):
-    arguments = list(names), "paper", None, {"method": method}
-    return resolve(arguments[0], False, {}, *arguments[1:]), chosen_method(*arguments)
+    choices = Choices(list(names), False, "paper", None, {"method": method})
+    return choices.resolve(), choices.method
 
 
 def test_the_papers_settings():
     def shares(method):
-        found = np.array([each.share for each in paper(method)[0].domains.values()])
+        found = np.array([domain.share for domain in paper(method)[0].domains.values()])
         return (found / found.sum()).tolist()
 
     assert shares("urt") == [0.5, 0.25, 0.25] and shares("flute") == pytest.approx([2 / 3, 1 / 6, 1 / 6])
@@ -186,7 +188,7 @@ def test_the_papers_settings():
             False,
         )
     settings, method = paper("proto-maml")
-    assert [each.validate for each in settings.domains.values()] == [True, False, False]
+    assert [domain.validate for domain in settings.domains.values()] == [True, False, False]
     assert (method.lr, method.training_steps, method.steps, settings.weight_decay) == (0.0199, 1, 6, 2 * 7.16e-4)
     assert schedule(settings, 1000) == 0.766**2 and paper("proto-maml", ["ilsvrc_2012"])[1].training_steps == 6
     assert paper("finetune-linear")[0].backbone == "wide-resnet" and paper("alfa")[1].steps == 6
@@ -210,7 +212,9 @@ def test_which_weights_are_kept():
 
 def test_caps_on_episodes(folders):
     sampler = EpisodeSampler(um.load_domain(folders[0]), "train", caps=Caps(6, 9, 2))
-    sizes = [(len(each.classes), len(each.support), len(each.query)) for each in map(sampler.sample, range(50))]
+    sizes = [
+        (len(episode.classes), len(episode.support), len(episode.query)) for episode in map(sampler.sample, range(50))
+    ]
     ways, support, queries = np.max(sizes, 0)
     assert ways == 6 < support <= 9 and queries == 12
 
@@ -228,4 +232,7 @@ def test_on_its_papers_network(folders, tmp_path, method):
     shape = {"ways": 3, "shots": 2, "queries": 1, "batch_size": 4, "tasks": 1, "val_episodes": 1, "image_size": 32}
     text = f"{method}:steps=1" if method in ("finetune-linear", "flute", "proto-maml", "alfa") else method
     um.train(folders[0], tmp_path / "run", method=text, backbone=backbone, steps=1, **shape)
-    assert um.evaluate(tmp_path / "run", folders[0], method, episodes=1)["domains"]["alpha"][method]["mean"] > 0
+    # Each query is one of the support images, far from the others, so a working method labels it rightly.
+    images = [np.full((32, 32, 3), colour, np.uint8) for colour in ((255, 0, 0), (0, 255, 0), (0, 0, 255))]
+    model = um.FewShotClassifier(tmp_path / "run", method).fit(images * 2, list("rgb") * 2)
+    assert model.predict(images).tolist() == list("rgb")

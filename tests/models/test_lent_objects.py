@@ -11,8 +11,9 @@ from torchvision import transforms
 
 import url_models as um
 from tests.models.helpers import SMALL, trained_tensors
-from url_models.adaptation.methods import METHODS
 from url_models.backbones.backbone import fingerprint
+from url_models.methods.parsing import as_method
+from url_models.methods.registry import METHODS
 
 IMAGES, LABELS = list(np.random.default_rng(0).integers(0, 256, (8, 12, 12, 3), dtype=np.uint8)), list("abababab")
 
@@ -53,7 +54,7 @@ def test_one_thread_leaves_while_another_is_predicting():
     found.append(model.predict_proba(IMAGES))
     left.set(), late.join()
     assert np.array_equal(found, [expected, expected]) and fingerprint(network) == before
-    assert [each.training for each in network] == [True, True, False, True, True]
+    assert [layer.training for layer in network] == [True, True, False, True, True]
 
 
 @pytest.mark.parametrize("method", ["tsa:steps=3", "finetune:steps=3"])
@@ -62,7 +63,7 @@ def test_a_network_that_changes_its_input_is_tuned_alike(method):
         fitted(Network(lambda forward, x, step=step: forward(step(x, 0.5))), method)
         for step in (torch.sub, torch.Tensor.sub_)
     ]
-    assert np.array_equal(*(each.predict_proba(IMAGES) for each in found))
+    assert np.array_equal(*(model.predict_proba(IMAGES) for model in found))
 
 
 def test_a_student_that_changes_its_input_leaves_the_teachers_theirs(folders, teachers, tmp_path):
@@ -72,14 +73,12 @@ def test_a_student_that_changes_its_input_leaves_the_teachers_theirs(folders, te
     assert all(map(torch.equal, trained_tensors(tmp_path / "sub"), trained_tensors(tmp_path / "sub_")))
 
 
-@pytest.mark.parametrize(
-    "method", [name for name, kind in METHODS.items() if not kind().needs_images and name != "urt"]
-)
+@pytest.mark.parametrize("method", [name for name in METHODS if not as_method(name).needs_images and name != "urt"])
 def test_a_head_neither_changes_nor_keeps_the_callers_tensors(task, method):
     x, labels, query, _ = task
     split, copies = (
         (lambda rows: list(rows.chunk(2, 1))) if method == "sur" else (lambda rows: rows),
-        [each.clone() for each in task],
+        [tensor.clone() for tensor in task],
     )
     head = um.fit_head(split(x), labels, method)
     expected = head.predict(split(query))

@@ -7,6 +7,7 @@ import torch
 
 import url_models as um
 from tests.models.test_heads import HEADS
+from tests.models.test_stored_formats import STORED, teacher
 
 DIVERGING = "finetune:lr=1e9:steps=3", "tsa:lr=1e9:adapter_lr=1e9:steps=9"
 
@@ -28,11 +29,11 @@ def test_a_fit_that_ends_far_worse_draws_a_warning(work, method):
 
 
 def test_a_diverged_classifier_of_an_earlier_release_is_refused(work):
-    content = torch.load("model.pt")
+    content = torch.load(STORED / "classifier-mokd.pt")
     content["scorer"]["means"][0, 0] = math.nan
-    torch.save(content | {"format": 1}, "model.pt")
+    torch.save(content, "model.pt")
     with pytest.raises(um.UserError, match="diverged"):
-        um.FewShotClassifier.load("model.pt")
+        um.FewShotClassifier.load("model.pt", teacher())
 
 
 @pytest.mark.parametrize("method", HEADS)
@@ -56,7 +57,7 @@ def test_nan_labels_are_refused():
 
 def test_a_method_that_took_no_step_says_so(work):
     results = um.evaluate("run", "data", "ncc,pa,mokd,ssl-hsic,mokd:steps=0", episodes=3, protocol="1shot")
-    assert [each.get("without_steps") for each in results["domains"]["data"].values()] == [None, None, 3, 3, None]
+    assert [entry.get("without_steps") for entry in results["domains"]["data"].values()] == [None, None, 3, 3, None]
     told = "On data, mokd took no step, and so is ncc, in 3 of 3 episodes."
     assert told in um.format_results(results) and told in um.report(results, "report.html").read_text()
     with pytest.warns(UserWarning, match="mokd took no step"):

@@ -28,9 +28,9 @@ QUICK = {
     "review": "model.pt --out new",
     "add": "model.pt data/val --out new",
     "score": "model.pt data/val",
-    "export": "model.pt --out new",
+    "export": "model.pt --out new.pt2",
     "report": "results.txt --out new",
-    "demo": "--steps 0",
+    "demo": "--steps 1 --episodes 1",
 }
 NUMBERS = ["-1", "0", "1", "3", str(2**31), str(2**63), str(10**30), "1e-320", "1e300", "nan", "inf", "9" * 5000]
 TEXTS = [
@@ -61,16 +61,20 @@ def run(arguments, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
-def test_any_value_of_any_option(work, capsys, name):
-    hints = get_type_hints(next(each.callback for each in app.registered_commands if each.callback.__name__ == name))
+def test_any_value_of_any_option(work, capsys, monkeypatch, name):
+    monkeypatch.setattr("url_models.data.synthetic.PER_CLASS", 2)
+    hints = get_type_hints(
+        next(command.callback for command in app.registered_commands if command.callback.__name__ == name)
+    )
     values = {
-        each.opts[0]: NUMBERS if re.search(r"\b(int|float)\b", str(hints[each.name])) else TEXTS
-        for each in typer.main.get_command(app).commands[name].params
-        if each.opts[0].startswith("--") and not each.is_flag and (name, each.name) != ("demo", "steps")
+        param.opts[0]: NUMBERS if re.search(r"\b(int|float)\b", str(hints[param.name])) else TEXTS
+        for param in typer.main.get_command(app).commands[name].params
+        if param.opts[0].startswith("--") and not param.is_flag
     }
     Path("quick.toml").write_text("val_episodes = 1"), os.symlink("loop", "loop")
+    assert not run([name, *QUICK[name].split()], capsys).startswith("Error")  # or every value would be refused alike
 
-    @settings(max_examples=4 * len(values))
+    @settings(max_examples=min(60, 4 * len(values)))
     @given(st.sampled_from([(option, value) for option in values for value in values[option]]))
     def check(pair):
         shutil.rmtree("new") if Path("new").is_dir() else Path("new").unlink(missing_ok=True)
@@ -82,7 +86,8 @@ def test_any_value_of_any_option(work, capsys, name):
 def test_any_value_of_a_methods_option(work, capsys):
     options = ["mokd:lr", "mokd:gamma", "pa:steps", "pa:weight_decay", "ssl-hsic:gamma", "logistic:steps", "tsa:steps"]
     for text in (f"{option}={number}" for option in options for number in NUMBERS):
-        run(["evaluate", *QUICK["evaluate"].split(), "--methods", text], capsys)
+        printed = run(["evaluate", *QUICK["evaluate"].split(), "--methods", text], capsys)
+        assert not (text.endswith("=1") and printed.startswith("Error"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 
 import url_models as um
 from tests.models.helpers import contents
-from url_models import outputs
+from url_models.storage import writer
 
 EVALUATE = "evaluate --backbone run --episodes 2 --methods ncc --data"
 RETRIEVE, FIT = "retrieve --backbone run --data", "fit data/val --backbone run --out"
@@ -102,13 +102,13 @@ def test_of_two_writers_one_wins_whole(tmp_path):
     together = threading.Barrier(2)
 
     def write(letter):
-        with outputs.atomic(tmp_path / "out") as scratch, scratch.open("w") as file:
+        with writer.atomic(tmp_path / "out") as scratch, scratch.open("w") as file:
             for _ in range(3):
                 print(letter, file=file, flush=True)
                 together.wait(10)
 
     threads = [threading.Thread(target=write, args=[letter]) for letter in ("a", "bb")]
-    [each.start() for each in threads], [each.join() for each in threads]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert list(contents(tmp_path).values()) in ([b"a\n" * 3], [b"bb\n" * 3])
 
 
@@ -123,6 +123,6 @@ def test_what_cannot_be_written_is_refused_first(monkeypatch, request, locked):
     os.seteuid(user or 65534)  # root may write anywhere
     try:
         with pytest.raises(um.UserError, match="Can't write"):
-            outputs.claim("results.json", "results")
+            writer.claim("results.json", "results")
     finally:
         os.seteuid(user)

@@ -121,7 +121,7 @@ def test_a_functions_options_are_stored_and_configured(folders, teachers, tmp_pa
 
 def test_one_with_learned_state_on_the_command_line(folders, teachers, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
     (tmp_path / "my_methods.py").write_text(f"from {HERE} import Metric\n")
     method, data = "my_methods:Metric", ["--data", folders[0]]
     command(
@@ -170,7 +170,7 @@ def test_an_exception_names_the_domain_and_episode(folders, teachers):
         (lambda features, labels: None, "must give a function"),
         (lambda features, labels: SimpleNamespace(predict=lambda query: np.zeros(1)), "one label for each"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "object",
+    ids=lambda value: value if isinstance(value, str) else "object",
 )
 def test_mistakes_are_named(task, method, message):
     with pytest.raises(um.UserError, match=message):

@@ -20,8 +20,10 @@ ACCURACIES = np.random.default_rng(0).uniform(40, 60, (3, 2, 2, 30)) + np.array(
 
 def results(seed, fingerprint="same"):
     domains = {
-        domain: {method: score_entry(episodes[:, None], 1) for method, episodes in zip(("ncc", ODD), each, strict=True)}
-        for domain, each in zip(("dtd", ODD), ACCURACIES[seed], strict=True)
+        domain: {
+            method: score_entry(episodes[:, None], 1) for method, episodes in zip(("ncc", ODD), table, strict=True)
+        }
+        for domain, table in zip(("dtd", ODD), ACCURACIES[seed], strict=True)
     }
     return {"format": 1, "domains": domains, "tasks": {domain: {"fingerprint": fingerprint} for domain in domains}}
 
@@ -88,7 +90,7 @@ def test_refusals(seeds, call, message):
 
 
 def test_published_figures_have_the_papers_means():
-    means = np.mean([list(each.values()) for each in published.FIGURES.values()], 0)
+    means = np.mean([list(figure.values()) for figure in published.FIGURES.values()], 0)
     assert means.round(1).tolist() == [
         75.8,
         76.3,

@@ -106,7 +106,7 @@ def test_damaged_records_are_named_and_preparing_carries_on(tf, tmp_path):
 
 def test_a_store_gives_its_folders_results(folders, teachers, tmp_path):
     um.prepare(folders[0], tmp_path / "store")
-    first, second = (um.evaluate(teachers[0], each, "ncc", episodes=5) for each in (folders[0], tmp_path / "store"))
+    first, second = (um.evaluate(teachers[0], source, "ncc", episodes=5) for source in (folders[0], tmp_path / "store"))
     assert first["domains"] == second["domains"]
     assert np.load(tmp_path / "store/index.npy", mmap_mode="r").shape == (200, 4)
     with pytest.raises(um.UserError, match="another source, split"):
@@ -149,7 +149,10 @@ def test_torchvision_aircraft_is_cropped(tmp_path):
         (data.parent / f"{name}.txt").write_text(text)
         Image.new("RGB", (12, 12)).save(data / f"{1 + (name == 'variants')}.jpg")
     domain = um.load_domain(um.prepare("torchvision:aircraft", tmp_path / "store", download_to=tmp_path)[0])
-    assert [(each.name, each.split) for each in domain.classes] == [("C-47", "train"), ("A310", "val")]
+    assert [(image_class.name, image_class.split) for image_class in domain.classes] == [
+        ("C-47", "train"),
+        ("A310", "val"),
+    ]
     assert next(domain.read([1])).shape == (4, 6, 3)
 
 
@@ -157,5 +160,9 @@ def test_torchvision_aircraft_is_cropped(tmp_path):
 def test_torchvision_splits_are_meta_datasets(real_data, name):
     domain = read_specification(real_data / f"meta_dataset_specs/{name}_dataset_spec.json")
     for split, listed in zip(("val", "test"), _HELD_OUT[name], strict=True):
-        names = {each.group or each.name.split(".")[0] for each in domain.classes if each.split == split}
+        names = {
+            image_class.group or image_class.name.split(".")[0]
+            for image_class in domain.classes
+            if image_class.split == split
+        }
         assert not listed or set(listed.split(",")) == names

@@ -1,6 +1,7 @@
 """Distillation from any backbones into any student, with or without labels."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,8 +46,8 @@ def published(monkeypatch):
 
 
 @pytest.fixture
-def pile(folders, tmp_path):
-    (folder := tmp_path / "pile").mkdir()
+def unlabelled(folders, tmp_path):
+    (folder := tmp_path / "unlabelled").mkdir()
     for number, image in enumerate(sorted(folders[0].glob("train/*/*.png"))):
         shutil.copy(image, folder / f"{number}.png")
     return folder
@@ -76,7 +77,9 @@ def test_so_does_a_bare_timm_module(folders, published):
 def test_several_teachers_on_one_domain(folders, teachers, published, tmp_path, command):
     named = [f"alpha={teachers[0]}", f"beta={TIMM}", f"alpha={TIMM}"]
     options = "--data", folders[0], "--data", folders[1], "--steps", 1, "--batch-size", 12, "--out"
-    said = command("distill", *(part for each in named for part in ("--teachers", each)), *options, tmp_path / "three")
+    said = command(
+        "distill", *(part for teacher in named for part in ("--teachers", teacher)), *options, tmp_path / "three"
+    )
     assert f"{TIMM} has no classifier for beta" in said
     um.distill(folders, {"alpha": teachers[0], "beta": [TIMM]}, tmp_path / "two", steps=1, batch_size=12)
 
@@ -91,27 +94,27 @@ def test_several_teachers_on_one_domain(folders, teachers, published, tmp_path, 
     )
 
 
-def test_a_folder_without_labels(pile, teachers, published, tmp_path):
-    student = um.distill(pile, [teachers[1], TIMM], tmp_path / "run", **SMALL | {"steps": 20, "log_every": 5})
+def test_a_folder_without_labels(unlabelled, teachers, published, tmp_path):
+    student = um.distill(unlabelled, [teachers[1], TIMM], tmp_path / "run", **SMALL | {"steps": 20, "log_every": 5})
     first, *_, last = logged(tmp_path / "run").values()
-    assert 0 < last < first and not any(logged(tmp_path / "run", "cross_entropy/pile").values())
-    assert student.trained_on == {"pile": []} and not um.load_backbone(tmp_path / "run").classifiers
+    assert 0 < last < first and not any(logged(tmp_path / "run", "cross_entropy/unlabelled").values())
+    assert student.trained_on == {"unlabelled": []} and not um.load_backbone(tmp_path / "run").classifiers
     with pytest.raises(um.UserError, match="no class folders"):
-        um.train(pile, tmp_path / "other", **SMALL)
+        um.train(unlabelled, tmp_path / "other", **SMALL)
 
 
-def test_a_student_starts_from_its_published_weights_and_input(pile, teachers, published, tmp_path, capsys):
+def test_a_student_starts_from_its_published_weights_and_input(unlabelled, teachers, published, tmp_path, capsys):
     options = {"backbone": TIMM, "steps": 1, "batch_size": 4}
-    um.distill(pile, teachers[0], tmp_path / "kept", pretrained=True, lr=0, **options)
+    um.distill(unlabelled, teachers[0], tmp_path / "kept", pretrained=True, lr=0, **options)
     assert "random weights" not in capsys.readouterr().err
     assert_close(um.load_backbone(tmp_path / "kept").embed(PIXELS), um.load_backbone(TIMM).embed(PIXELS), 1e-4)
     assert torch.load(tmp_path / "kept/last.pt")["settings"]["optimiser"] == "adamw"
-    um.distill(pile, teachers[0], tmp_path / "random", **options)
+    um.distill(unlabelled, teachers[0], tmp_path / "random", **options)
     assert "random weights" in capsys.readouterr().err
 
 
 @pytest.mark.needs("transformers")
-def test_a_hub_student_and_teacher(pile, folders, tmp_path):
+def test_a_hub_student_and_teacher(unlabelled, folders, tmp_path):
     import transformers
 
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -119,8 +122,8 @@ def test_a_hub_student_and_teacher(pile, folders, tmp_path):
         hub := tmp_path / "hub"
     )
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[0.3, 0.4, 0.5]).save_pretrained(hub)
-    student = um.distill(pile, hub, tmp_path / "run", backbone=hub, steps=2, batch_size=4)
-    loaded, before = (um.load_backbone(each).embed(PIXELS) for each in (tmp_path / "run", hub))
+    student = um.distill(unlabelled, hub, tmp_path / "run", backbone=hub, steps=2, batch_size=4)
+    loaded, before = (um.load_backbone(source).embed(PIXELS) for source in (tmp_path / "run", hub))
     assert torch.equal(loaded, student.embed(PIXELS)) and 0 < torch.dist(loaded, before) < 0.1 * before.norm()
     um.train(
         folders[0], tmp_path / "urt", method="urt:keys=4", backbone=[hub, tmp_path / "run"], steps=2, val_episodes=1
@@ -128,3 +131,11 @@ def test_a_hub_student_and_teacher(pile, folders, tmp_path):
     assert torch.equal(um.load_backbone(tmp_path / "urt").embed(PIXELS), before)
     um.FewShotClassifier(tmp_path / "urt", "urt").fit(folders[0] / "val").save(tmp_path / "model.pt")
     assert um.FewShotClassifier.load(tmp_path / "model.pt").predict(PIXELS).shape == (3,)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit_tiny_patch16_224", "mobilevit_xxs"])
+def test_timms_declared_colours_are_what_its_transform_does(name):
+    transform = pretrained.timm_transform(SimpleNamespace(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict()))
+    measured = as_preprocessing(PillowTransform(transform.transform))
+    assert transform.declared.size == measured.size
+    assert_close(transform.declared.colours, measured.colours, 1e-5)

@@ -36,7 +36,9 @@ def support(tmp_path):
 
 
 def photos():
-    return [each[:, :side].copy() for each, side in zip(datasets.load_sample_images().images, (640, 300), strict=True)]
+    return [
+        image[:, :side].copy() for image, side in zip(datasets.load_sample_images().images, (640, 300), strict=True)
+    ]
 
 
 @given(SIDES, SIDES, st.sampled_from(["squash", "pad", "crop"]), st.sampled_from(["paper", "antialias"]))
@@ -68,11 +70,12 @@ def test_a_subject_at_the_edge(tmp_path, resize, sees):
     size = 32 if resize == "pad" else None
     um.FewShotClassifier(network, resize=resize, image_size=size).fit(images, [0, 1]).save(tmp_path / "model.pt")
     model = um.FewShotClassifier.load(tmp_path / "model.pt", network)
-    assert (model.predict(images).tolist() == [0, 1]) == sees and (model.resize, model.image_size) == (resize, size)
+    assert (model.predict(images).tolist() == [0, 1]) == sees
+    assert (model._images.resize, model._images.image_size) == (resize, size)
 
 
 def test_preprocessing_of_your_own_is_kept():
-    corner = um.Backbone(nn.Flatten(), lambda images: Framing(4)(each[:4, :4] for each in images))
+    corner = um.Backbone(nn.Flatten(), lambda images: Framing(4)(image[:4, :4] for image in images))
     images = np.random.default_rng(0).integers(256, size=(4, 20, 20, 3), dtype=np.uint8)
     expected = um.fit_head(corner.embed(images), [0, 1, 0, 1]).predict_proba(corner.embed(images))
     assert_close(um.FewShotClassifier(corner).fit(images, [0, 1, 0, 1]).predict_proba(images), expected, 1e-5)
@@ -121,16 +124,16 @@ def test_onnx_on_real_photos(real_data, tmp_path, command):
     folders = sorted((real_data / "fruits360").iterdir())[:3]
     files = [file for folder in folders for file in sorted(folder.iterdir())[::8]]
     model = um.FewShotClassifier("timm/resnet18.a1_in1k", resize="crop").fit(
-        files, [each.parent.name for each in files]
+        files, [file.parent.name for file in files]
     )
     model.save(tmp_path / "model.pt", with_backbone=True)
     command("export", tmp_path / "model.pt", "--out", tmp_path / "model.onnx")
-    images = [*photos(), *(np.array(Image.open(sorted(each.iterdir())[4])) for each in folders)]
+    images = [*photos(), *(np.array(Image.open(sorted(folder.iterdir())[4])) for folder in folders)]
     np.savez(tmp_path / "in.npz", *images)
     classes, probabilities, familiarity = json.loads(
         subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path)
     )
-    assert classes == [each.name for each in folders] and max(familiarity[:2]) < 0.05 < max(familiarity[2:])
+    assert classes == [folder.name for folder in folders] and max(familiarity[:2]) < 0.05 < max(familiarity[2:])
     np.testing.assert_allclose(probabilities, model.predict_proba(images), atol=1e-3)
     np.testing.assert_allclose(familiarity, model.familiarity(images), atol=1e-3)
 
@@ -144,7 +147,7 @@ def test_what_export_refuses(teachers, support, tmp_path):
     ]:
         with pytest.raises(um.UserError, match=message):
             um.FewShotClassifier(teachers[0], **options).fit(support).export(tmp_path / name)
-    assert [each.name for each in tmp_path.iterdir()] == ["support"]
+    assert [path.name for path in tmp_path.iterdir()] == ["support"]
 
 
 def test_a_graph_that_disagrees_with_predict_is_not_written(support, tmp_path):
@@ -181,7 +184,7 @@ def test_a_hugging_face_backbone_inside_the_file(support, tmp_path):
     )
     transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path / "vit")
     model = um.FewShotClassifier(tmp_path / "vit").fit(support)
-    assert model._learned.fitted.scorer.widths == (16, *(16, 144) * 3)
+    assert model._state.scorer.widths == (16, *(16, 144) * 3)
     expected = pickle.loads(pickle.dumps(model)).predict_proba(support)
     model.save(tmp_path / "a.pt", with_backbone=True)
     shutil.rmtree(tmp_path / "vit")
@@ -197,9 +200,9 @@ def test_scikit_learns_own_checks():
 @pytest.mark.parametrize("method", ["auto", "mokd:gamma=1", "svm"])
 def test_a_feature_classifier_is_the_head_and_loads_again(task, tmp_path, method):
     x, labels, query, _ = task
-    frame, query_frame = (pandas.DataFrame(each.numpy()).add_prefix("e") for each in (x, query))
+    frame, query_frame = (pandas.DataFrame(rows.numpy()).add_prefix("e") for rows in (x, query))
     model = um.FeatureClassifier(method).fit(frame, pandas.Series(labels).astype(str).astype(object))
-    head = um.fit_head(x, [str(each) for each in labels.tolist()], method)
+    head = um.fit_head(x, [str(label) for label in labels.tolist()], method)
     model.save(tmp_path / "model.pt")
     loaded = um.FeatureClassifier.load(tmp_path / "model.pt")
     assert_close(loaded.predict_proba(query_frame), head.predict_proba(query), 1e-8)

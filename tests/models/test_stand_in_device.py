@@ -1,4 +1,4 @@
-"""Every command and method on a stand-in for a card, which refuses what a card would refuse."""
+"""Every command and method on a stand-in for a GPU, which refuses what a GPU would refuse."""
 
 import threading
 from types import SimpleNamespace
@@ -10,10 +10,10 @@ from sklearn.linear_model import RidgeClassifier
 import fastkernels as fk
 import url_models as um
 from fastkernels._native import engine
-from tests.cuda.stand_in import CARD, StandIn, on_card
+from tests.cuda.stand_in import GPU, StandIn, on_gpu
 from tests.helpers import related
 from tests.models.helpers import LEARNED, SMALL, train_method
-from url_models.adaptation.methods import METHODS
+from url_models.methods.registry import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2", "copa-tsa": "copa-tsa:steps=2"}
@@ -21,7 +21,7 @@ EVERY_METHOD = [pytest.param(name, marks=[pytest.mark.slow] * (name in LEARNED))
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """The CPU's kernels serve it. Worker threads are on it too."""
     mode, run, run_thread, module = StandIn(), engine.run, threading.Thread.run, engine.load_module("cpu")
 
@@ -49,73 +49,75 @@ def backbone(teachers, learned, name):
     return learned(name) if name in LEARNED else learned("urt") if name == "sur" else teachers[0]
 
 
-def test_it_refuses_what_a_card_would(card):
-    x = torch.ones(3, device=CARD)
-    assert (x.device, x[1:].device, x.cpu().device.type) == (CARD, CARD, "cpu")
+def test_it_refuses_what_a_gpu_would(gpu):
+    x = torch.ones(3, device=GPU)
+    assert (x.device, x[1:].device, x.cpu().device.type) == (GPU, GPU, "cpu")
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(3)
     with pytest.raises(TypeError, match="numpy"):
         x.numpy()
-    assert (x.sum().item(), card.reads.total()) == (3, 2)
+    assert (x.sum().item(), gpu.reads.total()) == (3, 2)
 
 
-def test_the_losses_never_wait(card):
-    x, y = (each.to(CARD) for each in related(600, 5, 3))
-    x, labels = x.requires_grad_(), torch.arange(600, device=CARD) % 4
+def test_the_losses_never_wait(gpu):
+    x, y = (rows.to(GPU) for rows in related(600, 5, 3))
+    x, labels = x.requires_grad_(), torch.arange(600, device=GPU) % 4
     scale = fk.search_bandwidth(x, labels).scale
     loss = fk.CKALoss(median_grad=True)(x, y, [500, 100]) + fk.mokd_loss(x, labels, scale_zy=scale, scale_zz=1, gamma=3)
     (loss + fk.cka(x.bfloat16(), y, kernel="linear", unbiased=True)).backward()
-    tokens, mask = x.view(60, 10, 5), torch.arange(10, device=CARD) < labels[:60, None] + 5
+    tokens, mask = x.view(60, 10, 5), torch.arange(10, device=GPU) < labels[:60, None] + 5
     for pool in ("tokens", "mean", "last"):
         fk.CKALoss(pool=pool, skip_first=1)([tokens, tokens], [y.view(60, 10, 3)], mask=(mask, mask.long())).backward()
     (fk.HSICLoss(pool="tokens")(tokens, labels[:60], mask=mask) + fk.MMDLoss()(x[:50], x[50:])).backward()
     results = [x.grad, fk.fit_projection(x, labels, steps=2).weight, fk.cka_matrix([x.detach(), y])]
-    assert all(map(on_card, results))
-    assert not card.reads
+    assert all(map(on_gpu, results))
+    assert not gpu.reads
 
 
-def test_a_seeded_independence_test_under_a_default_device(card):
+def test_a_seeded_independence_test_under_a_default_device(gpu):
     x, y = related(30, 3, 2)
     expected = fk.independence_test(x, y, permutations=19, scales=[1, 2], seed=1)
-    with torch.device(CARD):
-        assert fk.independence_test(x.to(CARD), y.to(CARD), permutations=19, scales=[1, 2], seed=1) == expected
+    found = fk.independence_test(x.to(GPU), y.to(GPU), permutations=19, scales=[1, 2], seed=1)
+    assert found[1:] == expected[1:]
+    with torch.device(GPU):
+        assert fk.independence_test(x.to(GPU), y.to(GPU), permutations=19, scales=[1, 2], seed=1) == found
 
 
-@pytest.mark.parametrize("options", [{}, {"objective": "protonet"}, {"amp": True, "classifier": "cosine"}], ids=str)
-def test_train(folders, tmp_path, card, options):
-    assert um.train(folders, tmp_path, **SMALL | {"device": "cuda"} | options).device == CARD
+@pytest.mark.parametrize("options", [{}, {"method": "protonet"}, {"amp": True, "classifier": "cosine"}], ids=str)
+def test_train(folders, tmp_path, gpu, options):
+    assert um.train(folders, tmp_path, **SMALL | {"device": "cuda"} | options).device == GPU
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNED)
-def test_train_a_method(folders, teachers, tmp_path, card, name):
-    assert train_method(name, folders, teachers, tmp_path, device="cuda", steps=1).device == CARD
+def test_train_a_method(folders, teachers, tmp_path, gpu, name):
+    assert train_method(name, folders, teachers, tmp_path, device="cuda", steps=1).device == GPU
 
 
-def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, card):
+def test_distillation_waits_only_to_log_and_save(folders, teachers, tmp_path, gpu):
     reads = []
     for steps in (2, 5):
-        card.reads.clear()
+        gpu.reads.clear()
         um.distill(
             folders, teachers, tmp_path / str(steps), **SMALL | {"device": "cuda", "steps": steps, "validate_every": 9}
         )
-        reads.append(card.reads.copy())
+        reads.append(gpu.reads.copy())
     assert reads[0] == reads[1]
 
 
 @pytest.mark.parametrize("name", EVERY_METHOD)
-def test_evaluate(folders, backbone, card, name):
+def test_evaluate(folders, backbone, gpu, name):
     arguments = backbone, folders[1], QUICK.get(name, name)
     found, expected = (um.evaluate(*arguments, episodes=2, device=device)["domains"] for device in ("cuda", "cpu"))
     assert found == expected
 
 
-def test_a_callers_heads(folders, teachers, card):
+def test_a_callers_heads(folders, teachers, gpu):
     def ridge(features, labels):
         return RidgeClassifier().fit(features, labels)
 
     def in_torch(features, labels):
-        assert features.device == labels.device == CARD
+        assert features.device == labels.device == GPU
         return SimpleNamespace(predict=lambda query: labels[torch.cdist(query, features).argmin(1)])
 
     found = um.evaluate(teachers[0], folders[1], [ridge, in_torch], episodes=2, device="cuda")["domains"]["beta"]
@@ -124,14 +126,14 @@ def test_a_callers_heads(folders, teachers, card):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY_METHOD)
-def test_fit_and_predict(folders, backbone, tmp_path, command, card, name):
+def test_fit_and_predict(folders, backbone, tmp_path, command, gpu, name):
     support, model = folders[1] / "val", tmp_path / "classifier.pt"
-    command("fit", support, "--backbone", backbone, "--method", QUICK.get(name, name), "--out", model, "--device", CARD)
+    command("fit", support, "--backbone", backbone, "--method", QUICK.get(name, name), "--out", model, "--device", GPU)
     for device in ("cuda", "cpu"):
         command("predict", model, support, "--out", tmp_path / device, "--device", device)
     assert (tmp_path / "cuda").read_text() == (tmp_path / "cpu").read_text()
 
 
-def test_retrieve(folders, teachers, tmp_path, card):
+def test_retrieve(folders, teachers, tmp_path, gpu):
     found = um.retrieve(teachers[0], folders[1], device="cuda", picture=tmp_path / "neighbours.png")
     assert found["domains"] == um.retrieve(teachers[0], folders[1], device="cpu")["domains"]

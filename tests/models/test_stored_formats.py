@@ -1,6 +1,7 @@
 """Files of each format, with the outputs that they gave then. Never regenerate them: add new ones beside them."""
 
 import json
+import pickle
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -93,7 +94,7 @@ def test_results_with_a_checksum(tmp_path):
 
 
 def nearest_example(features, labels):
-    return lambda query: torch.stack([-torch.cdist(query, features[labels == each]).amin(1) for each in range(3)], 1)
+    return lambda query: torch.stack([-torch.cdist(query, features[labels == label]).amin(1) for label in range(3)], 1)
 
 
 def test_checkpoints_with_states_and_classifiers_of_format_3():
@@ -127,3 +128,48 @@ def test_classifiers_of_format_4_and_feature_classifiers_of_format_1():
     assert model.add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
     features = um.FeatureClassifier.load(STORED / "feature-classifier.pt")
     assert_close(features.predict_proba(np.eye(4)), expected["features"], 1e-4)
+
+
+def test_classifiers_of_format_5_and_feature_classifiers_of_format_2():
+    expected = json.loads((STORED.with_name("4") / "expected.json").read_text())
+    model = um.FewShotClassifier.load(STORED.with_name("5") / "classifier-auto.pt", staged_network())
+    assert_close(model.predict_proba(images()), expected["auto"], 1e-4)
+    assert_close(model.familiarity(images()), expected["familiarity"], 1e-3)
+    assert model.add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
+    features = um.FeatureClassifier.load(STORED.with_name("2") / "feature-classifier.pt")
+    assert_close(features.predict_proba(np.eye(4)), expected["features"], 1e-4)
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["converted", "and pickled again"])
+def test_pickles_that_name_the_old_modules(again):
+    expected = [json.loads((STORED.with_name(number) / "expected.json").read_text()) for number in "34"]
+    found = um.load_old_pickle(STORED.with_name("4") / "classifiers.pickle")
+    found = pickle.loads(pickle.dumps(found)) if again else found
+    assert_close(found["alfa"].predict_proba(images()), expected[0]["alfa"], 1e-4)
+    assert_close(found["auto"].predict_proba(images()), expected[1]["auto"], 1e-4)
+    assert_close(found["auto"].familiarity(images()), expected[1]["familiarity"], 1e-3)
+    assert found["auto"].add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
+    assert_close(found["features"].predict_proba(np.eye(4)), expected[1]["features"], 1e-4)
+
+
+class UnseededGuess:
+    def __init__(self, features, labels):
+        self.weight = torch.randn(features.shape[1], 3)
+
+    def __call__(self, query):
+        return query.float() @ self.weight
+
+
+@pytest.mark.parametrize("method", ["auto", "mokd:gamma=1", "tsa:steps=1", UnseededGuess])
+@pytest.mark.parametrize("backbone", [lambda: STORED / "conv4.pt", staged_network], ids=["stored", "own"])
+def test_a_pickle_names_no_private_module(backbone, method):
+    if backbone is staged_network and method == "tsa:steps=1":
+        method = "finetune:steps=1"
+    blank = pickle.loads(pickle.dumps(um.FewShotClassifier(backbone(), method, image_size=12, batch_size=2)))
+    pairs = [(blank.fit(images(), list("abc")), images())]
+    if not blank.method.needs_images:
+        pairs.append((um.FeatureClassifier(method).fit(np.eye(3), list("abc")), np.eye(3)))
+    for model, queries in pairs:
+        pickled = pickle.dumps(model)
+        assert b"url_models." not in pickled and blank.batch_size == 2
+        np.testing.assert_array_equal(pickle.loads(pickled).predict_proba(queries), model.predict_proba(queries))

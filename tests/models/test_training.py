@@ -13,12 +13,12 @@ import url_models as um
 from tests.cuda.stand_in import READS
 from tests.helpers import assert_close
 from tests.models.helpers import SMALL, logged, smooth_network, trained_tensors
+from url_models.training.choices import Choices
 from url_models.training.optimisation import Optimisation
-from url_models.training.settings import resolve
 from url_models.training.validation import Validation
 
 
-@pytest.mark.parametrize("options", [{}, {"objective": "protonet"}, {"classifier": "cosine"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"method": "protonet"}, {"classifier": "cosine"}], ids=str)
 def test_training_learns(folders, tmp_path, options, device):
     backbone = um.train(folders, tmp_path, **{**SMALL, "steps": 40, "device": device}, **options, log_every=5)
     losses = logged(tmp_path)
@@ -27,7 +27,7 @@ def test_training_learns(folders, tmp_path, options, device):
     best = torch.load(tmp_path / "best.pt", weights_only=True)
     assert sum(best["validation"].values()) / 2 == pytest.approx(max(logged(tmp_path, "validation").values()))
     assert all(
-        torch.equal(each.cpu(), best["network"][key].cpu()) for key, each in backbone.network.state_dict().items()
+        torch.equal(tensor.cpu(), best["network"][key].cpu()) for key, tensor in backbone.network.state_dict().items()
     )
 
 
@@ -115,12 +115,12 @@ def test_nan_stops_the_run_and_keeps_the_checkpoint(folders, teachers, tmp_path)
 
     with pytest.raises(um.UserError, match=r"at step 5 on beta\. The last good checkpoint"):
         um.distill(folders, teachers, tmp_path, **{**SMALL, "steps": 12}, feature_loss=poisoned)
-    assert all(each.isfinite().all() for each in trained_tensors(tmp_path))
+    assert all(tensor.isfinite().all() for tensor in trained_tensors(tmp_path))
     assert torch.load(tmp_path / "last.pt", weights_only=True)["step"] == 3
 
 
 class Reads(TorchFunctionMode):
-    """Notes each call that would make the host wait for a card."""
+    """Notes each call that would make the host wait for a GPU."""
 
     def __init__(self):
         super().__init__()
@@ -167,22 +167,26 @@ def test_wrong_teachers_are_refused_before_any_work(folders, teachers, tmp_path)
 
 
 def test_the_papers_preset():
-    teacher = resolve(["quickdraw"], False, {}, "paper", None, {})
+    teacher = Choices(["quickdraw"], False, "paper", None, {}).resolve()
     assert (teacher.lr, teacher.steps, teacher.restart, teacher.resize) == (0.01, 480_000, 48_000, "paper")
-    student = resolve(["ilsvrc_2012", "fungi"], True, {}, "paper", None, {"steps": 5})
+    student = Choices(["ilsvrc_2012", "fungi"], True, "paper", None, {"steps": 5}).resolve()
     assert (student.lr, student.steps, student.adaptor_lr, student.val_episodes) == (0.03, 5, 0.1, 300)
-    assert [tuple(vars(each).values())[:4] for each in student.domains.values()] == [(448, 4, 4, 5), (64, 1, 1, 2)]
+    assert [tuple(vars(domain).values())[:4] for domain in student.domains.values()] == [(448, 4, 4, 5), (64, 1, 1, 2)]
     with pytest.raises(um.UserError, match="'mnist'"):
-        resolve(["mnist"], False, {}, "paper", None, {})
+        Choices(["mnist"], False, "paper", None, {}).resolve()
 
 
 def test_toml_settings(tmp_path):
     def read(text, **given):
         (tmp_path / "run.toml").write_bytes(text.encode())
-        return resolve(["a", "b"], True, {}, None, tmp_path / "run.toml", given)
+        return Choices(["a", "b"], True, None, tmp_path / "run.toml", given).resolve()
 
     settings = read("\ufefflr = 0.2\r\nsteps = 7\r\nbatch_size = 9\r\n[domains.b]\r\nbatch_size = 4\r\n", steps=3)
-    assert (settings.lr, settings.steps, [each.batch_size for each in settings.domains.values()]) == (0.2, 3, [9, 4])
+    assert (settings.lr, settings.steps, [domain.batch_size for domain in settings.domains.values()]) == (
+        0.2,
+        3,
+        [9, 4],
+    )
     for text, message in [
         ("step = 1", "'step'. Did you mean 'steps'"),
         ("[domains.a]\nlr = 1", "domains.a option 'lr'"),

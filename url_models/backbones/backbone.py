@@ -17,8 +17,8 @@ from url_models.data.domain import Domain
 from url_models.data.images import ImageLike, read_image
 from url_models.data.preprocessing import Preprocess, batched, prefetched
 from url_models.errors import UserError
-from url_models.files import PathLike
 from url_models.progress import progress
+from url_models.storage.reader import PathLike
 
 
 class Backbone(nn.Module):
@@ -63,7 +63,7 @@ class Backbone(nn.Module):
         self.trained_on = dict(trained_on or {})
         self.classifiers = dict(classifiers or {})
         self.origin = dict(origin or {})
-        self.files = [os.path.abspath(each) for each in files]
+        self.files = [os.path.abspath(file) for file in files]
         self.states, self.companions = dict(states or {}), list(companions)
 
     def history(self) -> dict[str, Any]:
@@ -73,8 +73,11 @@ class Backbone(nn.Module):
         }
 
     def copy(self, replacements: Mapping[int, Any] | None = None) -> "Backbone":
-        """With a network of its own, and the same history. `replacements` are for parts of it, by their `id`."""
-        shared = {id(each): each for each in self.history().values()}
+        """Return a copy with its own network and the same history.
+
+        `replacements` are for parts of it, by their `id`.
+        """
+        shared = {id(part): part for part in self.history().values()}
         return copy.deepcopy(self, shared | dict(replacements or {}))
 
     @property
@@ -104,17 +107,8 @@ class Backbone(nn.Module):
             return self(batch.to(self.device)).to(torch.float32, copy=True)  # type: ignore[no-any-return]
 
     def width(self) -> int:
-        """d, the width of its features."""
+        """Return the width of its features."""
         return self.embed([np.zeros((64, 64, 3), np.uint8)]).shape[1]
-
-
-def embed_each(backbones: Sequence[Backbone], images: Iterable[ImageLike], bit_depth: int | None) -> list[Tensor]:
-    """Every backbone's features of one batch. Each image is read once, and shrunk before the next is."""
-    if len(backbones) == 1:
-        return [backbones[0].embed(images, bit_depth)]
-    decoded = (read_image(image, bit_depth) for image in images)
-    inputs = zip(*([each.preprocess([pixels]) for each in backbones] for pixels in decoded), strict=True)
-    return [each._embed(torch.cat(rows)) for each, rows in zip(backbones, inputs, strict=True)]
 
 
 _borrowers: Counter[nn.Module] = Counter()

@@ -10,31 +10,11 @@ from torch import Tensor, nn
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import build_network, classifier_from
 from url_models.backbones.pretrained import load_pretrained
-from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
-from url_models.errors import UserError, first_line, some_of
-from url_models.files import Format, read_tensors
-from url_models.schema import number, one_of, whole
+from url_models.data.preprocessing import Preprocessing
+from url_models.errors import UserError, some_of
+from url_models.storage.formats import Checkpoint
+from url_models.storage.reader import read_tensors
 
-STATE = {"options": dict, "domains": {str: whole()}, "weights": dict}  # what a method learned
-CHECKPOINT = Format(
-    "checkpoint",
-    2,
-    {
-        "origin": {
-            "image_size?": whole(1),
-            "resize?": one_of(RESIZE_METHODS),
-            "architecture?": str,
-            "pretrained?": str,
-            "colours?": [[number()]],
-        },
-        "states?": {str: STATE},
-        "companions?": list,
-        "network": dict,
-        "trained_on": {str: [str]},
-        "classifiers": {str: {"weight": lambda weight: getattr(weight, "ndim", 0) == 2}},
-    },
-    "Copy or download it again.",
-)
 # The authors' teacher folders and their domains, in the order of a student's classifiers.
 _AUTHORS_DOMAINS = {
     "imagenet-net": "ilsvrc_2012",
@@ -49,10 +29,9 @@ _AUTHORS_DOMAINS = {
 
 
 def to_checkpoint(backbone: Backbone) -> dict[str, Any]:
-    """Without its states and companions, which a run adds."""
+    """Return a backbone's checkpoint, without the states and companions that a run adds."""
     return {
-        "format": CHECKPOINT.newest,
-        "kind": "checkpoint",
+        **Checkpoint.header(),
         "origin": backbone.origin,
         "network": backbone.network.state_dict(),
         "trained_on": {name: list(classes) for name, classes in backbone.trained_on.items()},
@@ -69,31 +48,30 @@ def read_checkpoint(path: Path, network: nn.Module | None = None) -> Backbone:
 
 @torch.random.fork_rng([])  # the first weights, which are never used, leave the caller's random numbers alone
 def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) -> Backbone:
-    CHECKPOINT.check(content, path)
-    origin = content["origin"]
+    stored = Checkpoint.parse(content, path)
+    origin = stored.origin.model_dump(exclude_unset=True, exclude_none=True)
     if "pretrained" not in origin and not {"image_size", "resize"} <= origin.keys():
-        raise CHECKPOINT.damaged(path, "its origin does not say what input it takes")
-    try:
-        published = load_pretrained(origin["pretrained"]) if "pretrained" in origin else None
-        if network is None:
-            network = published.network if published else _built(origin, path)
-        classifiers = {name: classifier_from(state) for name, state in content["classifiers"].items()}
-        state, names = content["network"], list(network.state_dict())
-        if (published or origin.get("hub")) and len(state) == len(names):  # libraries rename their weights
-            state = state if state.keys() == set(names) else dict(zip(names, state.values(), strict=True))
-        _load_strictly(network, state, path)
-        return Backbone(
-            network,
-            published.preprocess if published else preprocessing_of(origin),
-            trained_on=content["trained_on"],
-            classifiers=classifiers,
-            origin=origin,
-            files=[path],
-            states=content.get("states"),
-            companions=[from_checkpoint(each, path) for each in content.get("companions", [])],
-        ).eval()
-    except RuntimeError as error:
-        raise CHECKPOINT.damaged(path, first_line(error)) from error
+        raise Checkpoint.damaged(path, "its origin does not say what input it takes")
+    published = load_pretrained(origin["pretrained"]) if "pretrained" in origin else None
+    if network is None:
+        network = published.network if published else _built(origin, path)
+    state, names = stored.network, list(network.state_dict())
+    if (published or origin.get("hub")) and len(state) == len(names):  # libraries rename their weights
+        state = state if state.keys() == set(names) else dict(zip(names, state.values(), strict=True))
+    _require_same_layers(network, state, path)
+    with Checkpoint.as_damage(path):
+        network.load_state_dict(state)
+        classifiers = {name: classifier_from(weights) for name, weights in stored.classifiers.items()}
+    return Backbone(
+        network,
+        published.preprocess if published else preprocessing_of(origin),
+        trained_on=stored.trained_on,
+        classifiers=classifiers,
+        origin=origin,
+        files=[path],
+        states={name: dict(state) for name, state in stored.states.items()},
+        companions=[from_checkpoint(companion, path) for companion in stored.companions],
+    ).eval()
 
 
 def preprocessing_of(origin: dict[str, Any]) -> Preprocessing:
@@ -111,7 +89,7 @@ def _built(origin: dict[str, Any], path: Path) -> nn.Module:
         raise UserError(f"{path} holds a network that can't be built here. {error}") from error
 
 
-def _load_strictly(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:
+def _require_same_layers(network: nn.Module, state: dict[str, Tensor], path: Path) -> None:
     expected = network.state_dict()
     faults = {
         "missing": sorted(expected.keys() - state.keys()),
@@ -120,7 +98,6 @@ def _load_strictly(network: nn.Module, state: dict[str, Tensor], path: Path) -> 
     }
     if found := "; ".join(f"{kind}: {some_of(keys, 3)}" for kind, keys in faults.items() if keys):
         raise UserError(f"The weights in {path} belong to another network ({found}).")
-    network.load_state_dict(state)
 
 
 def _shape(value: Any) -> Any:
@@ -128,7 +105,10 @@ def _shape(value: Any) -> Any:
 
 
 def _from_authors(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Their layout as ours. A teacher's classifier is `cls_fn.*`, and a student's are `cls_fn.N.*`."""
+    """Lay out the authors' checkpoint as ours.
+
+    A teacher's classifier is `cls_fn.*`, and a student's are `cls_fn.N.*`.
+    """
     network = {}
     classifiers: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in content["state_dict"].items():

@@ -25,7 +25,7 @@ def require_repeatable(backbone: Backbone) -> None:
             others = [backbone.preprocess([probe_image()]) for _ in range(_TRANSFORM_TRIES)]
         except Exception:  # it may take only images of the caller's own size. Those will show any real fault
             return
-        if not all(torch.equal(batch.nan_to_num(), each.nan_to_num()) for each in others):
+        if not all(torch.equal(batch.nan_to_num(), other.nan_to_num()) for other in others):
             raise UserError(
                 "The transform is random, so an image would get other features each time. "
                 "Give the one for evaluation, without RandomCrop, flips or the like."
@@ -67,3 +67,16 @@ def no_gradient(purpose: str) -> UserError:
         f"{purpose} can't change this backbone: no gradient reaches its weights. "
         "Its forward runs under torch.no_grad, or detaches its output."
     )
+
+
+def usable_rows(features: Tensor) -> Tensor:
+    """Say which rows are finite. One whose norm overflows would be normalised to zeros, and tie with every class."""
+    return features.detach().norm(dim=1).isfinite()  # type: ignore[no-any-return]
+
+
+def require_finite(features: Tensor, owner: str) -> None:
+    if rows := int((~usable_rows(features)).sum()):
+        raise UserError(
+            f"{owner} hold NaN or infinity, or are too large to square, in {rows} of {len(features)} rows. "
+            "Check the backbone's weights."
+        )

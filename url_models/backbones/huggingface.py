@@ -25,12 +25,12 @@ _WRAPPERS = {r"^(_orig_mod\.|module\.)+": ""}
 
 @dataclass(frozen=True)
 class _Processed:
-    """One image as one tensor. SigLIP 2's is (patches, values + 3): its mask and its grid's shape come last."""
+    """Makes one tensor of one image. SigLIP 2's is (patches, values + 3): its mask and its grid's shape come last."""
 
     processor: Any
 
     def __call__(self, image: Image.Image) -> Tensor:
-        inputs = {name: each[0] for name, each in self.processor(image, return_tensors="pt").items()}
+        inputs = {name: batch[0] for name, batch in self.processor(image, return_tensors="pt").items()}
         pixels: Tensor = inputs["pixel_values"]
         if "spatial_shapes" not in inputs:
             return pixels
@@ -80,7 +80,9 @@ def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, Pillow
         raise UserError(
             f"{name} is an encoder and a decoder, with no features of a whole image. Give another backbone."
         )
-    is_classifier = any(each.endswith("ForImageClassification") for each in model.config.architectures or ())
+    is_classifier = any(
+        architecture.endswith("ForImageClassification") for architecture in model.config.architectures or ()
+    )
     with torch.no_grad():
         pooled = getattr(_run(model, transform([probe_image()])), "pooler_output", None)
     if pooled is None and is_classifier and not plain_pooling:

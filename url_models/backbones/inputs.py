@@ -5,20 +5,28 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.checks import require_input_size
 from url_models.data.framing import Framing
-from url_models.data.preprocessing import Preprocess, Preprocessing
+from url_models.data.preprocessing import PillowTransform, Preprocess, Preprocessing
+from url_models.errors import UserError
 
 # Black and the primaries fix an affine map, and the last colour checks it.
 _COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255], [70, 130, 200]], np.uint8)
 
 
 def as_preprocessing(preprocess: Preprocess) -> Preprocessing | None:
-    """Found from what it makes of plain colours. A crop is left out: the whole image is squeezed into the square.
+    """Return the size and colours of a preprocessing, without any crop: the whole image is squeezed into the square.
 
-    None if its result is not a square RGB image whose colours are an affine function of the input's.
+    A timm model declares them. A caller's transform doesn't, and a Hugging Face processor's `image_mean` and
+    `image_std` leave out what some also do to the colours. So those are measured on plain colours.
+
+    The result is None unless it makes a square RGB image whose colours are an affine function of the input's.
     """
     if isinstance(preprocess, Preprocessing):
         return preprocess
+    if isinstance(preprocess, PillowTransform) and preprocess.declared:
+        return preprocess.declared
     with suppress(Exception):  # a caller's transform may take only images of its own size
         batch = preprocess([np.tile(colour, (96, 128, 1)) for colour in _COLOURS]).double()
         count, channels, height, width = batch.shape
@@ -32,7 +40,10 @@ def as_preprocessing(preprocess: Preprocess) -> Preprocessing | None:
 
 
 def as_framing(preprocess: Preprocess, frame: str, size: int | None = None) -> Framing | None:
-    """The same colours, with another way into the square. A crop keeps as much as `preprocess` does."""
+    """Return a preprocessing with the same colours and another way into the square.
+
+    A crop keeps as much as `preprocess` does.
+    """
     found = as_preprocessing(preprocess)
     if found is None:
         return None
@@ -41,8 +52,26 @@ def as_framing(preprocess: Preprocess, frame: str, size: int | None = None) -> F
 
 
 def _thousandths_kept(preprocess: Preprocess, whole: Preprocessing) -> int:
-    """Of a square's side, from how much of a ramp's slope is left."""
+    """Measure how much of a square's side a crop keeps, from how much of a ramp's slope is left."""
     ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (256, 256, 3)).copy()
-    slopes = [each([ramp])[0].double().mean((0, 1)) for each in (preprocess, whole)]
-    cropped, entire = (each[len(each) // 2 :].mean() - each[: len(each) // 2].mean() for each in slopes)
+    slopes = [prepare([ramp])[0].double().mean((0, 1)) for prepare in (preprocess, whole)]
+    cropped, entire = (slope[len(slope) // 2 :].mean() - slope[: len(slope) // 2].mean() for slope in slopes)
     return round(1000 * float((cropped / entire).nan_to_num(1).clamp(0.1, 1)))
+
+
+def framed(backbone: Backbone, resize: str | None, image_size: int | None) -> Backbone:
+    """Return the same network, seeing images as asked.
+
+    By default it sees the whole image, wherever that can be arranged.
+    """
+    if resize == "backbone":
+        return backbone
+    framing = as_framing(backbone.preprocess, resize or "squash", image_size)
+    if framing is None:
+        if resize or image_size:
+            raise UserError("This backbone's input is not a plain square image. Leave out resize and image_size.")
+        return backbone
+    changed = Backbone(backbone.network, framing, **backbone.history())
+    if image_size:
+        require_input_size(changed, image_size)
+    return changed

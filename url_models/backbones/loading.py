@@ -14,7 +14,7 @@ from url_models.backbones.pretrained import load_pretrained, timm_transform
 from url_models.data.preprocessing import PillowTransform
 from url_models.devices import DeviceLike, choose_device
 from url_models.errors import UserError
-from url_models.files import PathLike, user_path
+from url_models.storage.reader import PathLike, user_path
 
 BackboneLike = PathLike | nn.Module
 Transform = Callable[[Image.Image], Tensor]
@@ -61,18 +61,18 @@ def listed(sources: BackboneLike | Iterable[BackboneLike]) -> list[BackboneLike]
 def as_backbones(
     sources: BackboneLike | Iterable[BackboneLike], transform: Transform | None = None, device: DeviceLike = None
 ) -> list[Backbone]:
-    """One for each source, and then any companions that it has."""
+    """Return a backbone for each source, each followed by any companions that it has."""
     found = []
     for source in listed(sources):
         first = as_backbone(source, transform, device)
-        found += [first, *(as_backbone(each, transform, first.device) for each in first.companions)]
+        found += [first, *(as_backbone(companion, transform, first.device) for companion in first.companions)]
     if not found:
         raise UserError("No backbone was given.")
     return found
 
 
 def as_backbone(source: BackboneLike, transform: Transform | None = None, device: DeviceLike = None) -> Backbone:
-    """`source` ready to use. A caller's module stays on its device, or is copied to the one asked for."""
+    """Return `source` ready to use. A caller's module stays on its device, or is copied to the one asked for."""
     if not isinstance(source, nn.Module):
         backbone = load_backbone(source).to(choose_device(device))
     elif isinstance(source, Backbone):

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 class _ToOddSide(nn.Module):
-    """To 32·⌈s/32⌉ + 1, at which TensorFlow's padding is the same on both sides of every layer."""
+    """Resizes a side s to 32·⌈s/32⌉ + 1, at which TensorFlow's padding is the same on both sides of every layer."""
 
     def forward(self, images: Tensor) -> Tensor:
         sides = [32 * -(-side // 32) + 1 for side in images.shape[-2:]]
@@ -15,7 +15,7 @@ class _ToOddSide(nn.Module):
 
 
 def resnet18() -> nn.Module:
-    """Torchvision's, with a convolution and a norm on the first block's shortcut too."""
+    """Build torchvision's ResNet-18, with a convolution and a norm on the first block's shortcut too."""
     from torchvision import models
 
     body = models.resnet18()
@@ -40,7 +40,7 @@ class _WideBlock(nn.Module):
 
 
 def wide_resnet() -> nn.Module:
-    """128 features."""
+    """Build Meta-Dataset's wide ResNet, which has 128 features."""
     layers: list[nn.Module] = [nn.Conv2d(3, 16, 3, padding=1, bias=False)]
     for inputs, width, stride in ((16, 32, 1), (32, 64, 2), (64, 128, 2)):
         layers += [_WideBlock(inputs, width, stride), _WideBlock(width, width, 1)]

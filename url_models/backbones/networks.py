@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from url_models.backbones import meta_dataset
+from url_models.backbones import ARCHITECTURES, meta_dataset
 from url_models.backbones.backbone import eval_mode
 from url_models.errors import UserError, first_line, warn
 
@@ -32,12 +32,7 @@ def conv4() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-ARCHITECTURES = {
-    "resnet18": resnet18,
-    "conv4": conv4,
-    "meta-dataset-resnet18": meta_dataset.resnet18,
-    "wide-resnet": meta_dataset.wide_resnet,
-}
+_BUILDERS = dict(zip(ARCHITECTURES, (resnet18, conv4, meta_dataset.resnet18, meta_dataset.wide_resnet), strict=True))
 
 
 def build_network(architecture: str, image_size: int | None = None) -> nn.Module:
@@ -58,7 +53,7 @@ def build_network(architecture: str, image_size: int | None = None) -> nn.Module
         torch.Size([2, 128])
     """
     if architecture in ARCHITECTURES:
-        return ARCHITECTURES[architecture]()
+        return _BUILDERS[architecture]()
     if architecture.startswith("timm/"):
         import timm
 
@@ -68,7 +63,7 @@ def build_network(architecture: str, image_size: int | None = None) -> nn.Module
 
 
 def _from_timm(name: str, image_size: int | None) -> nn.Module:
-    """As published wherever that takes the size, since stored checkpoints of such networks were built so."""
+    """Build a timm network as published, wherever that takes the size, since stored checkpoints were built so."""
     import timm
 
     try:
@@ -89,7 +84,10 @@ def _takes(network: nn.Module, size: int) -> bool:
 
 
 def with_synchronised_batch_norm(network: nn.Module) -> nn.Module:
-    """Torch's own conversion would drop whatever a subclass adds, such as the activation in timm's."""
+    """Synchronise the batch norms across processes.
+
+    Torch's own conversion would drop whatever a subclass adds, such as the activation in timm's.
+    """
     from timm import layers
 
     if not isinstance(network, nn.modules.batchnorm._BatchNorm):

@@ -22,7 +22,7 @@ def packed(backbone: Backbone) -> dict[str, Any]:
     folder = Path(cached_file(name, "config.json", local_files_only=True)).parent
     weights = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
     files = sorted([*folder.glob("*config.json"), *folder.glob("*.index.json"), *weights])
-    return {each.name: torch.frombuffer(bytearray(each.read_bytes()), dtype=torch.uint8) for each in files}
+    return {file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8) for file in files}
 
 
 def unpacked(name: str, content: dict[str, Any], plain_pooling: bool) -> Backbone:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.huggingface import from_transformers
-from url_models.data.preprocessing import PillowTransform
+from url_models.data.preprocessing import PillowTransform, Preprocessing
 from url_models.errors import UserError, first_line
 
 
@@ -20,12 +21,26 @@ def timm_transform(network: nn.Module) -> PillowTransform:
     built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
     if published.get("fixed_input_size") and isinstance(built_for, tuple):  # as by create_model(img_size=...)
         published["input_size"] = (3, *built_for)
-    return PillowTransform(data.create_transform(**data.resolve_data_config(pretrained_cfg=published)))
+    config = data.resolve_data_config(pretrained_cfg=published)
+    return PillowTransform(data.create_transform(**config), _declared(config))
+
+
+def _declared(config: dict[str, Any]) -> Preprocessing | None:
+    """Return timm's input as a `Preprocessing`, if it is a square that the image fills."""
+    channels, height, width = config["input_size"]
+    if (channels, height, len(config["mean"])) != (3, width, 3) or config["crop_mode"] == "border":
+        return None
+    mean, deviation = np.array(config["mean"]), np.array(config["std"])
+    colours = np.column_stack([np.diag(0.5 / deviation), (0.5 - mean) / deviation])  # of a pixel in [−1, 1]
+    return Preprocessing(width, "antialias", tuple(map(tuple, colours.round(6).tolist())))
 
 
 @torch.random.fork_rng([])
 def load_pretrained(name: str, plain_pooling: bool = False, weights: dict[str, Any] | None = None) -> Backbone:
-    """`plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline."""
+    """Load a timm or Hugging Face model by name.
+
+    `plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline.
+    """
     try:
         network, transform = (
             _from_timm(name, weights) if name.startswith("timm/") else from_transformers(name, plain_pooling)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from url_models.adaptation.task import ENTRIES_AT_ONCE
+from url_models.methods.base import ENTRIES_AT_ONCE
 
 # Squared distances, as shares of the usual one within a class. Features may vary in so few directions that different
 # examples come close, and so they get the tighter limit.
@@ -17,7 +17,7 @@ _ROWS_FOR_SCALE = 1000
 
 
 def originals(rows: Tensor, labels: Tensor, near: float) -> Tensor:
-    """(n,): the first original that each of the (n, d) rows is a copy of, or else the row itself.
+    """Return, for each of the (n, d) rows, the first original that it is a copy of, or else the row itself.
 
     A copy of a copy doesn't count, or all the frames of a video would be one example.
     """

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.task import Task
+from url_models.methods.base import Method, Task
+from url_models.methods.fitting import diverged, fit_scorer
 
 FOLDS, LEAST_TESTED = 5, 6
 
 
 class AccuracyEstimate(NamedTuple):
-    """In percent, with Wilson's 95% interval, over `tested` held-out examples."""
+    """An accuracy in percent, with Wilson's 95% interval, over `tested` held-out examples."""
 
     accuracy: float
     low: float
@@ -21,7 +21,7 @@ class AccuracyEstimate(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """What heads fitted without them made of some rows."""
+    """The predictions for some rows, by heads that were fitted without them."""
 
     rows: Tensor
     predicted: Tensor
@@ -30,22 +30,22 @@ class HeldOut(NamedTuple):
 
 
 def _testable(task: Task) -> Tensor:
-    """Class by class. A class's only example stays in the support set, and is never tested."""
+    """Return the rows to test, class by class. A class's only example stays in the support set."""
     order = task.labels.argsort(stable=True)
     return order[task.labels.bincount()[task.labels[order]] > 1]
 
 
 def held_out(method: Method, task: Task) -> HeldOut:
-    """Each class is dealt round the folds."""
+    """Predict each row from the other folds. Each class is spread evenly over the folds."""
     testable, folds = _testable(task), []
     for fold in range(FOLDS):  # one at a time, as a head may be large
         rows, kept = testable[fold::FOLDS], torch.ones_like(task.labels, dtype=torch.bool)
         if not len(rows):
             folds.append((rows, rows, *task.features.new_empty(2, 0)))
             continue
-        scorer = method.fit_many([task.rows(kept.index_fill(0, rows, False))])[0]
+        scorer = fit_scorer(method, task.rows(kept.index_fill(0, rows, False)))
         if not scorer.is_sound():
-            raise method.diverged()
+            raise diverged(method)
         logits = scorer.logits(task.features[rows])
         probabilities = logits.softmax(1)
         own = probabilities.gather(1, task.labels[rows, None])[:, 0]

@@ -5,7 +5,6 @@ import json
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,26 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from url_models.adaptation.foreign import Refitted
-from url_models.adaptation.method import Method
-from url_models.adaptation.task import Scorer
+from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image
-from url_models.backbones.stages import Viewing, gathered
+from url_models.backbones.embedder import Embedder
 from url_models.classifier.familiarity import Familiarity
-from url_models.classifier.learned import Learned
+from url_models.classifier.fitted import Fitted
 from url_models.data.framing import Framing
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import without_tf32
 from url_models.errors import UserError, first_line, is_out_of_memory, require_choice
-from url_models.methods.svm import SupportVectors
-from url_models.outputs import atomic
+from url_models.methods.base import Scorer
+from url_models.methods.external import Refitted
+from url_models.methods.heads.svm import SupportVectors
+from url_models.storage.writer import atomic
 
 _TOLERANCE = 1e-3
 Runner = Callable[[np.ndarray], np.ndarray]  # from pixels to probabilities
 
 
 class _Held(nn.Module):
-    """A dataclass that is a function, with its tensors as buffers, so that they move and export with the module."""
+    """Holds a scorer or a familiarity, with its tensors as buffers, so that they move and export with the module."""
 
     def __init__(self, function: Scorer | Familiarity) -> None:
         super().__init__()
@@ -45,25 +44,25 @@ class _Held(nn.Module):
                 self.add_module(name, _Held(value))
 
     def forward(self, rows: Tensor) -> Tensor:
-        fields: dict[str, Any] = dict(self.named_buffers(recurse=False)) | dict(self.named_children())
-        return replace(self.function, **fields)(rows)
+        function = copy.copy(self.function)
+        vars(function).update(dict(self.named_buffers(recurse=False)) | dict(self.named_children()))
+        return function(rows)
 
 
 class _Rows(nn.Module):
-    """From pixels to what a head takes."""
+    """Maps pixels to the rows that a head takes."""
 
-    def __init__(self, viewers: list[Viewing], method: Method) -> None:
+    def __init__(self, embedder: Embedder, fitted: Fitted) -> None:
         super().__init__()
-        self.framings, self.rows_of = [_framing(each) for each in viewers], method.rows_of
-        self.viewers: Any = nn.ModuleList(copy.deepcopy(viewers))
+        self.framings, self.rows = list(map(_framing, embedder.backbones)), fitted.rows
+        self.embedder = copy.deepcopy(embedder)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        pairs = zip(self.viewers, self.framings, strict=True)
-        return self.rows_of(*gathered([viewer.split(viewer(each.as_graph(pixels)).float()) for viewer, each in pairs]))
+        return self.rows(self.embedder([framing.as_graph(pixels) for framing in self.framings]))
 
 
-def _framing(viewer: Viewing) -> Framing:
-    found = viewer.preprocess
+def _framing(backbone: Backbone) -> Framing:
+    found = backbone.preprocess
     if not isinstance(found, Preprocessing):
         raise UserError(
             "This classifier's preprocessing is Python code, which can't be exported. "
@@ -73,16 +72,20 @@ def _framing(viewer: Viewing) -> Framing:
 
 
 class Graph(nn.Module):
-    """(n, h, w, 3) uint8 to probabilities and familiarity, which is NaN for a classifier that has none."""
+    """Maps (n, h, w, 3) uint8 to probabilities and familiarity, which is NaN for a classifier that has none."""
 
-    def __init__(self, learned: Learned, method: Method) -> None:
+    def __init__(self, embedder: Embedder, fitted: Fitted) -> None:
         super().__init__()
-        fitted = learned.fitted
         if isinstance(fitted.scorer, Refitted | SupportVectors):
-            raise UserError(f"The head of {method.name} can't be exported. Fit with another method, such as auto.")
-        self.rows, self.head = _Rows(learned.predicting(), method), _Held(fitted.scorer)
+            raise UserError(
+                f"The head of {fitted.method.name} can't be exported. Fit with another method, such as auto."
+            )
+        self.rows, self.head = (
+            _Rows(Embedder([fitted.tuned]) if fitted.tuned else embedder, fitted),
+            _Held(fitted.scorer),
+        )
         self.familiarity = fitted.familiarity and _Held(fitted.familiarity)
-        self.untuned_rows = _Rows(learned.viewers, method) if learned.tuned and fitted.familiarity else None
+        self.untuned_rows = _Rows(embedder, fitted) if fitted.tuned and fitted.familiarity else None
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,20 @@
 """How typical an example is of the known classes: the rank of its best cosine among the support set's own."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from url_models.adaptation.task import Scorer, Task
-from url_models.adaptation.views import Views, blended
+from url_models.methods.auto.views import Views, blended
+from url_models.methods.base import Task
+from url_models.methods.scorers import StoredScorer
+from url_models.storage.formats import Record
 
 _LEAST_WITH_CLASSMATES = 4
 
 
-@dataclass
-class Familiarity:
+class Familiarity(Record):
     """A conformal p-value, interpolated between the left-out scores, and with exponential tails beyond them."""
 
-    scorer: Scorer  # `auto`'s head on the support set, whatever method predicts
+    scorer: StoredScorer  # `auto`'s head on the support set, whatever method predicts
     scores: Tensor  # sorted: each example's best logit, from a head fitted without it
     is_calibrated: bool
 
@@ -30,12 +29,11 @@ class Familiarity:
         scores, has_classmate = torch.cat(parts), final.class_sizes > 1
         # A class's only example scores as a stranger would. Such scores set the bar too low, which is the safe side.
         is_calibrated = int(has_classmate.sum()) >= _LEAST_WITH_CLASSMATES
-        return Familiarity(
-            blended(views.heads()), (scores[has_classmate] if is_calibrated else scores).sort()[0], is_calibrated
-        )
+        scores = (scores[has_classmate] if is_calibrated else scores).sort()[0]
+        return Familiarity(scorer=blended(views.heads()), scores=scores, is_calibrated=is_calibrated)
 
     def __call__(self, query: Tensor) -> Tensor:
-        """(n,), from 0 to 1."""
+        """Return each query's familiarity, from 0 to 1."""
         best, scores, count = self.scorer(query).amax(1), self.scores, self.scores.shape[0]
         spread = (scores - scores.mean()).square().mean().sqrt().clamp_min(1e-2)
         gaps = (scores[1:] - scores[:-1]).clamp_min(spread / (2 * count))

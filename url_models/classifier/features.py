@@ -9,25 +9,28 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from url_models.adaptation.head import prepared, require_finite
-from url_models.adaptation.methods import MethodLike, as_method
-from url_models.adaptation.task import widened
+from url_models.backbones.checks import require_finite
 from url_models.backbones.loading import BackboneLike
-from url_models.choices import THRESHOLD
-from url_models.classifier import fitted, stored_method
+from url_models.classifier import THRESHOLD
 from url_models.classifier.duplicates import NEAR_IN_FEATURES, originals
+from url_models.classifier.estimate import AccuracyEstimate
 from url_models.classifier.fitted import Fitted
-from url_models.errors import UserError
-from url_models.files import Format, PathLike, user_path
-from url_models.outputs import claim, write_tensors
-from url_models.schema import whole
-
-FEATURE_CLASSIFIER = Format(
-    "feature classifier",
-    1,
-    {**fitted.SCHEMA, "method": stored_method.SCHEMA, "width": whole(1), "double": bool, "columns": list | None},
-    "Copy it again, or fit it again.",
+from url_models.classifier.head import prepared
+from url_models.classifier.saving import (
+    described,
+    for_pickle,
+    pickled_method,
+    rebuilding,
+    require_storable,
+    restored_method,
 )
+from url_models.errors import UserError
+from url_models.methods.base import widened
+from url_models.methods.parsing import MethodLike, as_method
+from url_models.storage.formats import FeatureClassifierFile
+from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import claim, write_tensors
+
 _ROWS_AT_ONCE = 512
 
 
@@ -49,6 +52,8 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         ['north']
     """
 
+    __module__ = "url_models"  # so that a pickle names no private module
+
     def __init__(self, method: MethodLike = "auto", *, trained: BackboneLike | None = None) -> None:
         self.method = method
         self.trained = trained
@@ -69,10 +74,9 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         if len(np.unique(y)) < 2:
             raise UserError("A classifier needs examples of at least 2 classes, but got 1 class.")
         rows = torch.from_numpy(np.array(X))
-        pile = None if unlabelled is None else self._rows(unlabelled, rows.dtype)
-        method, support, classes = prepared(rows, y, as_method(self.method), pile, self.trained)
-        copies = originals(rows, support.labels, NEAR_IN_FEATURES)
-        self._keep(Fitted.of(method, method.task_of(support), copies, classes), method, rows.dtype)
+        more = None if unlabelled is None else self._rows(unlabelled, rows.dtype)
+        method, task, classes = prepared(rows, y, as_method(self.method), more, self.trained)
+        self._keep(Fitted.of(method, task, originals(rows, task.labels, NEAR_IN_FEATURES), classes=classes), rows.dtype)
         return self
 
     def predict(self, X: Any, *, unknown: Any = None, threshold: float = THRESHOLD) -> np.ndarray:
@@ -86,19 +90,18 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             (n,) labels.
         """
-        best = self.predict_proba(X).argmax(1)
-        if unknown is None:
-            return self.classes_[best]
-        self._fitted.require_free(unknown, threshold)
-        return self._fitted.or_unknown(best, self.familiarity(X) < threshold, unknown)
+        probabilities = self.predict_proba(X)
+        if unknown is not None:
+            self._fitted.require_free(unknown, threshold)
+        return self._fitted.labels(probabilities, None if unknown is None else self.familiarity(X), unknown, threshold)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(n, classes) probabilities for `X`, (n, d), with columns in the order of `classes_`."""
+        """Return (n, classes) probabilities for `X`, (n, d), with columns in the order of `classes_`."""
         check_is_fitted(self)
         return self._fitted.probabilities(self._rows(X, self._dtype))
 
     def familiarity(self, X: Any) -> np.ndarray:
-        """(n,) from 0 to 1 for `X`, (n, d): about uniform on new rows of the known classes, and small on others."""
+        """Score each row of `X` from 0 to 1: about uniform on new rows of the known classes, and small on others."""
         check_is_fitted(self)
         parts = self._rows(X, self._dtype).split(_ROWS_AT_ONCE)
         return torch.cat(list(map(self._fitted.calibrated(), parts))).double().numpy(force=True)
@@ -106,37 +109,54 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
     def save(self, path: PathLike) -> None:
         """Store it at `path`, in a file that loads without running pickled code."""
         check_is_fitted(self)
-        content = {
-            "format": FEATURE_CLASSIFIER.newest,
-            "kind": FEATURE_CLASSIFIER.kind,
-            "method": stored_method.described(self._method),
-            "width": self.n_features_in_,
-            "double": self._dtype == torch.float64,
-            "columns": self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None,
-        }
-        write_tensors(claim(path, FEATURE_CLASSIFIER.kind), content | self._fitted.state(self._method))
+        require_storable(self._fitted)
+        write_tensors(claim(path, FeatureClassifierFile.KIND), self._content())
 
     @classmethod
     def load(cls, path: PathLike, *, method: MethodLike | None = None) -> Self:
         """Read the file that `save` wrote at `path`. A `method` of your own is not stored, so give it again."""
-        content = FEATURE_CLASSIFIER.read_tensors(path := user_path(path))
-        chosen = stored_method.restored(content["method"], method, FEATURE_CLASSIFIER, path)
-        model, dtype = cls(chosen), torch.float64 if content["double"] else torch.float32
-        with stored_method.as_damage(chosen, FEATURE_CLASSIFIER, path):
-            found = Fitted.from_state(content, chosen, torch.device("cpu"))
-            found.require_answers(torch.ones(1, content["width"], dtype=dtype))
-        model._keep(found, chosen, dtype)
-        model.n_features_in_ = content["width"]
-        if content["columns"]:
-            model.feature_names_in_ = np.array(content["columns"], object)
+        model = cls()
+        model._restore(FeatureClassifierFile.read(user_path(path)), method, path)
+        model.method = repr(model._fitted.method) if method is None else model._fitted.method
         return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if fitted := state.pop("_fitted", None):
+            state["_fitted"] = for_pickle(self._content(), fitted.method, fitted)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if stored := state.get("_fitted"):
+            self._restore(
+                FeatureClassifierFile.parse(stored["file"], "The pickle"), pickled_method(stored), "The pickle"
+            )
+
+    @property
+    def estimate_(self) -> AccuracyEstimate | None:
+        return self._fitted.estimate
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "classes_")
 
-    def _keep(self, found: Fitted, method: Any, dtype: torch.dtype) -> None:
-        self._fitted, self._method, self._dtype = found, method, dtype
-        self.classes_, self.estimate_ = found.classes, found.estimate
+    def _keep(self, fitted: Fitted, dtype: torch.dtype) -> None:
+        self._fitted, self._dtype, self.classes_ = fitted, dtype, np.asarray(fitted.classes)
+
+    def _content(self) -> dict[str, Any]:
+        columns = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+        inputs = {"width": self.n_features_in_, "double": self._dtype == torch.float64, "columns": columns}
+        return FeatureClassifierFile.header() | inputs | described(self._fitted.method, self._fitted)
+
+    def _restore(self, file: FeatureClassifierFile, own: MethodLike | None, path: PathLike) -> None:
+        method, dtype = restored_method(file, own, path), torch.float64 if file.double else torch.float32
+        with rebuilding(file, method, path):
+            fitted = Fitted.restored(file.fitted, method, torch.device("cpu"))
+            fitted.require_answers(torch.ones(1, file.width, dtype=dtype))
+        self._keep(fitted, dtype)
+        self.n_features_in_ = file.width
+        if file.columns:
+            self.feature_names_in_ = np.array(file.columns, object)
 
     def _rows(self, X: Any, dtype: torch.dtype) -> Tensor:
         rows = torch.from_numpy(np.array(validate_data(self, _on_host(X), reset=False, dtype=[np.float64, np.float32])))

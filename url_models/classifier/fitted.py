@@ -1,49 +1,88 @@
-"""What both classifiers hold once they are fitted, and how they answer from it."""
+"""The one fitted state under `Head`, `FeatureClassifier` and `FewShotClassifier`."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
+from pydantic import BeforeValidator, Field, InstanceOf, PlainSerializer, model_validator
 from torch import Tensor
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.task import Scorer, Task
+from url_models.backbones.backbone import Backbone
+from url_models.backbones.embedder import Embedding
 from url_models.classifier.duplicates import distinct
 from url_models.classifier.estimate import AccuracyEstimate, cross_validate
 from url_models.classifier.familiarity import Familiarity
+from url_models.classifier.previews import Previews
 from url_models.errors import UserError, warn
 from url_models.limits import require_within
-from url_models.methods.whitened import Whitening
-from url_models.schema import or_none
+from url_models.methods.auto import Whitening
+from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.external import Refitted
+from url_models.methods.fitting import check_fit, fit_scorer, rows_for
+from url_models.methods.scorers import StoredScorer
+from url_models.storage.formats import Record
 
-_SCORER = {"kind": str}
-SCHEMA = {
-    "scorer": _SCORER,
-    "classes": [str | int | float],
-    "estimate": or_none(lambda found: isinstance(found, tuple) and len(found) == 4),
-    "familiarity?": {"scorer": _SCORER, "scores": Tensor, "is_calibrated": bool},
-}
+Labels = Annotated[
+    np.ndarray | Tensor,
+    BeforeValidator(lambda labels: np.array(labels) if isinstance(labels, list) else labels),
+    PlainSerializer(lambda labels: labels.tolist()),
+]
 
 
-@dataclass
-class Fitted:
-    scorer: Scorer
-    classes: np.ndarray
-    estimate: AccuracyEstimate | None
-    familiarity: Familiarity | None  # files of formats 1 to 3 have none
+class Fitted(Record):
+    """Everything that a fit finds. It is replaced whole, and never changed.
+
+    Each field is stored and loaded as it stands here. Give a new one a default, which older files then get.
+    """
+
+    method: InstanceOf[Method] = Field(exclude=True)
+    tuned: Backbone | None = Field(default=None, exclude=True)  # embeds the queries, if the method adapted a backbone
+    scorer: StoredScorer
+    classes: Labels
+    estimate: Annotated[AccuracyEstimate, PlainSerializer(tuple)] | None = None
+    familiarity: Familiarity | None = None
+    support: Annotated[Task, PlainSerializer(lambda task: task._asdict())] | None = None  # kept of images, for `add`
+    previews: Previews | None = None
+
+    @model_validator(mode="after")
+    def _require_one_length(self) -> Self:
+        parts = [*(self.support or ())[:2], *dict(self.previews or {}).values()]
+        if len(set(map(len, parts))) > 1:
+            raise ValueError("the parts of its support set differ in length")
+        return self
 
     @staticmethod
-    def of(method: Method, task: Task, originals: Tensor, classes: np.ndarray, tuned: Scorer | None = None) -> "Fitted":
-        """`tuned` is the scorer of a method that needs images.
+    def of(method: Method, task: Task, originals: Tensor, scorer: Scorer | None = None, **fields: Any) -> "Fitted":
+        """Fit the method, with an accuracy estimate and a familiarity. A method that needs images brings its `scorer`.
 
         Copies would vouch for each other wherever an example is left out, so there only one of them is kept.
         """
-        unique = task.rows(distinct(originals, task.labels))
-        scorer = tuned or method.fit_many([unique if isinstance(method, Whitening) else task])[0]
-        method.vetted(scorer)
+        unique, estimate = task.rows(distinct(originals, task.labels)), None
+        check_fit(method, fit := scorer or fit_scorer(method, unique if isinstance(method, Whitening) else task))
         unique = unique._replace(unlabelled=None)
-        return Fitted(scorer, classes, None if tuned else cross_validate(method, unique), Familiarity.of(unique))
+        if scorer is None:
+            estimate = cross_validate(method, unique)
+        return Fitted(method=method, scorer=fit, estimate=estimate, familiarity=Familiarity.of(unique), **fields)
+
+    @staticmethod
+    def restored(
+        stored: dict[str, Any], method: Method, device: torch.device, tuned: Backbone | None = None
+    ) -> "Fitted":
+        """Rebuild it from its `model_dump`. What a caller's own method fitted is never stored, so is fitted again."""
+        fields = {
+            name: _moved(stored[name], device) for name in Fitted.model_fields.keys() & stored.keys() - {"previews"}
+        }
+        fitted = Fitted.model_validate(stored | fields | {"method": method, "tuned": tuned})
+        if isinstance(fitted.scorer, Refitted) and fitted.scorer.model is None:
+            return fitted.model_copy(update={"scorer": fit_scorer(method, fitted.scorer.task())})
+        return fitted
+
+    def rows(self, embeddings: Sequence[Embedding]) -> Tensor:
+        """Return what the scorer takes. It gets views only if its support set had them."""
+        if not (self.support and self.support.views):
+            embeddings = [Embedding(embedding.final) for embedding in embeddings]
+        return rows_for(self.method, embeddings)
 
     def probabilities(self, rows: Tensor) -> np.ndarray:
         return self.scorer.logits(rows).double().softmax(1).numpy(force=True)
@@ -52,8 +91,14 @@ class Fitted:
         if self.scorer(row).shape != (1, len(self.classes)):
             raise ValueError("its head does not match its classes")
 
+    def examples(self, purpose: str) -> tuple[Task, Previews]:
+        """Return the support set and its previews, which files of formats 1 to 3 lack."""
+        if self.support is None or self.previews is None:
+            raise UserError(f"This classifier was saved without its support set, so it can't {purpose}. Fit it again.")
+        return self.support, self.previews
+
     def calibrated(self) -> Familiarity:
-        """Its familiarity, with any reason not to rely on it."""
+        """Return the familiarity, with a warning if it can't be relied on."""
         if self.familiarity is None:
             raise UserError(
                 "This classifier was saved without its support set, so it has no familiarity. Fit it again."
@@ -67,38 +112,17 @@ class Fitted:
         if unknown in self.classes.tolist():
             raise UserError(f"{unknown!r} is one of the classes, so it can't stand for none of them. Give another.")
 
-    def or_unknown(self, best: np.ndarray, refused: np.ndarray, unknown: Any) -> np.ndarray:
-        """The labels of the `best` columns, with `unknown` where `refused`. Numbers are never turned into text."""
-        alike = isinstance(unknown, str) == (self.classes.dtype.kind == "U") and self.classes.dtype.kind != "b"
-        labels = np.append(self.classes, unknown) if alike else np.array([*self.classes.tolist(), unknown], object)
-        return labels[np.where(refused, len(self.classes), best)]
-
-    def state(self, method: Method) -> dict[str, Any]:
-        """The keys of `SCHEMA`."""
-        classes = self.classes.tolist()
-        if not all(type(each) in (str, int, float, bool) for each in classes):
-            raise UserError("Only labels that are strings or numbers can be saved.")
-        if odd := [name for name, value in self.scorer.state().items() if not _is_plain(value)]:
-            raise UserError(
-                f"Can't save the field {odd[0]} of {method.name}'s scorer. Make it a tensor or a plain value."
-            )
-        state = {"scorer": self.scorer.state(), "classes": classes, "estimate": self.estimate and tuple(self.estimate)}
-        if self.familiarity:
-            state["familiarity"] = vars(self.familiarity) | {"scorer": self.familiarity.scorer.state()}
-        return state
-
-    @staticmethod
-    def from_state(state: dict[str, Any], method: Method, device: torch.device) -> "Fitted":
-        familiarity = None
-        if stored := state.get("familiarity"):
-            scorer = Scorer.from_state(stored["scorer"], device)
-            familiarity = Familiarity(scorer, stored["scores"].to(device), stored["is_calibrated"])
-        estimate = state["estimate"] and AccuracyEstimate(*state["estimate"])
-        return Fitted(method.restored(state["scorer"], device), np.array(state["classes"]), estimate, familiarity)
+    def labels(self, probabilities: np.ndarray, familiarity: Any, unknown: Any, threshold: float) -> np.ndarray:
+        """Return the likeliest labels, with any `unknown` where the familiarity is too low. Numbers stay numbers."""
+        classes, best = np.asarray(self.classes), probabilities.argmax(1)
+        if unknown is None:
+            return classes[best]
+        alike = isinstance(unknown, str) == (classes.dtype.kind == "U") and classes.dtype.kind != "b"
+        labels = np.append(classes, unknown) if alike else np.array([*self.classes.tolist(), unknown], object)
+        return labels[np.where(familiarity < threshold, len(self.classes), best)]
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether it loads again without pickled code."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor) or type(value) in (type(None), bool, int, float, str)
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(inner, device) for name, inner in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value

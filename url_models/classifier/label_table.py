@@ -8,14 +8,14 @@ from pathlib import Path
 
 from url_models.data.images import IMAGE_SUFFIXES
 from url_models.errors import UserError, some_of, warn
-from url_models.outputs import as_text
+from url_models.storage.writer import as_text
 
 _PATH_COLUMNS = ("path", "file", "filename", "image")
 _LABEL_COLUMNS = ("label", "class", "category")
 
 
 def read_label_table(table: Path) -> list[tuple[Path, str]]:
-    """Each image and its label, in the table's order."""
+    """Return each image and its label, in the table's order."""
     rows = _rows(table)
     path_column, label_column = _columns(table, rows[0][1])
     has_header = Path(rows[0][1][path_column]).suffix.lower() not in IMAGE_SUFFIXES
@@ -27,7 +27,7 @@ def read_label_table(table: Path) -> list[tuple[Path, str]]:
             raise UserError(
                 f"Line {line} of {table} has more cells than the first. Put quotes round a name with a comma."
             )
-        name, label = (_as_written((cells + [""] * width)[each]) for each in (path_column, label_column))
+        name, label = (_as_written((cells + [""] * width)[column]) for column in (path_column, label_column))
         if not label:
             blank.append(line)
             continue
@@ -42,7 +42,7 @@ def read_label_table(table: Path) -> list[tuple[Path, str]]:
 
 
 def _rows(table: Path) -> list[tuple[int, list[str]]]:
-    """Those that are not empty, each with its line's number."""
+    """Return the table's rows that are not empty, each with its line's number."""
     try:
         text = table.read_text(encoding="utf-8-sig")
         delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # many countries' spreadsheets use ;
@@ -59,7 +59,9 @@ def _rows(table: Path) -> list[tuple[int, list[str]]]:
 
 def _columns(table: Path, first_row: list[str]) -> tuple[int, int]:
     names = [cell.lower() for cell in first_row]
-    paths, labels = ([names.index(name) for name in each if name in names] for each in (_PATH_COLUMNS, _LABEL_COLUMNS))
+    paths, labels = (
+        [names.index(name) for name in headings if name in names] for headings in (_PATH_COLUMNS, _LABEL_COLUMNS)
+    )
     if paths and labels:
         return paths[0], labels[0]
     if len(names) < 2 or any(names[2:]):
@@ -70,12 +72,12 @@ def _columns(table: Path, first_row: list[str]) -> tuple[int, int]:
 
 
 def _as_written(cell: str) -> str:
-    """Without the apostrophe that `predict` puts before a name that looks like a formula."""
+    """Return a cell without the apostrophe that `predict` puts before a name that looks like a formula."""
     return cell[1:] if cell and as_text(cell[1:]) == cell else cell
 
 
 def _found(name: str, table: Path, line: int) -> Path:
-    """From the table's folder or else, as `predict` writes them, from the current one."""
+    """Find a named file from the table's folder or else, as `predict` writes names, from the current one."""
     spellings = (name, name.replace("\\", "/"))
     for path in (folder / spelling for folder in (table.parent, Path()) for spelling in spellings):
         if os.path.isfile(path):

@@ -1,35 +1,52 @@
 """FewShotClassifier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from url_models.adaptation.head import numbered_labels, require_no_hindsight, require_use_for_unlabelled
-from url_models.adaptation.method import Support
-from url_models.adaptation.methods import MethodLike, as_method
 from url_models.backbones.backbone import Backbone
+from url_models.backbones.checks import probe_image, require_finite
+from url_models.backbones.embedder import Embedder, Embedding
+from url_models.backbones.inputs import framed
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.loading import listed as listed_backbones
-from url_models.backbones.stages import Viewing, viewing
-from url_models.choices import DEFAULT_BACKBONE, RESIZES, THRESHOLD
-from url_models.classifier import export, storage
+from url_models.classifier import DEFAULT_BACKBONE, RESIZES, THRESHOLD, export
 from url_models.classifier.estimate import AccuracyEstimate
-from url_models.classifier.examples import Examples, embed, embed_examples, framed
 from url_models.classifier.fitted import Fitted
-from url_models.classifier.learned import Learned
+from url_models.classifier.head import numbered_labels, require_no_hindsight, require_use_for_unlabelled
+from url_models.classifier.previews import Previewer, Previews
 from url_models.classifier.review import Review, reviewed
-from url_models.classifier.sources import ImagesLike, each_image, labelled, paths_among, read_pile
-from url_models.data.images import read_image
+from url_models.classifier.saving import (
+    described,
+    for_pickle,
+    pickled_method,
+    rebuilding,
+    require_storable,
+    restored_method,
+)
+from url_models.classifier.sources import ImagesLike, each_image, labelled, paths_among, read_unlabelled
+from url_models.classifier.stored_backbone import described_backbone, restored_backbone
+from url_models.data.domain import Pixels
+from url_models.data.images import ImageReader
 from url_models.devices import DeviceLike
 from url_models.errors import UserError, require_choice, some_of, warn
-from url_models.files import PathLike, user_path
 from url_models.limits import require_at_least
-from url_models.outputs import claim
+from url_models.methods.base import Method, Task
+from url_models.methods.fitting import rows_for, task_for, tune_copy
+from url_models.methods.learned_state import needs_state, ready_for, stored_state
+from url_models.methods.parsing import MethodLike, as_method
 from url_models.progress import progress
+from url_models.storage.formats import ClassifierFile, ImageOptions
+from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import claim, write_tensors
+
+# The attributes that a pickle leaves out, since the file's content gives them again.
+_REBUILT = ("backbone", "backbones", "method", "_images", "_embedder", "_state", "_own_networks", "_transform")
 
 
 class FewShotClassifier:
@@ -49,6 +66,7 @@ class FewShotClassifier:
         **options: The method's own.
 
     Attributes:
+        backbones: The backbone, and any other teachers.
         classes_: After `fit`, the labels, in the order of `predict_proba`'s columns.
         estimate_: After `fit`, the cross-validated `accuracy` in percent, with its interval from `low` to `high`.
             None where the support set is too small, or the method adapts the backbone.
@@ -60,8 +78,7 @@ class FewShotClassifier:
         ((1,), 1.0)
     """
 
-    classes_: np.ndarray
-    estimate_: AccuracyEstimate | None
+    __module__ = "url_models"  # so that a pickle names no private module
 
     def __init__(
         self,
@@ -82,26 +99,43 @@ class FewShotClassifier:
             require_choice("resize", resize, RESIZES)
         if resize == "backbone" and image_size:
             raise UserError("The backbone's own preprocessing has its own size. Give another resize, or no image_size.")
-        chosen, self.batch_size, self.bit_depth = as_method(method, **options), batch_size, bit_depth
-        require_no_hindsight(chosen)
+        require_no_hindsight(chosen := as_method(method, **options))
         sources = listed_backbones(backbone)
-        is_own = transform or any(isinstance(each, Backbone) and not each.origin for each in sources)  # preprocessing
-        self.resize = "backbone" if is_own and not (resize or image_size) else resize
-        self.image_size = image_size
-        self.backbone, *self._other_backbones = as_backbones(sources, transform, device)
-        self.method = chosen.ready_for(self._framed())
-        self._learned: Learned | None = None
+        has_own_preprocessing = transform or any(
+            isinstance(source, Backbone) and not source.origin for source in sources
+        )
+        if has_own_preprocessing and not (resize or image_size):
+            resize = "backbone"
+        images = ImageOptions.model_validate({"bit_depth": bit_depth, "resize": resize, "image_size": image_size})
+        self._assemble(as_backbones(sources, transform, device), chosen, images)
+        self.batch_size, self._own_networks, self._transform = batch_size, _modules_among(sources), transform
+
+    def _assemble(
+        self, backbones: list[Backbone], method: Method, images: ImageOptions, states: dict[str, Any] | None = None
+    ) -> None:
+        self.backbone, self.backbones, self._images, self.batch_size = backbones[0], backbones, images, 32
+        seeing = [framed(backbone, images.resize, images.image_size) for backbone in backbones]
+        self.method = ready_for(method, seeing, states)
+        self._embedder = Embedder(seeing, self.method.uses_views)
+        self._state: Fitted | None = None
         self._input_files: list[str] = []
 
     @property
-    def backbones(self) -> list[Backbone]:
-        """`backbone`, and any other teachers."""
-        return [self.backbone, *self._other_backbones]
+    def classes_(self) -> np.ndarray:
+        return np.asarray(self._fitted(AttributeError).classes)
+
+    @property
+    def estimate_(self) -> AccuracyEstimate | None:
+        return self._fitted(AttributeError).estimate
+
+    @property
+    def bit_depth(self) -> int | None:
+        return self._images.bit_depth
 
     @property
     def files(self) -> list[str]:
-        """Those that it was made from, which no output may replace."""
-        return [*(file for each in self.backbones for file in each.files), *self._input_files]
+        """The files that it was made from, which no output may replace."""
+        return [*(file for backbone in self.backbones for file in backbone.files), *self._input_files]
 
     def fit(
         self,
@@ -126,16 +160,20 @@ class FewShotClassifier:
         """
         if unlabelled is not None:
             require_use_for_unlabelled(self.method)
-        listed, values = labelled(images, labels, skip_unreadable, self.bit_depth)
-        numbered_labels(values, len(listed), self.backbone.device)  # to refuse bad ones before the work
-        pile = [] if unlabelled is None else read_pile(unlabelled, skip_unreadable, self.bit_depth)
-        viewers = [viewing(each, self.method.uses_views) for each in self._framed()]
-        examples, pile_rows = embed_examples(viewers, listed, self.batch_size, self.bit_depth), None
-        if pile:
-            embedded = embed_examples(viewers, pile, self.batch_size, self.bit_depth)
-            pile_rows = self.method.rows_of(embedded.features, embedded.views)
-        self._learn(viewers, examples, values, pile_rows, listed)
-        self._input_files = paths_among([images, *listed, *pile])
+        reader = ImageReader(self.bit_depth, skip_unreadable)
+        listed, values = labelled(images, labels, reader)
+        classes, numbers = numbered_labels(values, len(listed), self.backbone.device)
+        more = [] if unlabelled is None else read_unlabelled(unlabelled, reader)
+        task = task_for(self.method, self._embed_all(listed, previewer := Previewer(reader)), numbers, len(classes))
+        if more:
+            task = task._replace(unlabelled=rows_for(self.method, self._embed_all(more, reader)))
+        tuned, scorer = None, None
+        if self.method.needs_images:
+            tuned, scorer = tune_copy(
+                self.method, self._embedder.backbones[0], map(reader, listed), numbers, len(classes)
+            )
+        self._learn(task, classes, previewer.previews(), scorer=scorer, tuned=tuned)
+        self._input_files = paths_among([images, *listed, *more])
         return self
 
     def add(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> Self:
@@ -149,15 +187,17 @@ class FewShotClassifier:
         Returns:
             The classifier itself, as `fit` on the old and the new images together would leave it.
         """
-        learned = self._fitted()
-        if learned.tuned:
+        fitted, reader = self._fitted(), ImageReader(self.bit_depth, skip_unreadable)
+        if fitted.tuned:
             raise UserError(f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images.")
-        old, old_labels = learned.support("take more examples")
-        listed, values = labelled(images, labels, skip_unreadable, self.bit_depth)
+        old, previews = fitted.examples("take more examples")
+        listed, values = labelled(images, labels, reader)
         if listed:
-            new = embed_examples(learned.viewers, listed, self.batch_size, self.bit_depth, first=len(old))
-            all_labels = np.concatenate([self.classes_[old_labels.numpy(force=True)], self._like_classes(values)])
-            self._learn(learned.viewers, Examples.joined([old, new]), all_labels, learned.pile)
+            values = np.concatenate([fitted.classes[old.labels.numpy(force=True)], self._like_classes(values)])
+            classes, numbers = numbered_labels(values, len(values), old.labels.device)
+            rows = fitted.rows(self._embed_all(listed, previewer := Previewer(reader, first=len(old.labels))))
+            task = old._replace(features=torch.cat([old.features, rows]), labels=numbers, classes=len(classes))
+            self._learn(task, classes, previews + previewer.previews())
             self._input_files += paths_among([images, *listed])
         return self
 
@@ -173,20 +213,15 @@ class FewShotClassifier:
         Returns:
             (images,) labels.
         """
-        fitted = self._fitted().fitted
-        if unknown is None:
-            return self.classes_[
-                np.concatenate([np.empty(0, int), *(each.argmax(1) for each in self.stream_proba(images))])
-            ]
-        fitted.require_free(unknown, threshold)
-        parts = [
-            fitted.or_unknown(probabilities.argmax(1), familiarity < threshold, unknown)
-            for probabilities, familiarity in self.stream_with_familiarity(images)
-        ]
+        fitted = self._fitted()
+        if unknown is not None:
+            fitted.require_free(unknown, threshold)
+        answers = self._answers(fitted, images, with_familiarity=unknown is not None)
+        parts = [fitted.labels(*answer, unknown, threshold) for answer in answers]
         return np.concatenate(parts) if parts else self.classes_[:0]
 
     def predict_proba(self, images: ImagesLike) -> np.ndarray:
-        """Each class's probability, given that the image is of one of them.
+        """Return each class's probability, given that the image is of one of them.
 
         Args:
             images: As in `predict`.
@@ -194,11 +229,12 @@ class FewShotClassifier:
         Returns:
             (images, classes), with columns in the order of `classes_`.
         """
-        rows = list(self.stream_proba(images))
-        return np.concatenate([np.empty((0, len(self.classes_))), *rows])
+        fitted = self._fitted()
+        parts = (probabilities for probabilities, _ in self._answers(fitted, images))
+        return np.concatenate([np.empty((0, len(fitted.classes))), *parts])
 
     def familiarity(self, images: ImagesLike) -> np.ndarray:
-        """How typical each image is of the known classes.
+        """Measure how typical each image is of the known classes.
 
         Args:
             images: As in `predict`.
@@ -206,7 +242,7 @@ class FewShotClassifier:
         Returns:
             (images,) from 0 to 1: about uniform on new images of the known classes, and small on others.
         """
-        return np.concatenate([np.empty(0), *(each for _, each in self.stream_with_familiarity(images))])
+        return np.concatenate([np.empty(0), *(scores for _, scores in self.stream_with_familiarity(images))])
 
     def score(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> float:
         """Measure the accuracy on labelled images that `fit` has not seen.
@@ -220,7 +256,7 @@ class FewShotClassifier:
             The share that it labels rightly, from 0 to 1.
         """
         self._fitted()
-        listed, values = labelled(images, labels, skip_unreadable, self.bit_depth)
+        listed, values = labelled(images, labels, ImageReader(self.bit_depth, skip_unreadable))
         if not listed:
             raise UserError("There are no images to score.")
         values = self._like_classes(values)
@@ -238,25 +274,21 @@ class FewShotClassifier:
         Returns:
             A `Review`, whose `save` writes a page.
         """
-        learned = self._fitted()
-        learned.support("be reviewed")
-        listed = [] if unlabelled is None else read_pile(unlabelled, skip_unreadable, self.bit_depth)
-        pile = embed_examples(learned.viewers, listed, self.batch_size, self.bit_depth) if listed else None
-        return reviewed(learned, self.method, pile, [*self.files, *paths_among(listed)])
+        fitted, reader = self._fitted(), ImageReader(self.bit_depth, skip_unreadable)
+        fitted.examples("be reviewed")
+        if not (listed := [] if unlabelled is None else read_unlabelled(unlabelled, reader)):
+            return reviewed(fitted, self.files)
+        rows = fitted.rows(self._embed_all(listed, previewer := Previewer(reader)))
+        return reviewed(fitted, [*self.files, *paths_among(listed)], (rows, previewer.previews()))
 
     def stream_proba(self, images: ImagesLike) -> Iterator[np.ndarray]:
-        """`predict_proba` of `images`, a batch at a time. Each image is shrunk before the next is read."""
-        learned = self._fitted()
-        for (rows,) in self._stream_rows(images, [learned.predicting()]):
-            yield learned.fitted.probabilities(rows)
+        """Yield `predict_proba` of `images`, a batch at a time. Each image is shrunk before the next is read."""
+        for probabilities, _ in self._answers(self._fitted(), images):
+            yield probabilities
 
     def stream_with_familiarity(self, images: ImagesLike) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """`predict_proba` and `familiarity` of `images`, a batch at a time, from one reading of each image."""
-        learned = self._fitted()
-        familiarity = learned.fitted.calibrated()
-        # A tuned backbone flatters its own support set, so familiarity comes from the untuned one.
-        for rows in self._stream_rows(images, [learned.predicting(), *([learned.viewers] if learned.tuned else [])]):
-            yield learned.fitted.probabilities(rows[0]), familiarity(rows[-1]).double().numpy(force=True)
+        """Yield `predict_proba` and `familiarity` of `images`, a batch at a time, from one reading of each image."""
+        yield from self._answers(self._fitted(), images, with_familiarity=True)
 
     def to_module(self) -> nn.Module:
         """The preprocessing, backbone and head as one module of its own, in eval mode.
@@ -265,7 +297,7 @@ class FewShotClassifier:
             A module from (n, height, width, 3) uint8 RGB pixels, of any height and width, to (n, classes)
             probabilities and (n,) familiarity.
         """
-        return export.Graph(self._fitted(), self.method)
+        return export.Graph(self._embedder, self._fitted())
 
     def export(self, path: PathLike) -> Path:
         """Write `to_module` as one graph, with the class names in its metadata, and check it against `predict_proba`.
@@ -288,10 +320,8 @@ class FewShotClassifier:
             with_backbone: Also store a timm or Hugging Face backbone, so that the file loads offline. One from
                 `train` or `distill` is always stored.
         """
-        stored = storage.Stored(
-            self.backbones, self.method, self._fitted(), self.bit_depth, self.resize, self.image_size
-        )
-        storage.write(claim(path, "classifier", self.files), stored, with_backbone)
+        require_storable(fitted := self._fitted())
+        write_tensors(claim(path, "classifier", self.files), self._content(fitted, with_backbone))
 
     @classmethod
     def load(
@@ -315,40 +345,79 @@ class FewShotClassifier:
         Returns:
             The classifier.
         """
-        stored = storage.read(user_path(path), backbone, transform, method, device)
-        model = cls(stored.backbones[0], bit_depth=stored.bit_depth, resize="backbone")
-        model._other_backbones, model.method = stored.backbones[1:], stored.method
-        model.resize, model.image_size = stored.resize, stored.image_size
-        model._keep(stored.learned)
+        file, sources = (
+            ClassifierFile.read(path := user_path(path)),
+            listed_backbones([] if backbone is None else backbone),
+        )
+        given = None if backbone is None else as_backbones(sources, transform, device)
+        model = cls.__new__(cls)
+        model._restore(file, path, given, transform, method, device)
+        model._own_networks = _modules_among(sources)
+        if model._state is None:
+            raise file.damaged(path, "it holds no fit")
         return model
 
-    def _framed(self) -> list[Backbone]:
-        return [framed(each, self.resize, self.image_size) for each in self.backbones]
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the classifier's file, with its backbone. What the caller gave as an object goes as it is."""
+        fitted, networks = self._state, None
+        if self._own_networks or any(backbone.origin.get("hub") for backbone in self.backbones):
+            networks = [old.network if old.network in self._own_networks else old for old in self.backbones]
+        content = self._content(fitted, with_backbone=networks is None)
+        own = {"networks": networks, "transform": self._transform, "device": self.backbone.device}
+        attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return for_pickle(content, self.method, fitted) | own | {"attributes": attributes}
 
-    def _fitted(self) -> Learned:
-        if self._learned is None:
-            raise UserError("The classifier is not fitted yet. Call fit first.")
-        return self._learned
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        file = ClassifierFile.parse(state["file"], path := Path("The pickle"))
+        self._restore(file, path, state["networks"], state["transform"], pickled_method(state), state["device"])
+        vars(self).update(state["attributes"], _own_networks=state["networks"] or [])
 
-    def _keep(self, learned: Learned) -> None:
-        self._learned, self.classes_, self.estimate_ = learned, learned.fitted.classes, learned.fitted.estimate
+    def _content(self, fitted: Fitted | None, with_backbone: bool) -> dict[str, Any]:
+        return {
+            **ClassifierFile.header(),
+            **described(self.method, fitted),
+            "backbones": [described_backbone(backbone, with_backbone) for backbone in self.backbones],
+            "images": self._images.model_dump(),
+            "states": {self.method.name: stored_state(self.method)} if needs_state(self.method) else {},
+            "tuned": list(fitted.tuned.network.state_dict().values()) if fitted and fitted.tuned else None,
+        }
 
-    def _learn(
+    def _restore(
         self,
-        viewers: list[Viewing],
-        examples: Examples,
-        values: np.ndarray,
-        pile: Tensor | None,
-        images: Sequence[Any] = (),
+        file: ClassifierFile,
+        path: Path,
+        networks: Sequence[nn.Module | None] | None,
+        transform: Transform | None,
+        own_method: MethodLike | None,
+        device: DeviceLike,
     ) -> None:
-        classes, numbers = numbered_labels(values, len(examples), self.backbone.device)
-        support = Support(examples.features, numbers, len(classes), views=examples.views, unlabelled=pile)
-        tuned, scorer = None, None
-        if self.method.needs_images:
-            support = support._replace(read=lambda: (read_image(each, self.bit_depth) for each in images))
-            ((tuned, scorer),) = self.method.adapt([each.whole for each in viewers], [support])
-        fitted = Fitted.of(self.method, self.method.task_of(support), examples.originals(numbers), classes, scorer)
-        self._keep(Learned(viewers, tuned, fitted, examples, numbers, pile))
+        method, count = restored_method(file, own_method, path), len(file.backbones)
+        if networks is not None and len(networks) != count:
+            raise UserError(f"{path} was fitted on {count} backbone(s), but got {len(networks)}. Give the same ones.")
+        pairs = zip(file.backbones, networks or [None] * count, strict=True)
+        backbones = [restored_backbone(stored, path, network, transform, device) for stored, network in pairs]
+        with rebuilding(file, method, path):
+            self._assemble(backbones, method, file.images, {name: dict(state) for name, state in file.states.items()})
+            self._transform, tuned = transform, None
+            if not file.fitted:
+                return
+            if file.tuned is not None:
+                tuned = self.method.blank_tuned(self._embedder.backbones[0])
+                tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), file.tuned, strict=True)))
+            self._state = fitted = Fitted.restored(file.fitted, self.method, self.backbone.device, tuned)
+            if all(backbone.origin for backbone in backbones) and not transform:  # an own one may need other sizes
+                fitted.require_answers(fitted.rows(self._embedder.embed([probe_image()])))
+        if not fitted.scorer.is_sound():
+            raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
+
+    def _fitted(self, error: type[Exception] = UserError) -> Fitted:
+        if self._state is None:
+            raise error("The classifier is not fitted yet. Call fit first.")
+        return self._state
+
+    def _learn(self, task: Task, classes: np.ndarray, previews: Previews, **tuning: Any) -> None:
+        copies = previews.originals(task.labels)
+        self._state = Fitted.of(self.method, task, copies, classes=classes, support=task, previews=previews, **tuning)
 
     def _like_classes(self, labels: np.ndarray) -> np.ndarray:
         known, given = self.classes_.tolist()[0], labels.tolist()[0]
@@ -359,12 +428,29 @@ class FewShotClassifier:
             )
         return labels
 
-    def _stream_rows(self, images: ImagesLike, embedders: list[list[Viewing]]) -> Iterator[list[Tensor]]:
-        """For each batch, the rows that each list of backbones makes of it."""
-        remaining = each_image(images)
+    def _batches(
+        self, embedder: Embedder, images: Iterable[Any], read: Callable[[Any], Pixels]
+    ) -> Iterator[list[Embedding]]:
+        remaining = map(read, images)
         for first in remaining:
-            batch = chain([first], islice(remaining, self.batch_size - 1))
-            if len(embedders) == 1:
-                yield [self.method.rows_of(*embed(embedders[0], batch, self.bit_depth))]
-            else:  # a tuned backbone and its original, neither of which has views
-                yield embed([viewer for each in embedders for viewer in each], batch, self.bit_depth)[0]
+            embeddings = embedder.embed(chain([first], islice(remaining, self.batch_size - 1)))
+            for features in (part for embedding in embeddings for part in (embedding.final, *embedding.views)):
+                require_finite(features, "The images' features")
+            yield embeddings
+
+    def _embed_all(self, images: Sequence[Any], read: Callable[[Any], Pixels]) -> list[Embedding]:
+        batches = self._batches(self._embedder, progress(images, "embedding", unit="image"), read)
+        return [Embedding.joined(parts) for parts in zip(*batches, strict=True)]
+
+    def _answers(self, fitted: Fitted, images: ImagesLike, with_familiarity: bool = False) -> Iterator[tuple[Any, Any]]:
+        """Yield each batch's probabilities, and its familiarity or None."""
+        familiarity, embedder = fitted.calibrated() if with_familiarity else None, self._embedder
+        if fitted.tuned:  # it flatters its own support set, so familiarity comes from the untuned backbone
+            embedder = Embedder([fitted.tuned, *(embedder.backbones if familiarity else [])])
+        for embeddings in self._batches(embedder, each_image(images), ImageReader(self.bit_depth)):
+            rows = [embedding.final for embedding in embeddings] if fitted.tuned else [fitted.rows(embeddings)]
+            yield fitted.probabilities(rows[0]), familiarity and familiarity(rows[-1]).double().numpy(force=True)
+
+
+def _modules_among(sources: Sequence[BackboneLike]) -> list[nn.Module]:
+    return [source for source in sources if isinstance(source, nn.Module)]

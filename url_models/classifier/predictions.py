@@ -2,19 +2,19 @@
 
 import csv
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from url_models.choices import THRESHOLD
+from url_models.classifier import THRESHOLD
 from url_models.classifier.model import FewShotClassifier
 from url_models.classifier.sources import each_image
 from url_models.data.domain import Pixels
-from url_models.data.images import IMAGE_SUFFIXES, UnreadableImageError, read_image, warn_of_skipped
+from url_models.data.images import IMAGE_SUFFIXES, ImageReader
 from url_models.errors import UserError
-from url_models.files import PathLike, user_path
-from url_models.outputs import as_text, atomic, claim
 from url_models.progress import progress
+from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import as_text, atomic, claim
 
 
 def write_predictions(
@@ -46,7 +46,7 @@ def write_predictions(
     """
     if unknown is not None:
         model.predict([], unknown=unknown, threshold=threshold)  # to refuse bad ones now
-    sources = [user_path(each) for each in ([images] if isinstance(images, str | os.PathLike) else images)]
+    sources = [user_path(values) for values in ([images] if isinstance(images, str | os.PathLike) else images)]
     for source in sources:
         if not source.exists():
             raise UserError(f"{source} does not exist.")
@@ -54,40 +54,23 @@ def write_predictions(
         raise UserError(f"The predictions are a CSV, and {out} names an image. Give an --out that ends in .csv.")
     files = list(each_image(sources))
     out = claim(out, "predictions", [*model.files, *files])
-    skipped: list[Path] = []
-    paths: list[Path] = []  # those decoded and not yet written
+    fitted, reader = model._fitted(), ImageReader(model.bit_depth, skip_unreadable)
+    paths: deque[Path] = deque()  # those decoded and not yet written
 
     def decoded() -> Iterator[Pixels]:
-        for path in progress(files, "predicting", unit="image"):
-            try:
-                pixels = read_image(path, model.bit_depth)
-            except UnreadableImageError:
-                if not skip_unreadable:
-                    raise
-                skipped.append(path)
-            else:
-                paths.append(path)
-                yield pixels
+        for path, pixels in reader.decode(progress(files, "predicting", unit="image")):
+            paths.append(path)
+            yield pixels
 
     count = 0
     with atomic(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "label", "confidence", *(["familiarity"] if unknown is not None else [])])
-        for label, *numbers in _answers(model, decoded(), unknown, threshold):
-            writer.writerow([as_text(paths.pop(0)), as_text(label), *(f"{each:.6f}" for each in numbers)])
-            count += 1
-    warn_of_skipped(skipped)
+        for probabilities, familiarity in model._answers(fitted, decoded(), with_familiarity=unknown is not None):
+            columns = [probabilities.max(1), *([] if unknown is None else [familiarity])]
+            for label, *numbers in zip(
+                fitted.labels(probabilities, familiarity, unknown, threshold), *columns, strict=True
+            ):
+                writer.writerow([as_text(paths.popleft()), as_text(label), *(f"{number:.6f}" for number in numbers)])
+                count += 1
     return count
-
-
-def _answers(
-    model: FewShotClassifier, images: Iterator[Pixels], unknown: str | None, threshold: float
-) -> Iterator[tuple[Any, ...]]:
-    """Each image's label, its nearest class's probability and, with `unknown`, its familiarity."""
-    if unknown is None:
-        for probabilities in model.stream_proba(images):
-            yield from zip(model.classes_[probabilities.argmax(1)], probabilities.max(1), strict=True)
-        return
-    for probabilities, familiarities in model.stream_with_familiarity(images):
-        for row, familiarity in zip(probabilities, familiarities, strict=True):
-            yield unknown if familiarity < threshold else model.classes_[row.argmax()], row.max(), familiarity

@@ -12,20 +12,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from url_models.adaptation.method import Method, Support
-from url_models.adaptation.pile import similarities
-from url_models.adaptation.task import Task
-from url_models.adaptation.views import Views, blended
 from url_models.classifier.duplicates import distinct
 from url_models.classifier.estimate import AccuracyEstimate, HeldOut, held_out
-from url_models.classifier.examples import Examples
-from url_models.classifier.learned import Learned
+from url_models.classifier.fitted import Fitted
+from url_models.classifier.previews import Previews
 from url_models.data.images import IMAGE_SUFFIXES
 from url_models.errors import UserError
-from url_models.files import PathLike
-from url_models.methods.whitened import Whitening
-from url_models.outputs import claim, write_text
-from url_models.pages import rendered
+from url_models.methods.auto import Whitening
+from url_models.methods.auto.unlabelled import similarities
+from url_models.methods.auto.views import Views, blended
+from url_models.methods.base import Task
+from url_models.storage.pages import rendered
+from url_models.storage.reader import PathLike
+from url_models.storage.writer import claim, write_text
 
 _TO_LABEL = 24
 _SUSPICIOUS_ODDS = 2  # of the predicted class against the label
@@ -89,20 +88,20 @@ def _source(thumbnail: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def reviewed(learned: Learned, method: Method, pile: Examples | None, inputs: list[str]) -> Review:
-    examples, labels = learned.support("be reviewed")
-    classes, numbers = learned.fitted.classes.tolist(), labels.tolist()
-    firsts = examples.originals(labels)
+def reviewed(fitted: Fitted, inputs: list[str], unlabelled: tuple[Tensor, Previews] | None = None) -> Review:
+    support, previews = fitted.examples("be reviewed")
+    labels, classes, numbers = support.labels, fitted.classes.tolist(), support.labels.tolist()
+    firsts = previews.originals(labels)
     kept = distinct(firsts, labels)
-    task = method.task_of(Support(examples.features, labels, len(classes), views=examples.views)).rows(kept)
-    judge = Whitening() if method.needs_images else method  # five more runs of tuning would take too long
+    task = support.rows(kept)._replace(unlabelled=None)
+    judge = Whitening() if fitted.tuned else fitted.method  # five more runs of tuning would take too long
     found = held_out(judge, task)
     found = found._replace(rows=kept[found.rows])
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (labels[found.rows].tolist(), found.predicted.tolist()), 1)
 
     def example(row: int, predicted: Any = None, probability: float | None = None) -> Example:
-        return Example(examples.names[row], classes[numbers[row]], predicted, probability, examples.thumbnail(row))
+        return Example(previews.names[row], classes[numbers[row]], predicted, probability, previews.thumbnail(row))
 
     groups, counts = defaultdict(list), Counter(numbers)
     for row, first in enumerate(firsts.tolist()):
@@ -110,38 +109,42 @@ def reviewed(learned: Learned, method: Method, pile: Examples | None, inputs: li
     return Review(
         classes=classes,
         counts=[counts[number] for number in range(len(classes))],
-        estimate=learned.fitted.estimate,
+        estimate=fitted.estimate,
         confusion=confusion,
         wrong_labels=[example(row, classes[number], chance) for row, number, chance in _suspects(found)],
         duplicates=[[example(row) for row in rows] for rows in groups.values() if len(rows) > 1],
-        to_label=_to_label(task, pile, method.rows_of(pile.features, pile.views), classes) if pile else [],
+        to_label=_to_label(task, *unlabelled, classes) if unlabelled else [],
         _judge=judge.name,
         _inputs=inputs,
     )
 
 
 def _suspects(found: HeldOut) -> list[tuple[int, int, float]]:
-    """Each one's row, predicted class and confidence."""
+    """Return each suspect example's row, predicted class and confidence."""
     odds = found.confidence / found.label_probability
     order = odds.argsort(descending=True, stable=True)[: int((odds >= _SUSPICIOUS_ODDS).sum())]
-    return list(zip(*(each[order].tolist() for each in (found.rows, found.predicted, found.confidence)), strict=True))
+    return list(
+        zip(*(source[order].tolist() for source in (found.rows, found.predicted, found.confidence)), strict=True)
+    )
 
 
-def _to_label(task: Task, pile: Examples, rows: Tensor, classes: list[Any]) -> list[Example]:
+def _to_label(task: Task, rows: Tensor, previews: Previews, classes: list[Any]) -> list[Example]:
     views, labelled = Views(task), len(task.labels)
     confidence, predicted = blended(views.heads()).logits(rows).softmax(1).max(1)
     alike = similarities(views, views.split(torch.cat([task.features, rows])))[labelled:]
     chosen = most_useful(alike[:, labelled:], covered=alike[:, :labelled].amax(1), doubt=1 - confidence)
     return [
-        Example(pile.names[row], None, classes[int(predicted[row])], float(confidence[row]), pile.thumbnail(row))
+        Example(
+            previews.names[row], None, classes[int(predicted[row])], float(confidence[row]), previews.thumbnail(row)
+        )
         for row in chosen
     ]
 
 
 def most_useful(alike: Tensor, covered: Tensor, doubt: Tensor) -> list[int]:
-    """Greedily, the rows that bring a labelled neighbour nearest to the most doubtful rows.
+    """Choose, greedily, the rows that bring a labelled neighbour nearest to the most doubtful rows.
 
-    `alike` has the pile's (m, m) similarities, and `covered` each row's similarity to its nearest labelled one.
+    `alike` has their (m, m) similarities, and `covered` each one's similarity to its nearest labelled row.
     """
     chosen: list[int] = []
     for _ in range(min(_TO_LABEL, len(alike))):

@@ -15,26 +15,19 @@ from url_models.backbones.packing import packed, unpacked
 from url_models.backbones.pretrained import load_pretrained
 from url_models.devices import DeviceLike, choose_device
 from url_models.errors import UserError
+from url_models.storage.formats import StoredBackbone
 
-SCHEMA = {
-    "checkpoint": dict | None,
-    "pretrained": str | None,
-    "packed?": {str: Tensor},
-    "plain_pooling?": bool,
-    "fingerprint": str,
-    "probe": lambda probe: isinstance(probe, tuple) and list(map(type, probe)) == [list, Tensor],
-}
 _PROBE_TOLERANCE = 0.01  # a library's new rounding passes, and another resize, crop or normalisation doesn't
 
 
 def _probe(backbone: Backbone) -> tuple[list[int], Tensor]:
-    """What the preprocessing makes of a fixed image: the shape, and a thumbnail."""
+    """Return what the preprocessing makes of a fixed image: the shape, and a thumbnail."""
     batch = backbone.preprocess([probe_image()]).float()
     return list(batch.shape), functional.adaptive_avg_pool1d(batch.flatten()[None], 256)
 
 
-def described(backbone: Backbone, with_backbone: bool) -> dict[str, Any]:
-    """One that came from within a file stays in it, as there may be no other copy."""
+def described_backbone(backbone: Backbone, with_backbone: bool) -> dict[str, Any]:
+    """Return a `StoredBackbone`'s entries. One that came from within a file stays in it: it may have no other copy."""
     content = {
         "checkpoint": to_checkpoint(backbone) if "architecture" in backbone.origin else None,
         "pretrained": backbone.origin.get("pretrained"),
@@ -53,26 +46,33 @@ def described(backbone: Backbone, with_backbone: bool) -> dict[str, Any]:
     return content | {"packed": packed(backbone)}
 
 
-def restored(
-    content: dict[str, Any], path: Path, source: BackboneLike | None, transform: Transform | None, device: DeviceLike
+def restored_backbone(
+    stored: StoredBackbone, path: Path, source: BackboneLike | None, transform: Transform | None, device: DeviceLike
 ) -> Backbone:
-    if source is None and content["checkpoint"]:
-        source = from_checkpoint(content["checkpoint"], path).to(choose_device(device))
-        source.files.clear()  # the classifier may be saved over itself
-    plain_pooling = content.get("plain_pooling", content["format"] == 1)
-    if source is None and "packed" in content and content["pretrained"]:
-        source = unpacked(content["pretrained"], content["packed"], plain_pooling).to(choose_device(device))
+    """Rebuild a backbone, or take the `source` that the caller gave again, and check that it is the same."""
+    plain_pooling = stored.plain_pooling
     if source is None:
-        if not content["pretrained"]:
+        if stored.checkpoint:
+            source = from_checkpoint(stored.checkpoint, path)
+            source.files.clear()  # the classifier may be saved over itself
+        elif not stored.pretrained:
             raise UserError(f"{path} was fitted on your own network. Load it in Python, with load(path, backbone=...).")
-        source = load_pretrained(content["pretrained"], plain_pooling).to(choose_device(device))
+        elif stored.packed:
+            source = unpacked(stored.pretrained, stored.packed, plain_pooling)
+        else:
+            source = load_pretrained(stored.pretrained, plain_pooling)
+        source.to(choose_device(device))
     backbone = as_backbone(source, transform, device)
     name = backbone.origin.get("pretrained", "timm/")
     if plain_pooling and not backbone.origin.get("plain_pooling") and not name.startswith("timm/"):  # as it was given
         backbone = as_backbone(load_pretrained(name, plain_pooling).to(backbone.device), transform)
-    if fingerprint(backbone.network) != content["fingerprint"]:
+    if fingerprint(backbone.network) != stored.fingerprint:
         raise UserError(f"{path} was fitted on other weights: the backbone's fingerprint differs. Fit it again.")
-    (shape, thumbnail), (stored_shape, stored) = _probe(backbone), content["probe"]
-    if shape != stored_shape or torch.dist(thumbnail, stored) > _PROBE_TOLERANCE * stored.norm():
+    (shape, thumbnail), (stored_shape, expected) = _probe(backbone), stored.probe
+    if (
+        shape != stored_shape
+        or thumbnail.shape != expected.shape
+        or torch.dist(thumbnail, expected) > _PROBE_TOLERANCE * expected.norm()
+    ):
         raise UserError(f"{path} was fitted with another transform. Give the same one, which must not be random.")
     return backbone

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from url_models.choices import VERSION
 from url_models.cli import classify, data, demo, evaluation, training
 from url_models.errors import UserError, is_out_of_memory, printable
 from url_models.progress import Forgiving, note
+
+VERSION = "0.1.0"  # fastkernels has it too, but importing that would take torch
 
 app = typer.Typer(
     help="Cross-domain few-shot classification with URL and MOKD.",
@@ -56,7 +57,7 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 
 def _message(error: Exception) -> str | None:
-    """For the errors that a user can put right."""
+    """Return the message for an error that a user can put right, and None for any other."""
     if isinstance(error, UserError):
         return " ".join([str(error), *getattr(error, "__notes__", [])])
     if isinstance(error, OSError):

@@ -6,10 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import url_models as um
-from url_models.choices import DEFAULT_BACKBONE, THRESHOLD
+from url_models.classifier import DEFAULT_BACKBONE, THRESHOLD
 from url_models.cli.shared import BACKBONE_HELP, METHODS_HELP, BitDepth, Device, SkipUnreadable
 from url_models.errors import UserError, printable
-from url_models.limits import require_at_least
 from url_models.progress import note
 
 Labelled = Annotated[Path, Argument(help="A folder with one folder of images for each class, or a CSV of path,label.")]
@@ -35,18 +34,19 @@ def fit(
     bit_depth: BitDepth = None,
 ) -> None:
     """Fit a classifier on a few labelled images."""
-    from url_models.classifier.sources import read_pile, read_support
-    from url_models.outputs import claim
+    from url_models.classifier.sources import read_support, read_unlabelled
+    from url_models.data.images import ImageReader
+    from url_models.storage.writer import claim
 
-    require_at_least(8, bit_depth=bit_depth)
-    images, labels = read_support(support, skip_unreadable, bit_depth)
-    pile = None if unlabelled is None else read_pile(unlabelled, skip_unreadable, bit_depth)
+    reader = ImageReader(bit_depth, skip_unreadable)
+    images, labels = read_support(support, reader)
+    others = None if unlabelled is None else read_unlabelled(unlabelled, reader)
     model = um.FewShotClassifier(
         backbone or DEFAULT_BACKBONE, method, device=device, bit_depth=bit_depth, resize=resize, image_size=image_size
     )
-    claim(out, "classifier", [support, *images, *(pile or ()), *model.files])
-    model.fit(images, labels, unlabelled=pile).save(out, with_backbone=with_backbone)
-    more = f" and {len(pile)} unlabelled ones" if pile else ""
+    claim(out, "classifier", [support, *images, *(others or ()), *model.files])
+    model.fit(images, labels, unlabelled=others).save(out, with_backbone=with_backbone)
+    more = f" and {len(others)} unlabelled ones" if others else ""
     print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images{more}, and saved {out}"))
     _print_estimate(model)
 
@@ -93,7 +93,7 @@ def review(
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
     """Write a page of confusions, likely wrong labels, duplicates, and what to label next."""
-    from url_models.outputs import claim
+    from url_models.storage.writer import claim
 
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
     claim(out, "review", classifier.files)
@@ -112,7 +112,7 @@ def add(
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
     """Give a classifier more examples or classes, without embedding the old ones again."""
-    from url_models.outputs import claim
+    from url_models.storage.writer import claim
 
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
     claim(out, "classifier", [model, more, *classifier.files])
@@ -131,9 +131,10 @@ def score(
     """Measure a classifier's accuracy on labelled images that it has not seen."""
     from url_models.classifier.estimate import with_interval
     from url_models.classifier.sources import read_labelled
+    from url_models.data.images import ImageReader
 
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    images, labels = read_labelled(labelled, skip_unreadable, classifier.bit_depth)
+    images, labels = read_labelled(labelled, ImageReader(classifier.bit_depth, skip_unreadable))
     found = with_interval(round(classifier.score(images, labels) * len(images)), len(images))
     print(f"Accuracy: {found.accuracy:.1f}% (95% interval {found.low:.0f}–{found.high:.0f}%; {found.tested} images)")
 

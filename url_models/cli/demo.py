@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,7 +14,8 @@ from url_models.progress import note
 _ABOUT = """\
 The data: letters and symbols drawn on the spot in matplotlib's fonts, and textures made of random waves. All three are
 synthetic, and are tested on classes held out from training. The unseen domain is real: scikit-learn's 8×8 handwritten
-digits. The backbone is a small conv4, so these are not the papers' figures."""
+digits. The backbone is a small conv4, so these are not the papers' figures. MOKD has γ = 1, as its paper has on
+drawn domains such as Omniglot, QuickDraw and MNIST."""
 
 
 def demo(
@@ -25,8 +26,7 @@ def demo(
 ) -> None:
     """Teachers, distillation and evaluation on built-in data, offline."""
     from url_models.data import synthetic
-    from url_models.outputs import claim
-    from url_models.training.keywords import RunOptions
+    from url_models.storage.writer import claim
 
     require_at_least(1, steps=steps, episodes=episodes)
     print(_ABOUT, end="\n\n", flush=True)
@@ -34,7 +34,7 @@ def demo(
         folder, domains = out or Path(scratch), synthetic.made_domains()
         claim(folder / "results.json", "results")
         claim(folder / "report.html", "report")
-        settings: RunOptions = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}
+        settings: dict[str, Any] = {"backbone": "conv4", "image_size": synthetic.SIZE, "steps": steps, "device": device}
         teachers = []
         for domain in domains:
             note(f"Training a teacher on {len(domain.training_classes())} classes of {domain.name}")
@@ -44,7 +44,7 @@ def demo(
         um.distill(domains, teachers, folder / "url", **settings)
         tested, path = [*domains, synthetic.digits()], folder / "results.json"
         results = um.evaluate(
-            folder / "url/best.pt", tested, "ncc,pa,mokd,auto", episodes=episodes, device=device, out=path
+            folder / "url/best.pt", tested, "ncc,pa,mokd:gamma=1,auto", episodes=episodes, device=device, out=path
         )
     print(um.format_results(results))
     if out:

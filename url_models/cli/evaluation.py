@@ -84,7 +84,7 @@ def retrieve(
         skip_unreadable=skip_unreadable,
         bit_depth=bit_depth,
     )["domains"]
-    rows = [[name, *(f"{recall:.1f}" for recall in each["recall"].values())] for name, each in found.items()]
+    rows = [[name, *(f"{recall:.1f}" for recall in entry["recall"].values())] for name, entry in found.items()]
     print(Table("Recall in percent", ["Domain", *(f"Recall@{k}" for k in ks)], rows, []).markdown())
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from url_models.choices import METHODS
+from url_models.methods.registry import METHODS
 
 Data = Annotated[list[str], Option(help="An image folder, a store or a folder of stores, or NAME=PATH. Repeatable.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="the best present")]

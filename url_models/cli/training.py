@@ -1,158 +1,88 @@
 """`train` and `distill`. A setting left out comes from --config, --preset or the defaults, in that order."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Option
 
 import url_models as um
-from url_models.choices import ARCHITECTURES, TRAINABLE
-from url_models.cli.shared import (
-    BACKBONE_HELP,
-    BitDepth,
-    Config,
-    Data,
-    Device,
-    Preset,
-    Queries,
-    Shots,
-    SkipUnreadable,
-    Ways,
-)
+from url_models.backbones import ARCHITECTURES
+from url_models.cli.shared import BACKBONE_HELP, BitDepth, Config, Data, Device, Preset, SkipUnreadable
+from url_models.methods.registry import TRAINABLE
 from url_models.progress import note
-from url_models.training.defaults import DomainSettings, Settings
-
-
-def _setting(text: str, default: object) -> Any:
-    return Option(help=text, show_default=str(default))
-
+from url_models.training.settings import DomainSettings, Settings, setting_types
 
 Out = Annotated[Path, Option(help="The run's folder, for best.pt and last.pt. The same command resumes it.")]
-_NETWORK_HELP = f"{', '.join(ARCHITECTURES)} or timm/NAME, or one to start from: a run or a Hugging Face model."
-Network = Annotated[str | None, _setting(_NETWORK_HELP, "resnet18, or the first teacher's")]
-Networks = Annotated[list[str] | None, _setting(f"{_NETWORK_HELP} Repeat it for urt's teachers.", Settings.backbone)]
-Pretrained = Annotated[bool | None, _setting("Start timm/NAME from its published weights.", "no-pretrained")]
-Optimiser = Annotated[str | None, _setting("sgd, adam, adamw or tensorflow-adam.", "sgd, or adamw if pretrained")]
-ImageSize = Annotated[int | None, _setting("The input's side.", f"{Settings.image_size}, or the first teacher's")]
-Steps = Annotated[int | None, _setting("Steps of the optimiser.", Settings.steps)]
-BatchSize = Annotated[int | None, _setting("Images per domain, over all processes.", DomainSettings.batch_size)]
-Rate = Annotated[float | None, _setting("The learning rate.", Settings.lr)]
-Restart = Annotated[int | None, _setting("Steps between the cosine schedule's restarts.", "no restart")]
-Classifier = Annotated[str | None, _setting("linear or cosine.", Settings.classifier)]
-Seed = Annotated[int | None, _setting("Decides the first weights, batches and augmentation.", Settings.seed)]
-Augment = Annotated[bool | None, _setting("Shift and recolour the training images.", "augment")]
-Amp = Annotated[bool | None, _setting("Mixed precision, in bfloat16.", "no-amp")]
-_TEACHERS_HELP = f"{BACKBONE_HELP} One for each --data, in order. For several on one, write DOMAIN=TEACHER."
 CheckpointEvery = Annotated[int, Option(help="Steps between writes of last.pt.")]
+_NETWORK_HELP = f"{', '.join(ARCHITECTURES)} or timm/NAME, or one to start from: a run or a Hugging Face model."
+_TEACHERS_HELP = f"{BACKBONE_HELP} One for each --data, in order. For several on one, write DOMAIN=TEACHER."
+_OF_EPISODES = ("method", "ways", "shots", "queries", "max_ways", "max_support", "max_queries")
 
 
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the command an option for each setting that it doesn't declare itself. They arrive in its `**settings`."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    distilling = command.__name__ == "distill"
+    for model in (Settings, DomainSettings):
+        for name, hint in setting_types(model, distilling, with_help=True).items():
+            if name in command.__annotations__ or (distilling and name in _OF_EPISODES):
+                continue
+            kind, about = get_args(hint)
+            text, default = about.description, getattr(model, name)
+            if get_origin(kind) is Literal:
+                kind, text = str, f"{text} One of {', '.join(get_args(kind))}."
+            option = Option(help=text, show_default=default is not None and str(default).lower())
+            command.__annotations__[name] = annotation = Annotated[kind | None, option]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command
+
+
+@_with_settings
 def train(
     data: Data,
     out: Out,
-    method: Annotated[str | None, _setting(f"{', '.join(TRAINABLE)}, or module:name.", Settings.method)] = None,
-    backbone: Networks = None,
-    pretrained: Pretrained = None,
-    image_size: ImageSize = None,
-    steps: Steps = None,
-    batch_size: BatchSize = None,
-    optimiser: Optimiser = None,
-    lr: Rate = None,
-    restart: Restart = None,
-    classifier: Classifier = None,
-    objective: Annotated[str | None, Option(help="Another name for --method.")] = None,
-    tasks: Annotated[int | None, _setting("Tasks in each step, for a method that draws them.", "the method's")] = None,
-    ways: Ways = None,
-    shots: Shots = None,
-    queries: Queries = None,
-    augment: Augment = None,
-    amp: Amp = None,
-    seed: Seed = None,
+    method: Annotated[
+        str | None, Option(help=f"{', '.join(TRAINABLE)}, or module:name.", show_default=Settings.method)
+    ] = None,
+    backbone: Annotated[
+        list[str] | None, Option(help=f"{_NETWORK_HELP} Repeat it for urt's teachers.", show_default=Settings.backbone)
+    ] = None,
     preset: Preset = None,
     config: Config = None,
     checkpoint_every: CheckpointEvery = 500,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     bit_depth: BitDepth = None,
+    **settings: Any,
 ) -> None:
     """Train a teacher on one domain (SDL), one backbone on several (MDL), or a --method, with its own defaults."""
+    settings |= {"preset": preset, "config": config, "checkpoint_every": checkpoint_every, "device": device}
     um.train(
-        data=data,
-        out=out,
-        method=method,
-        backbone=backbone,
-        pretrained=pretrained,
-        image_size=image_size,
-        steps=steps,
-        batch_size=batch_size,
-        optimiser=optimiser,
-        lr=lr,
-        restart=restart,
-        classifier=classifier,
-        objective=objective,
-        tasks=tasks,
-        ways=ways,
-        shots=shots,
-        queries=queries,
-        augment=augment,
-        amp=amp,
-        seed=seed,
-        preset=preset,
-        config=config,
-        checkpoint_every=checkpoint_every,
-        device=device,
-        skip_unreadable=skip_unreadable,
-        bit_depth=bit_depth,
+        data, out, method=method, backbone=backbone, skip_unreadable=skip_unreadable, bit_depth=bit_depth, **settings
     )
     note(f"The best checkpoint is {out / 'best.pt'}")
 
 
+@_with_settings
 def distill(
     data: Data,
     teachers: Annotated[list[str], Option(help=_TEACHERS_HELP)],
     out: Out,
-    loss: Annotated[str | None, _setting("cka+kl, cka, kl, l2, cosine, l2+kl or cosine+kl.", Settings.loss)] = None,
-    backbone: Network = None,
-    pretrained: Pretrained = None,
-    image_size: ImageSize = None,
-    steps: Steps = None,
-    batch_size: BatchSize = None,
-    optimiser: Optimiser = None,
-    lr: Rate = None,
-    restart: Restart = None,
-    classifier: Classifier = None,
-    augment: Augment = None,
-    amp: Amp = None,
-    seed: Seed = None,
+    backbone: Annotated[str | None, Option(help=_NETWORK_HELP, show_default="resnet18, or the first teacher's")] = None,
     preset: Preset = None,
     config: Config = None,
     checkpoint_every: CheckpointEvery = 500,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     bit_depth: BitDepth = None,
+    **settings: Any,
 ) -> None:
     """Distil teachers into one backbone (URL)."""
-    um.distill(
-        data=data,
-        teachers=teachers,
-        out=out,
-        loss=loss,
-        backbone=backbone,
-        pretrained=pretrained,
-        image_size=image_size,
-        steps=steps,
-        batch_size=batch_size,
-        optimiser=optimiser,
-        lr=lr,
-        restart=restart,
-        classifier=classifier,
-        augment=augment,
-        amp=amp,
-        seed=seed,
-        preset=preset,
-        config=config,
-        checkpoint_every=checkpoint_every,
-        device=device,
-        skip_unreadable=skip_unreadable,
-        bit_depth=bit_depth,
-    )
+    settings |= {"preset": preset, "config": config, "checkpoint_every": checkpoint_every, "device": device}
+    um.distill(data, teachers, out, backbone=backbone, skip_unreadable=skip_unreadable, bit_depth=bit_depth, **settings)
     note(f"The best checkpoint is {out / 'best.pt'}")

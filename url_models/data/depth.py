@@ -12,7 +12,7 @@ _WHITE_IS_ZERO = 0  # a TIFF's photometric interpretation
 
 
 def eight_bit(image: Image.Image, bit_depth: int | None) -> Image.Image:
-    """Loads the image. `bit_depth` says how many bits of a 16-bit file are in use."""
+    """Load the image, with 8 bits a channel. `bit_depth` says how many bits of a 16-bit file are in use."""
     layout = str([tile[3] for tile in getattr(image, "tile", ())])  # such as RGB;16B. Loading forgets it
     image.load()
     if image.mode.startswith(("I", "F")):

@@ -53,7 +53,7 @@ class Domain:
         >>> import numpy as np, url_models as um
         >>> pixels = np.zeros((6, 8, 8, 3), np.uint8)
         >>> classes = [um.ImageClass("dark", "test", 4), um.ImageClass("darker", "test", 2)]
-        >>> um.Domain("night", classes, lambda numbers: (pixels[each] for each in numbers)).starts.tolist()
+        >>> um.Domain("night", classes, lambda numbers: (pixels[number] for number in numbers)).starts.tolist()
         [0, 4, 6]
     """
 
@@ -104,7 +104,7 @@ class ImageRanges:
 
 
 def splits_by_name(names: Iterable[str]) -> dict[str, str]:
-    """70/15/15 in the order of the names' SHA-256, so that no seed, backbone or file order has a say."""
+    """Split the names 70/15/15 in the order of their SHA-256, so that no seed, backbone or file order has a say."""
     ordered = sorted(set(names), key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
     held_out = (15 * len(ordered) + 50) // 100
     splits = ["train"] * (len(ordered) - 2 * held_out) + ["val"] * held_out + ["test"] * held_out

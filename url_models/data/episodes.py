@@ -41,7 +41,7 @@ class Episode:
 
 
 class Caps(NamedTuple):
-    """On the parts of an episode that vary."""
+    """The limits on the parts of an episode that vary."""
 
     ways: int = MAX_WAYS
     support: int = MAX_SUPPORT

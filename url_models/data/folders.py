@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels, splits_by_name
-from url_models.data.images import IMAGE_SUFFIXES, read_image, readable_only
+from url_models.data.images import IMAGE_SUFFIXES, ImageReader
 from url_models.errors import UserError, some_of, warn
-from url_models.outputs import is_stream
+from url_models.storage.writer import is_stream
 
 _SPLIT_FOLDERS = {
     **{split: split for split in SPLITS},
@@ -124,10 +124,8 @@ def _classes_in(split_folder: Folder) -> Iterator[tuple[str | None, Folder]]:
             yield from ((child.name, inner) for inner in class_folders(child))
 
 
-def load_folder(
-    path: Path, name: str, *, skip_unreadable: bool = False, bit_depth: int | None = None, unlabelled: bool = False
-) -> Domain:
-    """`unlabelled` allows a folder of images with no class folders."""
+def load_folder(path: Path, name: str, reader: ImageReader, unlabelled: bool = False) -> Domain:
+    """Open a folder as a domain. `unlabelled` allows a folder of images with no class folders."""
     root = scan(path)
     labelled = bool(root.children) or not unlabelled
     found: list[tuple[str | None, str | None, Folder]] = [("train", None, root)]
@@ -137,10 +135,10 @@ def load_folder(
     whole_groups = len({group for _, group, _ in found}) >= _GROUPS_TO_SPLIT_WHOLE
     units = [str(group) for _, group, _ in found] if whole_groups else names
     undeclared = splits_by_name(units)
-    readable = readable_only(list(root.all_images()), bit_depth) if skip_unreadable else None
+    readable = reader.usable(list(root.all_images()))
     classes, files = [], []
     for (split, group, folder), class_name, unit in zip(found, names, units, strict=True):
-        images = [str(image) for image in folder.images if readable is None or image in readable]
+        images = [str(image) for image in folder.images if image in readable]
         classes.append(ImageClass(class_name, split or undeclared[unit], len(images), group))
         files += images
 
@@ -148,7 +146,7 @@ def load_folder(
         raise UserError(f"{path} has {len(files)} readable image(s), and a feature loss needs at least 2.")
 
     def read(numbers: Iterable[int]) -> Iterator[Pixels]:
-        return (read_image(files[number], bit_depth) for number in numbers)
+        return (reader(files[number]) for number in numbers)
 
     everything = list(map(str, root.all_images()))
     return Domain(name, classes, read, declared_splits=found[0][0] is not None, files=everything, labelled=labelled)

@@ -29,7 +29,7 @@ class Framing(Preprocessing):
     kept: int = 1000  # thousandths of the shorter side that a crop keeps
 
     def windows(self, sides: Tensor) -> Windows:
-        """Whole numbers and tensor operations, so that an exported graph finds the very same pixels."""
+        """Find the windows by integer tensor operations, so that an exported graph finds the very same pixels."""
         length, target_length = sides, torch.full_like(sides, self.size)
         if self.frame == "crop":
             length = ((sides.min() * self.kept + 500) // 1000).clamp_min(1).expand(2)
@@ -38,28 +38,28 @@ class Framing(Preprocessing):
         return Windows((sides - length) // 2, length, (self.size - target_length) // 2, target_length)
 
     def resized(self, images: Iterable[Pixels]) -> Tensor:
-        return torch.cat([self._framed(each) for each in images])
+        return torch.cat([self._framed(image) for image in images])
 
     def _framed(self, image: Pixels) -> Tensor:
         windows = self.windows(torch.tensor(image.shape[:2], device="cpu"))
-        (top, left), (height, width), (above, before), (rows, columns) = (each.tolist() for each in windows)
+        (top, left), (height, width), (above, before), (rows, columns) = (window.tolist() for window in windows)
         batch = torch.tensor(image[None, top : top + height, left : left + width]).permute(0, 3, 1, 2).float()
         batch = functional.interpolate(batch, (rows, columns), None, "bilinear", **RESIZE_METHODS[self.resize])
         margins = (before, self.size - columns - before, above, self.size - rows - above)
         return functional.pad(batch, margins, value=_GREY)
 
     def as_graph(self, pixels: Tensor) -> Tensor:
-        """The same as calling it, for (n, h, w, 3) uint8, as two matrix products that export for any h and w."""
+        """Preprocess (n, h, w, 3) uint8 by two matrix products, which export for any h and w."""
         rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
         windows = self.windows(torch.stack([rows[-1], columns[-1]]) + 1)
         down, across = (
-            self._weights(places.float(), Windows(*(each[axis].float() for each in windows)))
+            self._weights(places.float(), Windows(*(window[axis].float() for window in windows)))
             for axis, places in enumerate((rows, columns))
         )
         return self.recoloured(down @ self.normalise(pixels.permute(0, 3, 1, 2).float()) @ across.T)
 
     def _weights(self, places: Tensor, window: Windows) -> Tensor:
-        """(size, places): the triangle filter along one axis. A row of zeros gives the padding's grey."""
+        """Return the triangle filter along one axis, as (size, places). A row of zeros gives the padding's grey."""
         sources = places - window.start
         targets = torch.arange(self.size, device=places.device)[:, None] - window.target_start
         if self.resize == "paper":

@@ -3,8 +3,9 @@
 import io
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image
 from url_models.data.depth import eight_bit
 from url_models.data.domain import Pixels
 from url_models.errors import UserError, first_line, some_of, warn
+from url_models.limits import require_at_least
 from url_models.progress import progress
 
 MAX_PIXELS = 80_000_000
@@ -38,6 +40,39 @@ class UnreadableImageError(UserError):
     def __init__(self, name: object, cause: object) -> None:
         self.fault = f"Can't read the image {name}: {cause}."
         super().__init__(f"{self.fault} Convert or remove it, or pass --skip-unreadable.")
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """Reads images with the options that a user gave."""
+
+    bit_depth: int | None = None  # how many bits of 16-bit files are in use
+    skip_unreadable: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(8, bit_depth=self.bit_depth)
+
+    def __call__(self, image: ImageLike) -> Pixels:
+        return read_image(image, self.bit_depth)
+
+    def decode(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Pixels]]:
+        """Yield each file with its pixels. With `skip_unreadable`, one warning at the end counts those left out."""
+        skipped = []
+        for path in paths:
+            try:
+                yield path, self(path)
+            except UnreadableImageError:
+                if not self.skip_unreadable:
+                    raise
+                skipped.append(path)
+        if skipped:
+            warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.")
+
+    def usable(self, paths: Sequence[Path]) -> set[Path]:
+        """Return the files to use: all of them or, with `skip_unreadable`, those that decode."""
+        if not self.skip_unreadable:
+            return set(paths)
+        return {path for path, _ in self.decode(progress(paths, "checking images"))}
 
 
 def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
@@ -73,7 +108,7 @@ def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
 
 
 def is_encoded(image: object) -> bool:
-    """Bytes, or an open file."""
+    """Say whether the image is bytes, or an open file."""
     return isinstance(image, bytes | bytearray | memoryview) or hasattr(image, "read")
 
 
@@ -81,24 +116,6 @@ def _as_file(image: Any) -> AbstractContextManager[IO[bytes]]:
     if isinstance(image, str | os.PathLike):
         return open(image, "rb")
     return nullcontext(image) if hasattr(image, "read") else io.BytesIO(image)  # the caller's file stays open
-
-
-def readable_only(paths: Iterable[Path], bit_depth: int | None = None) -> set[Path]:
-    """The files that decode, with one warning that counts the rest."""
-    readable, skipped = set(), []
-    for path in progress(paths, "checking images"):
-        try:
-            read_image(path, bit_depth)
-            readable.add(path)
-        except UnreadableImageError:
-            skipped.append(path)
-    warn_of_skipped(skipped)
-    return readable
-
-
-def warn_of_skipped(skipped: list[Any]) -> None:
-    if skipped:
-        warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.")
 
 
 def _is_decoded(array: np.ndarray) -> bool:
@@ -120,7 +137,10 @@ def _to_rgb(image: Image.Image, bit_depth: int | None) -> Pixels:
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
-    """Of a loaded image. `ImageOps.exif_transpose` would also write every other tag anew, and fail on an odd one."""
+    """Return the turn that a loaded image's EXIF tag asks for.
+
+    `ImageOps.exif_transpose` would also write every other tag anew, and fail on an odd one.
+    """
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, struct.error):  # a viewer, too, shows an image whose tags can't be read as it is

@@ -9,10 +9,10 @@ from pathlib import Path
 from url_models.data import store
 from url_models.data.domain import Domain
 from url_models.data.folders import clean_name, load_folder
+from url_models.data.images import ImageReader
 from url_models.data.specification import SPECIFICATION
 from url_models.errors import UserError
-from url_models.files import PathLike, user_path
-from url_models.limits import require_at_least
+from url_models.storage.reader import PathLike, user_path
 
 DomainLike = Domain | PathLike
 
@@ -50,7 +50,10 @@ def load_domain(
         >>> um.load_domain("letters=data/alpha").name
         'letters'
     """
-    require_at_least(8, bit_depth=bit_depth)
+    return open_domain(source, ImageReader(bit_depth, skip_unreadable), name, unlabelled)
+
+
+def open_domain(source: DomainLike, reader: ImageReader, name: str | None = None, unlabelled: bool = False) -> Domain:
     if isinstance(source, Domain):
         return replace(source, name=name) if name else source
     given_name, path = name_and_path(source)
@@ -60,26 +63,19 @@ def load_domain(
     if (path / SPECIFICATION).exists() or any(path.glob(f"*/{SPECIFICATION}")):
         raise UserError(f"{path} holds Meta-Dataset records. Convert them once: url-models prepare {path} --out STORE")
     name = name or clean_name(Path(os.path.abspath(path)))
-    return load_folder(path, name, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=unlabelled)
+    return load_folder(path, name, reader, unlabelled)
 
 
 def load_domains(
-    sources: DomainLike | Iterable[DomainLike],
-    *,
-    skip_unreadable: bool = False,
-    bit_depth: int | None = None,
-    unlabelled: bool = False,
+    sources: DomainLike | Iterable[DomainLike], reader: ImageReader, unlabelled: bool = False
 ) -> list[Domain]:
-    """One domain per source, or several from a folder of stores. Two of one name are refused."""
+    """Open one domain per source, or several from a folder of stores. Two of one name are refused."""
     domains = []
     for source in [sources] if isinstance(sources, Domain | str | os.PathLike) else sources:
         inner: list[DomainLike] = []
         if not isinstance(source, Domain):
             inner += sorted(filter(store.is_store, user_path(source).glob("*")))
-        domains += [
-            load_domain(each, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=unlabelled)
-            for each in inner or [source]
-        ]
+        domains += [open_domain(part, reader, unlabelled=unlabelled) for part in inner or [source]]
     if not domains:
         raise UserError("No data was given. Name at least one image folder or store.")
     name, count = Counter(domain.name for domain in domains).most_common(1)[0]

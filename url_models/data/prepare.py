@@ -4,22 +4,22 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from url_models.data import records
 from url_models.data.domain import Domain, Pixels
-from url_models.data.loading import DomainLike, load_domain, name_and_path
+from url_models.data.images import ImageReader
+from url_models.data.loading import DomainLike, load_domain, name_and_path, open_domain
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
 from url_models.data.specification import SPECIFICATION, read_specification
 from url_models.data.store_writer import write_store
 from url_models.data.torchvision_sets import load_torchvision
 from url_models.errors import UserError, require_choice
-from url_models.files import PathLike, user_path
 from url_models.limits import require_at_least
-from url_models.outputs import claim_folder
+from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import claim_folder
 
 _ClassReader = Callable[[int, np.ndarray], Iterable[Pixels]]  # (class number, which of its images) to pixels
 
@@ -63,21 +63,20 @@ def prepare(
     """
     require_at_least(1, max_per_class=max_per_class, image_size=image_size)
     require_choice("resize method", resize, RESIZE_METHODS)
-    preprocessing = Preprocessing(image_size, resize)
-    load = partial(load_domain, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
-    found = _sources(source, claim_folder(out, "store"), load, user_path(download_to))
+    preprocessing, reader = Preprocessing(image_size, resize), ImageReader(bit_depth, skip_unreadable)
+    found = _sources(source, claim_folder(out, "store"), reader, user_path(download_to))
     found = [entry for entry in found if entry[1].class_numbers(split)]
     if not found:
         raise UserError(f"{source} has no classes in the {split} split. Choose another --split.")
     for path, domain, _ in found:
         claim_folder(path, "store", domain.files)
     for path, domain, read_class in found:
-        _write(path, domain, read_class, split, max_per_class, preprocessing, invert, bit_depth)
+        _write(path, domain, read_class, split, max_per_class, preprocessing, invert, reader)
     return [path for path, _, _ in found]
 
 
 def _sources(
-    source: DomainLike, out: Path, load: Callable[[DomainLike], Domain], download_to: Path
+    source: DomainLike, out: Path, reader: ImageReader, download_to: Path
 ) -> list[tuple[Path, Domain, _ClassReader]]:
     if isinstance(source, str) and source.startswith("torchvision:"):
         source = load_torchvision(source.removeprefix("torchvision:"), download_to)
@@ -87,7 +86,7 @@ def _sources(
             return [(out, *_from_records(path, name))]
         if folders := sorted(spec.parent for spec in path.glob(f"*/{SPECIFICATION}")):
             return [(out / folder.name, *_from_records(folder, None)) for folder in folders]
-    domain = load(source)
+    domain = open_domain(source, reader)
     return [(out, domain, lambda number, wanted: domain.read(domain.starts[number] + np.flatnonzero(wanted)))]
 
 
@@ -104,7 +103,7 @@ def _write(
     cap: int | None,
     preprocessing: Preprocessing,
     invert: bool,
-    bit_depth: int | None,
+    reader: ImageReader,
 ) -> None:
     numbers = domain.class_numbers(split)
     classes = [asdict(domain.classes[number]) for number in numbers]
@@ -124,7 +123,7 @@ def _write(
         "split": split,
         "max_per_class": min(filter(None, (cap, domain.max_per_class)), default=None),
         "preprocessing": {"image_size": preprocessing.size, "resize": preprocessing.resize, "invert": invert},
-        "bit_depth": bit_depth,
+        "bit_depth": reader.bit_depth,
         "declared_splits": domain.declared_splits,
         "hierarchy": domain.hierarchy,
         "classes": classes,

@@ -39,7 +39,7 @@ class Preprocessing:
         return self.recoloured(self.normalise(self.resized(images)))
 
     def recoloured(self, batch: Tensor) -> Tensor:
-        """From [-1, 1] to what the network expects."""
+        """Map a batch from [-1, 1] to what the network expects."""
         if self.colours is None:
             return batch
         table = to_device(torch.tensor(self.colours, dtype=batch.dtype), batch.device)
@@ -48,7 +48,10 @@ class Preprocessing:
         return torch.empty_like(batch).copy_(mixed)  # in the batch's own memory layout
 
     def resized(self, images: Iterable[Pixels]) -> Tensor:
-        """(n, 3, size, size) on the 0..255 scale. Small images of one shape go together, and large ones singly."""
+        """Resize to (n, 3, size, size), on the 0..255 scale.
+
+        Small images of one shape go together, and large ones singly.
+        """
         parts = []
         for shape, run in groupby(images, np.shape):
             for group in batched(run, max(1, _PIXELS_AT_ONCE // (shape[0] * shape[1]))):
@@ -68,12 +71,13 @@ class PillowTransform:
     """A torchvision-style transform of one Pillow image, applied to each."""
 
     transform: Callable[[Image.Image], Tensor]
+    declared: Preprocessing | None = None  # its size and colours, where its makers state them
 
     def __call__(self, images: Iterable[Pixels]) -> Tensor:
         results = [self.transform(Image.fromarray(self._trimmed(image))) for image in images]
-        if odd := [type(each).__name__ for each in results if not isinstance(each, Tensor)]:
+        if odd := [type(result).__name__ for result in results if not isinstance(result, Tensor)]:
             raise UserError(f"The transform must return a tensor, but returned {odd[0]}. End it with ToTensor().")
-        if len(shapes := {tuple(each.shape) for each in results}) > 1:
+        if len(shapes := {tuple(result.shape) for result in results}) > 1:
             raise UserError(f"The transform gave tensors of several shapes: {some_of(shapes, 2)}. Make it resize them.")
         return torch.stack(results)
 
@@ -89,7 +93,7 @@ class PillowTransform:
         plain = np.zeros((8, 8 * _MOST_ASPECT, 3), np.uint8)
         marked = np.full_like(plain, 255)
         marked[:, 2 * _MOST_ASPECT : 6 * _MOST_ASPECT] = 0
-        return torch.equal(*(self.transform(Image.fromarray(each)) for each in (plain, marked)))
+        return torch.equal(*(self.transform(Image.fromarray(image)) for image in (plain, marked)))
 
 
 def batched(items: Iterable[Job], size: int) -> Iterator[list[Job]]:
@@ -99,7 +103,7 @@ def batched(items: Iterable[Job], size: int) -> Iterator[list[Job]]:
 
 
 def prefetched(load: Callable[[Job], Loaded], jobs: Iterable[Job], device: torch.device) -> Iterator[Loaded]:
-    """`map(load, jobs)`. Threads keep a few batches ahead of a GPU; on the CPU they would only take its cores."""
+    """Yield `map(load, jobs)`. Threads keep a few batches ahead of a GPU; on the CPU they would only take its cores."""
     if device.type == "cpu":
         yield from map(load, jobs)
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 from url_models.data.domain import Domain, ImageClass, Pixels
 from url_models.errors import UserError
-from url_models.files import read_json
+from url_models.storage.reader import read_json
 
 SPECIFICATION = "dataset_spec.json"
 _SPLITS = {"TRAIN": "train", "VALID": "val", "TEST": "test"}  # class ids run through them in this order

@@ -13,28 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels
+from url_models.data.domain import Domain, ImageClass, Pixels
 from url_models.errors import UserError
-from url_models.files import Format
-from url_models.outputs import STORE_FILES, folder_kind
-from url_models.schema import one_of, or_none, whole
+from url_models.storage.formats import Manifest
+from url_models.storage.writer import STORE_FILES, folder_kind
 
 MANIFEST, PIXELS, INDEX, CHECKSUMS, PLAN, JOURNAL = STORE_FILES
 HEADER_BYTES = 128  # NumPy pads the header so that it stays this long as the first dimension grows
 ROW_BYTES, CHECKSUM_BYTES = 4 * 8, 4
-STORE = Format(
-    "store",
-    2,
-    {
-        "name": str,
-        "classes": [{"name": str, "split": one_of(SPLITS), "size": whole(), "group?": str | None}],
-        "hierarchy": [[str]],
-        "declared_splits": bool,
-        "max_per_class?": or_none(whole(1)),
-        "bytes": whole(),
-    },
-    "Copy the store again, or remove its folder and prepare it again.",
-)
 
 
 def is_store(path: Path) -> bool:
@@ -50,23 +36,23 @@ def load_store(path: Path) -> Domain:
     if not (path / MANIFEST).exists():
         if (path / PLAN).exists():
             raise UserError(f"The store {path} is unfinished. Run the same `url-models prepare` command again.")
-        raise STORE.damaged(path, f"it has no {MANIFEST}")
-    manifest = STORE.read_json(path / MANIFEST)
-    classes = [ImageClass(each["name"], each["split"], each["size"], each.get("group")) for each in manifest["classes"]]
-    count = sum(each.size for each in classes)
-    sizes = {PIXELS: manifest["bytes"], INDEX: ROW_BYTES * count}
-    if manifest["format"] > 1:
+        raise Manifest.damaged(path, f"it has no {MANIFEST}")
+    manifest = Manifest.model_validate(Manifest.checked_json(path / MANIFEST))
+    classes = [ImageClass(**dict(entry)) for entry in manifest.classes]
+    count = sum(image_class.size for image_class in classes)
+    sizes = {PIXELS: manifest.bytes, INDEX: ROW_BYTES * count}
+    if manifest.format > 1:
         sizes[CHECKSUMS] = CHECKSUM_BYTES * count
     for name, expected in sizes.items():
         if not (path / name).is_file() or (path / name).stat().st_size != HEADER_BYTES + expected:
-            raise STORE.damaged(path / name, "it is missing, or is not the size that its manifest gives")
+            raise Manifest.damaged(path / name, "it is missing, or is not the size that its manifest gives")
     return Domain(
-        manifest["name"],
+        manifest.name,
         classes,
-        lambda numbers: _read(path, numbers, manifest["bytes"], CHECKSUMS in sizes),
-        manifest["hierarchy"],
-        manifest["declared_splits"],
-        manifest.get("max_per_class"),
+        lambda numbers: _read(path, numbers, manifest.bytes, CHECKSUMS in sizes),
+        manifest.hierarchy,
+        manifest.declared_splits,
+        manifest.max_per_class,
         [str(path / name) for name in (MANIFEST, *sizes)],
     )
 
@@ -87,8 +73,8 @@ def _read(path: Path, numbers: Iterable[int], total_bytes: int, has_checksums: b
             offset, *shape, end = [*np.frombuffer(rows, "<i8").tolist(), total_bytes][:5]
             fits = min(shape) > 0 and shape[2] in (1, 3) and 0 <= offset < end <= total_bytes
             if not fits or offset + shape[0] * shape[1] * shape[2] != end:
-                raise STORE.damaged(path / INDEX, f"the entry of image {number} is not valid")
+                raise Manifest.damaged(path / INDEX, f"the entry of image {number} is not valid")
             pixels = read(PIXELS, offset, end - offset)
             if has_checksums and read(CHECKSUMS, CHECKSUM_BYTES * number, 4) != checksum(rows[:ROW_BYTES], pixels):
-                raise STORE.damaged(path / PIXELS, f"the checksum of image {number} is wrong")
+                raise Manifest.damaged(path / PIXELS, f"the checksum of image {number} is wrong")
             yield np.frombuffer(pixels, np.uint8).reshape(shape).repeat(3 // shape[2], axis=2)

@@ -1,6 +1,5 @@
 """Writing a store, a class at a time, so that an interrupted run can carry on."""
 
-import fcntl
 import json
 import os
 from collections import deque
@@ -22,34 +21,30 @@ from url_models.data.store import (
     PIXELS,
     PLAN,
     ROW_BYTES,
-    STORE,
     checksum,
     is_store,
     load_store,
 )
 from url_models.errors import UserError
-from url_models.files import with_checksum
-from url_models.outputs import write_json
 from url_models.progress import note, progress
+from url_models.storage.formats import StorePlan
+from url_models.storage.reader import with_checksum
+from url_models.storage.writer import locked, write_json
 
 _PAIR_BYTES = 16  # the journal has one pair for each finished class: the images and the bytes so far
 
 
 def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Iterable[Pixels]]) -> None:
     """Write the plan's classes in turn, carrying on after the last one that an earlier run finished."""
-    plan = json.loads(json.dumps({"format": STORE.newest, "kind": "store", **plan}))
+    plan = json.loads(json.dumps(StorePlan.header() | plan))
     _require_same_plan(path, plan)
     if (path / MANIFEST).exists() and _is_whole(path):
         note(f"{path} is already prepared.")
         return
-    write_json(path / PLAN, plan)
-    with ExitStack() as stack:
+    with locked(path, "preparing"), ExitStack() as stack:
+        write_json(path / PLAN, plan)
         (path / JOURNAL).touch()
         journal = stack.enter_context((path / JOURNAL).open("r+b"))
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(f"Another process is preparing {path}. Wait for it, or stop it.") from error
         (path / MANIFEST).unlink(missing_ok=True)
         for name in (PIXELS, INDEX, CHECKSUMS):
             (path / name).touch()
@@ -74,8 +69,8 @@ def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Ite
         sizes = np.diff([images for images, _ in totals]).tolist()
         classes = [{**entry, "size": size} for entry, size in zip(plan["classes"], sizes, strict=True)]
         write_json(path / MANIFEST, with_checksum({**plan, "classes": classes, "bytes": arrays.end}))
-    (path / JOURNAL).unlink()
-    (path / PLAN).unlink()
+        (path / JOURNAL).unlink()
+        (path / PLAN).unlink()
 
 
 class _Arrays:
@@ -127,11 +122,11 @@ class _Arrays:
 
 
 def _require_same_plan(path: Path, plan: dict[str, Any]) -> None:
-    """So that nothing is touched that belongs to another."""
+    """Refuse a folder that holds another store, or anything else, before touching it."""
     if is_store(path):
         if not (described := [path / name for name in (MANIFEST, PLAN) if (path / name).exists()]):
-            raise STORE.damaged(path, f"it has no {MANIFEST}")
-        earlier = STORE._replace(schema={}).read_json(described[0])
+            raise StorePlan.damaged(path, f"it has no {MANIFEST}")
+        earlier = StorePlan.checked_json(described[0])
         if changed := [key for key in plan if key not in ("format", "classes") and earlier.get(key) != plan[key]]:
             raise UserError(f"{path} was prepared with another {', '.join(changed)}. Remove it or give another --out.")
     elif path.exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):

@@ -57,16 +57,19 @@ def _noisy(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
 
 
 def made_domains(seed: int = 0) -> list[Domain]:
-    rng, each = np.random.default_rng(seed), range(PER_CLASS)
-    letters = {key: [_glyph(rng, key, _LETTER_FONTS, False) for _ in each] for key in _LETTERS}
-    symbols = {key: [_glyph(rng, key, _LETTER_FONTS[:2], True) for _ in each] for key in _SYMBOLS}
+    rng, samples = np.random.default_rng(seed), range(PER_CLASS)
+    letters = {key: [_glyph(rng, key, _LETTER_FONTS, False) for _ in samples] for key in _LETTERS}
+    symbols = {key: [_glyph(rng, key, _LETTER_FONTS[:2], True) for _ in samples] for key in _SYMBOLS}
     waves = rng.uniform(-1.3, 1.3, (90, 2, 2))
-    textures = {f"texture {number}": [_texture(rng, wave) for _ in each] for number, wave in enumerate(waves)}
+    textures = {f"texture {number}": [_texture(rng, wave) for _ in samples] for number, wave in enumerate(waves)}
     return [_in_memory("letters", letters), _in_memory("symbols", symbols), _in_memory("textures", textures)]
 
 
 def digits() -> Domain:
-    """8×8 digits collected by Alpaydin and Kaynak (1998), as scikit-learn ships them. All classes are for testing."""
+    """Load the 8×8 digits collected by Alpaydin and Kaynak (1998), as scikit-learn ships them.
+
+    All classes are for testing.
+    """
     from sklearn.datasets import load_digits
 
     data = load_digits()

@@ -108,7 +108,7 @@ _TORCHVISION_NAMES = {"fgvcaircraft": "aircraft", "flowers102": "vgg_flower", "g
 
 
 def load_torchvision(name: str, download_to: Path) -> Domain:
-    """By Meta-Dataset's name or torchvision's. What `download_to` lacks is downloaded."""
+    """Load a data set by Meta-Dataset's name or torchvision's. What `download_to` lacks is downloaded."""
     from torchvision import datasets
 
     name = _TORCHVISION_NAMES.get(name.lower(), name.lower())

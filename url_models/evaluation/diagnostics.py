@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from url_models.adaptation.head import Features, feature_matrices, numbered_labels, require_finite
-from url_models.adaptation.task import Task
-from url_models.adaptation.teachers import combined
-from url_models.files import PathLike
-from url_models.methods.mokd import Mokd
-from url_models.outputs import claim, write_figure
+from url_models.backbones.checks import require_finite
+from url_models.classifier.head import Features, feature_matrices, numbered_labels
+from url_models.methods.base import Task
+from url_models.methods.fitting import combined
+from url_models.methods.heads.mokd import Mokd
+from url_models.storage.reader import PathLike
+from url_models.storage.writer import claim, write_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,25 +9,30 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from url_models.adaptation.head import require_finite
-from url_models.adaptation.method import Method
-from url_models.adaptation.scoring import Exam, Scores, score
 from url_models.backbones.backbone import Backbone
+from url_models.backbones.checks import require_finite
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones, listed
+from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, process_group, rank
 from url_models.evaluation.diagnostics import Diagnostics
 from url_models.evaluation.planning import MethodsLike, Plan, Request, describe, named_methods, plan_for
-from url_models.evaluation.results import RESULTS, score_entry
+from url_models.evaluation.results import score_entry
+from url_models.evaluation.scoring import EvaluationSet, Scores, score
 from url_models.evaluation.summary import summarise
 from url_models.evaluation.unfinished import Unfinished, describe_backbone, key_of
-from url_models.files import PathLike, with_checksum
 from url_models.limits import require_at_least
+from url_models.methods.base import Method
+from url_models.methods.fitting import diverged, is_transductive
+from url_models.methods.heads.mokd import Mokd
+from url_models.methods.learned_state import ready_for
 from url_models.options import ConfigLike, config_files, read_config
-from url_models.outputs import claim, write_json
 from url_models.progress import note
+from url_models.storage.formats import ResultsFile
+from url_models.storage.reader import PathLike, with_checksum
+from url_models.storage.writer import claim, write_json
 
-_DIAGNOSTIC_ROWS = 48
+_DIAGNOSTIC_ROWS, _DIAGNOSTIC_SHOTS = 48, 5
 
 
 def evaluate(
@@ -90,7 +95,7 @@ def evaluate(
     chosen, sources = named_methods(methods), listed(backbone)
     request = Request(
         episodes=int(episodes),
-        seeds=[int(each) for each in np.atleast_1d(seed)],
+        seeds=[int(number) for number in np.atleast_1d(seed)],
         split=split,
         preset=preset,
         protocol=protocol,
@@ -99,18 +104,20 @@ def evaluate(
         queries=queries and int(queries),
     )
     require_at_least(1, batch_size=batch_size)
-    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
+    domains = load_domains(data, ImageReader(bit_depth, skip_unreadable))
     general, by_domain = read_config(config, [domain.name for domain in domains])
     backbones = as_backbones(sources, transform, device)
-    inputs = [*files_of(domains), *config_files(config), *(file for each in backbones for file in each.files)]
+    inputs = [*files_of(domains), *config_files(config), *(file for backbone in backbones for file in backbone.files)]
     out = None if out is None else claim(out, "results", inputs)
     unfinished = Unfinished(out, inputs)
-    plans = [plan_for(each, backbones, chosen, request, [general, by_domain[each.name]], curves) for each in domains]
+    plans = [
+        plan_for(domain, backbones, chosen, request, [general, by_domain[domain.name]], curves) for domain in domains
+    ]
 
     names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
     settings = {"backbone": names, **asdict(request)}
-    results: dict[str, Any] = {"format": RESULTS.newest, "settings": settings, "domains": {}, "tasks": {}}
-    described = [describe_backbone(each) for each in backbones if unfinished.path]
+    results: dict[str, Any] = {"format": ResultsFile.NEWEST, "settings": settings, "domains": {}, "tasks": {}}
+    described = [describe_backbone(backbone) for backbone in backbones if unfinished.path]
     with process_group(backbones[0].device):
         # Embed and score, a domain at a time.
         for plan in plans:
@@ -136,24 +143,23 @@ def _embed_and_score(
     plan: Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, seeds: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The domain's entry for each method, and its `task` with their times and any diagnostics."""
-    domain, exam = plan.domain, Exam.of(plan.domain, plan.episodes)
+    domain, test_set = plan.domain, EvaluationSet.of(plan.domain, plan.episodes)
     which = "all its classes" if plan.split == "all" else f"the {plan.split} split"
     capped = f", capped at {domain.max_per_class} per class" if domain.max_per_class else ""
-    sizes = f"{task['classes']} classes, {len(exam.numbers)} images{capped}"
-    note(f"{domain.name}: {len(exam.episodes)} episodes on {which} ({sizes})")
+    sizes = f"{task['classes']} classes, {len(test_set.numbers)} images{capped}"
+    note(f"{domain.name}: {len(test_set.episodes)} episodes on {which} ({sizes})")
 
-    tallies = {name: _Tally(each.ready_for(backbones)) for name, each in plan.methods.items()}
-    methods = [each.method for each in tallies.values()]
-    for part in exam.in_parts(backbones, methods):
-        part = part.embedded(backbones, methods, batch_size)
-        for embedded in part.features:
+    tallies = {name: _Tally(ready_for(method, backbones)) for name, method in plan.methods.items()}
+    methods = [tally.method for tally in tallies.values()]
+    for part in test_set.embedded_parts(backbones, methods, batch_size):
+        for embedded in part.embeddings:
             require_finite(embedded.final, f"The features of {domain.name}")
         for name, tally in tallies.items():
             tally.add(part, backbones, f"{domain.name} {name}")
         if part.first == 0:
             task |= _diagnostics(part, methods)
-    task["seconds_per_episode"] = {name: each.seconds / len(exam.episodes) for name, each in tallies.items()}
-    return {name: each.entry(seeds) for name, each in tallies.items()}, task
+    task["seconds_per_episode"] = {name: tally.seconds / len(test_set.episodes) for name, tally in tallies.items()}
+    return {name: tally.entry(seeds) for name, tally in tallies.items()}, task
 
 
 @dataclass
@@ -164,35 +170,41 @@ class _Tally:
     parts: list[list[Scores]] = field(default_factory=list)
     seconds: float = 0.0
 
-    def add(self, exam: Exam, backbones: list[Backbone], title: str) -> None:
-        started, candidates = time.perf_counter(), [(backbones, exam)]
-        if self.method.teachers == "best" and not self.method.needs_images:
-            pairs = zip(backbones, exam.features, strict=True)
-            candidates = [([backbone], replace(exam, features=[embedded])) for backbone, embedded in pairs]
-        self.parts.append([score(self.method, *each, title) for each in candidates])
+    def add(self, test_set: EvaluationSet, backbones: list[Backbone], title: str) -> None:
+        started, candidates = time.perf_counter(), [(backbones, test_set)]
+        if self.method.teachers == "best" and test_set.embeddings:
+            pairs = zip(backbones, test_set.embeddings, strict=True)
+            candidates = [([backbone], replace(test_set, embeddings=[embedded])) for backbone, embedded in pairs]
+        self.parts.append([score(self.method, *candidate, title) for candidate in candidates])
         for scores in self.parts[-1]:
             if (spoiled := np.isnan(scores.accuracies).any(1)).any():
-                raise self.method.diverged(f" on episode {exam.first + spoiled.argmax()} of {exam.domain.name}")
+                raise diverged(
+                    self.method, f" on episode {test_set.first + spoiled.argmax()} of {test_set.domain.name}"
+                )
         self.seconds += time.perf_counter() - started
 
     def entry(self, seeds: int) -> dict[str, Any]:
-        tables = [np.concatenate([each.accuracies for each in parts]) for parts in zip(*self.parts, strict=True)]
+        tables = [np.concatenate([part.accuracies for part in parts]) for parts in zip(*self.parts, strict=True)]
         means = [float(table[:, -1].mean()) for table in tables]
         best = int(np.argmax(means))  # with hindsight on these very episodes, as in URL's tables
         entry = score_entry(tables[best], seeds)
-        if self.method.teachers == "best" and not self.method.needs_images:
+        if self.method.teachers == "best":
             entry |= {"teacher": best, "teacher_means": means}
         if idle := sum(part[best].without_steps for part in self.parts):
             entry["without_steps"] = idle
-        if self.method.is_transductive:
+        if is_transductive(self.method):
             entry["transductive"] = True
         return entry | {"options": self.method.options}
 
 
-def _diagnostics(exam: Exam, methods: list[Method]) -> dict[str, Any]:
-    """Of the first episode, from the first method that has any."""
-    for method in methods if exam.features else ():
-        support = exam.support(exam.episodes[0], method, exam.features[0].final.device)
-        if arrays := method.diagnostics(method.task_of(support), _DIAGNOSTIC_ROWS):
-            return {"diagnostics": Diagnostics(**arrays).as_json()}
-    return {}
+def _diagnostics(test_set: EvaluationSet, methods: list[Method]) -> dict[str, Any]:
+    """Return MOKD's diagnostics, if it is among the methods, on the first episode that has enough examples."""
+    mokd = next((method for method in methods if isinstance(method, Mokd)), None)
+    if mokd is None:
+        return {}
+    episode = max(
+        test_set.episodes, key=lambda episode: min(len(episode.support) / len(episode.classes), _DIAGNOSTIC_SHOTS)
+    )
+    if not mokd.can_learn(task := test_set.task(episode, mokd)):
+        return {}
+    return {"diagnostics": Diagnostics(**mokd.diagnostics(task, _DIAGNOSTIC_ROWS)).as_json()}

@@ -9,7 +9,7 @@ from url_models.evaluation import published as papers
 from url_models.evaluation.results import Results
 from url_models.evaluation.summary import spread_of
 from url_models.evaluation.tables import Table, accuracy_table, difference_tables, published_figures
-from url_models.outputs import as_text
+from url_models.storage.writer import as_text
 
 _LATEX = {
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
@@ -30,7 +30,7 @@ def _in_latex(text: str) -> str:
 
 
 def as_latex(results: Results, published: bool) -> str:
-    """One `table` of the accuracies, for a document that uses the package booktabs. Each row's best is bold."""
+    """Write one `table` of the accuracies, for a document that uses the package booktabs. Each row's best is bold."""
     table = accuracy_table(results, published)
     lines = []
     for number, row in enumerate([*table.rows, *table.footer]):
@@ -71,7 +71,7 @@ def as_markdown(results: Results, published: bool) -> str:
 
 
 def as_csv(results: Results, published: bool) -> str:
-    """One line for each domain and method, with unrounded numbers."""
+    """Write one line for each domain and method, with unrounded numbers."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(["domain", "method", "mean", "ci95", "training_seeds", "seed_sd", "source"])
     figures = published_figures(results) if published else {}

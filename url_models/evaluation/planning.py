@@ -5,12 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from url_models.adaptation.method import Method, Trial
-from url_models.adaptation.methods import METHODS, MethodLike, as_method
 from url_models.backbones.backbone import Backbone
 from url_models.data.domain import Domain
 from url_models.data.episodes import PROTOCOLS, Episode, sample_episodes
 from url_models.errors import UserError, require_choice, some_of, warn
+from url_models.methods.base import EvaluationSetting, Method
+from url_models.methods.learned_state import ready_for
+from url_models.methods.parsing import MethodLike, as_method
+from url_models.methods.registry import METHODS
+from url_models.options import as_table
 from url_models.presets import require_known
 
 MethodsLike = MethodLike | Iterable[MethodLike] | Mapping[str, MethodLike]
@@ -67,55 +70,61 @@ def plan_for(
     curves: bool,
 ) -> Plan:
     split = request.split or domain.evaluation_split()
-    seen, trial = any(domain.name in each.trained_on for each in backbones), None
+    seen, setting = any(domain.name in backbone.trained_on for backbone in backbones), None
     if request.preset:
         require_known(request.preset, domain.name)
-        trial = Trial(domain.name, seen, request.shots or PROTOCOLS[request.protocol][1])
-    resolved = _resolved(methods, trial, configs, curves)
+        setting = EvaluationSetting(domain.name, seen, request.shots or PROTOCOLS[request.protocol][1])
+    resolved = _resolved(methods, setting, configs, curves)
     for method in resolved.values():
-        method.ready_for(backbones)  # only to refuse it now: a copy of a state for each domain would add up
+        ready_for(method, backbones)  # only to refuse it now: a copy of a state for each domain would add up
     episodes = request.drawn(domain, split)
     _warn_of_overlap(domain, split, backbones)
     return Plan(domain, split, seen, episodes, resolved)
 
 
 def named_methods(methods: MethodsLike) -> Methods:
-    """By the text that gave each, or by its own name."""
+    """Name each method by the text that gave it, or by its own name."""
     pairs: list[tuple[str, Method]] = []
     if isinstance(methods, Mapping):
-        pairs, methods = [(str(name), as_method(each)) for name, each in methods.items()], []
+        pairs, methods = [(str(name), as_method(method)) for name, method in methods.items()], []
     is_one = isinstance(methods, str) or hasattr(methods, "fit") or not isinstance(methods, Iterable)
     given: Any = [methods] if is_one else methods
-    for each in given:
-        if isinstance(each, str):
-            pairs += [(text, as_method(text)) for text in map(str.strip, each.split(",")) if text]
+    for source in given:
+        if isinstance(source, str):
+            pairs += [(text, as_method(text)) for text in map(str.strip, source.split(",")) if text]
         else:
-            method = as_method(each)
-            pairs.append((repr(each) if isinstance(each, Method) else method.name, method))
+            method = as_method(source)
+            pairs.append((repr(source) if isinstance(source, Method) else method.name, method))
     if not pairs or len(dict(pairs)) < len(pairs):
         raise UserError(f"Give at least one method, and each once, but got {[name for name, _ in pairs]}.")
     return dict(pairs)
 
 
-def _resolved(methods: Methods, trial: Trial | None, configs: list[dict[str, Any]], curves: bool) -> Methods:
-    """An option comes from the method's own text, the last config that has it, or the paper's settings for `trial`."""
-    known = {name: kind() for name, kind in METHODS.items()} | {each.name: each for each in methods.values()}
+def _resolved(
+    methods: Methods, setting: EvaluationSetting | None, configs: list[dict[str, Any]], curves: bool
+) -> Methods:
+    """Settle each option: from the method's own text, else the last config that has it, else the paper."""
+    known = {method.name: method for method in methods.values()}
     for name, options in (pair for config in configs for pair in config.items()):
-        require_choice("method", name, known)
-        known[name].checked_options(options)
+        require_choice("method", name, METHODS | known)
+        as_method(known.get(name, name), **as_table(options, name))
     return {
-        name: each.resolved(
-            {"history": curves} if "history" in each.options else {},
-            each.paper_options(trial) if trial else {},
-            *(config.get(each.name, {}) for config in configs),
+        name: method.with_defaults(
+            {"history": curves} if "history" in method.options else {},
+            method.paper_options(setting) if setting else {},
+            *(config.get(method.name, {}) for config in configs),
         )
-        for name, each in methods.items()
+        for name, method in methods.items()
     }
 
 
 def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> None:
     everything = set(domain.class_names("all"))
-    held_out = {each.name for each in domain.classes if each.split != "train" and split in (each.split, "all")}
+    held_out = {
+        image_class.name
+        for image_class in domain.classes
+        if image_class.split != "train" and split in (image_class.split, "all")
+    }
     shared = held_out & set(domain.class_names("train"))
     for backbone in backbones:
         for name, classes in backbone.trained_on.items():
@@ -127,7 +136,7 @@ def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> N
 
 
 def describe(plan: Plan) -> dict[str, Any]:
-    """Its entry under `tasks` in results.json."""
+    """Return a plan's entry under `tasks` in results.json."""
     digest = hashlib.sha256()
     for episode in plan.episodes:  # image numbers are counted from each class's first, so a store equals its folder
         digest.update(repr((episode.classes, episode.support_labels.tolist(), len(episode.query))).encode())

@@ -46,7 +46,7 @@ def by_domain(results: Results) -> Figure:
 def _panels(
     results: Results, has: Callable[[str, str], bool], draw: Callable[[Any, str, str], None], label: str
 ) -> Figure | None:
-    """One panel for each domain with a method that `has` something to draw."""
+    """Draw one panel for each domain with a method that `has` something to draw."""
     found = {domain: [name for name in entries if has(domain, name)] for domain, entries in results["domains"].items()}
     found = {domain: names for domain, names in found.items() if names}
     if not found:
@@ -70,7 +70,7 @@ def by_shots(results: Results) -> Figure | None:
         shots = np.divide(task["support"], task["ways"])
         bins = np.digitize(shots, _SHOT_BINS)
         points = [
-            (shots[bins == each].mean(), *interval(accuracies[bins == each]).values()) for each in np.unique(bins)
+            (shots[bins == band].mean(), *interval(accuracies[bins == band]).values()) for band in np.unique(bins)
         ]
         axes.errorbar(*zip(*points, strict=True), capsize=2, linewidth=1, **_style(results, name))
         axes.set_xscale("log", base=2)

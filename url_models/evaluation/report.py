@@ -11,9 +11,9 @@ from url_models.evaluation.diagnostics import Diagnostics
 from url_models.evaluation.results import Results, merged
 from url_models.evaluation.runs import RunsLike, named_results, results_files
 from url_models.evaluation.tables import accuracy_table, difference_tables
-from url_models.files import PathLike
-from url_models.outputs import claim, write_text
-from url_models.pages import rendered
+from url_models.storage.pages import rendered
+from url_models.storage.reader import PathLike
+from url_models.storage.writer import claim, write_text
 
 
 def _embedded(figure: Any) -> str:
@@ -57,9 +57,9 @@ def _page(runs: dict[str, Results], published: bool) -> str:
     }
     diagnostics = {
         f"{run}: {domain}" if len(runs) > 1 else domain: _embedded(Diagnostics(**task["diagnostics"]).plot())
-        for run, each in runs.items()
-        for domain, task in each.get("tasks", {}).items()
-        if "diagnostics" in task
+        for run, run_results in runs.items()
+        for domain, task in run_results.get("tasks", {}).items()
+        if task.get("diagnostics")
     }
     return rendered(
         "evaluation/report.html",

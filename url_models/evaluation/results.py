@@ -5,40 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from url_models.files import Format, PathLike, user_path
-from url_models.schema import number, or_none, whole
+from url_models.storage.formats import ResultsFile
+from url_models.storage.reader import PathLike, user_path
 
-_PERCENT, _MATRIX = number(0, 100), [[number()]]
-RESULTS = Format(
-    "results",
-    1,
-    {
-        "settings?": dict,
-        "domains": {
-            str: {
-                str: {
-                    "mean": _PERCENT,
-                    "ci95": number(0),
-                    "episodes": [_PERCENT],
-                    "curve?": [_PERCENT],
-                    "without_steps?": whole(),
-                    "transductive?": bool,
-                }
-            }
-        },
-        "tasks?": {
-            str: {
-                "seen?": bool,
-                "max_per_class?": or_none(whole(1)),
-                "fingerprint?": str,
-                "ways?": [whole(1)],
-                "support?": [whole(1)],
-                "diagnostics?": {"before": _MATRIX, "after": _MATRIX, "scales": [number(0)], "power": [number()]},
-            }
-        },
-    },
-    "Copy it again, or run evaluate again.",
-)
 Results = dict[str, Any]
 ResultsLike = PathLike | Results
 
@@ -49,7 +18,7 @@ def interval(values: Any) -> dict[str, float]:
 
 
 def score_entry(table: np.ndarray, seeds: int) -> dict[str, Any]:
-    """From accuracies (episodes, steps), the seeds' episodes one after another."""
+    """Build a method's entry from its (episodes, steps) accuracies, with the seeds' episodes one after another."""
     final = table[:, -1]
     entry: dict[str, Any] = {**interval(final), "episodes": final.tolist()}
     if seeds > 1:
@@ -62,22 +31,22 @@ def score_entry(table: np.ndarray, seeds: int) -> dict[str, Any]:
 def load_results(source: ResultsLike) -> Results:
     if isinstance(source, dict):
         return source
-    content = RESULTS.read_json(user_path(source))
+    content = ResultsFile.checked_json(user_path(source))
     if not content["domains"] or not all(content["domains"].values()):
-        raise RESULTS.damaged(source, "it holds no accuracies")
+        raise ResultsFile.damaged(source, "it holds no accuracies")
     for domain, task in content.get("tasks", {}).items():
         lengths = {len(entry["episodes"]) for entry in content["domains"].get(domain, {}).values()}
         if "support" in task and len(lengths | {len(task.get(key, ())) for key in ("ways", "support")}) > 1:
-            raise RESULTS.damaged(source, f"its lists of the episodes of {domain} differ in length")
+            raise ResultsFile.damaged(source, f"its lists of the episodes of {domain} differ in length")
     return content
 
 
 def merged(runs: Mapping[str, Results]) -> Results:
-    """One table with a column for each run's methods. An entry's `task` describes its own episodes."""
+    """Make one table with a column for each run's methods. An entry's `task` describes its own episodes."""
     domains: dict[str, Any] = {}
     for run, results in runs.items():
         for domain, methods in results["domains"].items():
             task = results.get("tasks", {}).get(domain) or {"fingerprint": f"{run} alone"}
             for method, entry in methods.items():
                 domains.setdefault(domain, {})[f"{run}: {method}" if len(runs) > 1 else method] = {"task": task} | entry
-    return {"format": RESULTS.newest, "domains": domains}
+    return {"format": ResultsFile.NEWEST, "domains": domains}

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.adaptation.head import require_finite
 from url_models.backbones.backbone import Backbone
+from url_models.backbones.checks import require_finite
 from url_models.backbones.loading import BackboneLike, Transform, as_backbone
 from url_models.data.domain import Domain, ImageRanges
+from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import DeviceLike
 from url_models.errors import UserError, printable
-from url_models.files import PathLike, with_checksum
 from url_models.limits import require_at_least
-from url_models.outputs import claim, picture_format, write_figure, write_json
 from url_models.progress import note, progress
+from url_models.storage.reader import PathLike, with_checksum
+from url_models.storage.writer import claim, picture_format, write_figure, write_json
 
 FORMAT = 1
 BLOCK = 4096  # images whose features are in memory at once, on each side of the product
@@ -70,7 +71,7 @@ def retrieve(
         require_at_least(1, k=k)
     if picture is not None:
         picture_format(picture)
-    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth)
+    domains = load_domains(data, ImageReader(bit_depth, skip_unreadable))
     splits = [split or domain.evaluation_split() for domain in domains]
     ranges = [ImageRanges(domain, domain.class_numbers(part)) for domain, part in zip(domains, splits, strict=True)]
     for domain, part, images in zip(domains, splits, ranges, strict=True):
@@ -102,7 +103,7 @@ def retrieve(
 
 def _search(backbone: Backbone, domain: Domain, images: ImageRanges, ks: list[int]) -> tuple[Any, list[Example]]:
     shown = np.unique(np.linspace(0, len(images) - 1, _PICTURE_ROWS + 2)[1:-1].astype(int))
-    names = np.unique([each.name for each in domain.classes], return_inverse=True)[
+    names = np.unique([image_class.name for image_class in domain.classes], return_inverse=True)[
         1
     ]  # a name in two splits is one class
     hits, examples = np.zeros(len(ks)), []
@@ -116,7 +117,10 @@ def _search(backbone: Backbone, domain: Domain, images: ImageRanges, ks: list[in
 
 
 def _neighbours(backbone: Backbone, domain: Domain, images: ImageRanges, count: int) -> Iterator[np.ndarray]:
-    """Blocks of rows: an image's position, then its nearest images' positions. Features wait in a temporary folder."""
+    """Yield blocks of rows: an image's position, then its nearest images' positions.
+
+    Features wait in a temporary folder.
+    """
     starts = range(0, len(images), BLOCK)
     with tempfile.TemporaryDirectory() as folder:
         for start in starts:

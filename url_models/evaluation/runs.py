@@ -15,12 +15,12 @@ RunsLike = ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike | Sequ
 
 
 def named_results(sources: RunsLike) -> dict[str, Results]:
-    """Those that share a name are training seeds of one run, and are pooled."""
+    """Load results by name. Those that share a name are training seeds of one run, and are pooled."""
     return {name: pooled(name, list(map(load_results, group))) for name, group in _grouped(sources).items()}
 
 
 def results_files(sources: RunsLike) -> list[Any]:
-    return [each for group in _grouped(sources).values() for each in group if not isinstance(each, dict)]
+    return [source for group in _grouped(sources).values() for source in group if not isinstance(source, dict)]
 
 
 def _listed(sources: Any) -> list[Any]:
@@ -31,11 +31,11 @@ def _listed(sources: Any) -> list[Any]:
 
 
 def _grouped(sources: RunsLike) -> dict[str, list[Any]]:
-    """By a dict's keys, by `name=path`, or by the shortest of stem, folder and path that tells the rest apart."""
+    """Group results by a dict's keys, by `name=path`, or by the shortest part of their paths that differs."""
     if isinstance(sources, Mapping) and "format" not in sources and "domains" not in sources:
         return {name: _listed(group) for name, group in sources.items()}
-    pairs = [(None, each) if isinstance(each, dict) else name_and_path(each) for each in _listed(sources)]
-    paths = [Path(f"run {place}") if isinstance(each, dict) else each for place, (_, each) in enumerate(pairs, 1)]
+    pairs = [(None, source) if isinstance(source, dict) else name_and_path(source) for source in _listed(sources)]
+    paths = [Path(f"run {place}") if isinstance(source, dict) else source for place, (_, source) in enumerate(pairs, 1)]
     if (commonest := Counter(map(os.path.realpath, paths)).most_common(1)[0])[1] > 1:
         raise UserError(f"{commonest[0]} was given twice.")
     given = {name for name, _ in pairs}

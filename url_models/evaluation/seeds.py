@@ -10,19 +10,19 @@ from url_models.evaluation.results import Results, interval
 
 
 def pooled(name: str, runs: Sequence[Results]) -> Results:
-    """Each episode's accuracy is its mean over the seeds, so that columns can still be paired."""
+    """Pool training seeds. Each episode's accuracy is its mean over the seeds, so that columns can still be paired."""
     if len(runs) == 1:
         return runs[0]
-    if len({repr(_what_was_run(each)) for each in runs}) > 1:
+    if len({repr(_what_was_run(run)) for run in runs}) > 1:
         raise UserError(
             f"The results named {name!r} differ in their domains, methods or episodes, so they can't be pooled. "
             "Evaluate each training seed with the same options and the same --seed."
         )
     domains = {
-        domain: {method: _pooled_entry([each["domains"][domain][method] for each in runs]) for method in methods}
+        domain: {method: _pooled_entry([run["domains"][domain][method] for run in runs]) for method in methods}
         for domain, methods in runs[0]["domains"].items()
     }
-    backbones = [backbone for each in runs for backbone in each.get("settings", {}).get("backbone", [])]
+    backbones = [backbone for run in runs for backbone in run.get("settings", {}).get("backbone", [])]
     settings = runs[0].get("settings", {}) | {"backbone": backbones}
     return {"format": runs[0]["format"], "settings": settings, "domains": domains, "tasks": runs[0].get("tasks", {})}
 
@@ -42,8 +42,8 @@ def _what_was_run(results: Results) -> list[Any]:
 
 
 def _pooled_entry(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    episodes = np.mean([each["episodes"] for each in entries], 0)
+    episodes = np.mean([entry["episodes"] for entry in entries], 0)
     found = {**entries[0], **interval(episodes), "episodes": episodes.tolist()}
-    if all("curve" in each for each in entries):
-        found["curve"] = np.mean([each["curve"] for each in entries], 0).tolist()
-    return found | {"training_means": [each["mean"] for each in entries]}
+    if all("curve" in entry for entry in entries):
+        found["curve"] = np.mean([entry["curve"] for entry in entries], 0).tolist()
+    return found | {"training_means": [entry["mean"] for entry in entries]}

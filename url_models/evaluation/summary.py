@@ -36,12 +36,14 @@ def spread_of(entry: Entry) -> float | None:
 
 
 def ranks(entries: Mapping[str, Entry]) -> dict[str, float]:
-    """As Meta-Dataset: the best left, and all that don't differ from it at 95%, share their mean rank."""
+    """Rank as Meta-Dataset does: the best left, and all that don't differ from it at 95%, share their mean rank."""
     left, found = dict(entries), dict[str, float]()
     while left:
         best = max(left.values(), key=lambda entry: entry["mean"])
         tied = [
-            name for name, each in left.items() if best["mean"] - each["mean"] <= math.hypot(best["ci95"], each["ci95"])
+            name
+            for name, entry in left.items()
+            if best["mean"] - entry["mean"] <= math.hypot(best["ci95"], entry["ci95"])
         ]
         found |= dict.fromkeys(tied, len(found) + (len(tied) + 1) / 2)
         left = {name: entry for name, entry in left.items() if name not in found}
@@ -49,7 +51,7 @@ def ranks(entries: Mapping[str, Entry]) -> dict[str, float]:
 
 
 def paired_difference(results: Results, method: str, baseline: str) -> dict[str, Any] | None:
-    """`method` minus `baseline`, on each domain where both ran the same episodes, and the mean over those."""
+    """Return `method` minus `baseline`, on each domain where both ran the same episodes, and the mean over those."""
     found = {}
     for domain, entries in results["domains"].items():
         if method in entries and baseline in entries:
@@ -82,6 +84,6 @@ def summarise(results: Results) -> dict[str, Any]:
             for group, members in groups.items()
             if members
         },
-        "ranks": {name: float(np.mean([each[name] for each in by_domain])) for name in names if by_domain},
-        "differences": [each for each in differences if each],
+        "ranks": {name: float(np.mean([ranking[name] for ranking in by_domain])) for name in names if by_domain},
+        "differences": [difference for difference in differences if difference],
     }

@@ -93,10 +93,14 @@ def published_figures(results: Results) -> dict[str, dict[str, float]]:
 
 
 def _beside_published(table: Table, results: Results) -> Table:
-    """They come from other episodes and weights, so they take no part in the means, ranks or bold type."""
+    """Add the papers' figures.
+
+    They come from other episodes and weights, so they take no part in the means, ranks or bold type.
+    """
     figures, blank = published_figures(results), [MISSING] * len(papers.COLUMNS)
     added = [
-        [f"{each:.1f}" for each in figures[name].values()] if name in figures else blank for name in results["domains"]
+        [f"{figure:.1f}" for figure in figures[name].values()] if name in figures else blank
+        for name in results["domains"]
     ]
     return table._replace(
         header=[*table.header, *papers.COLUMNS],
@@ -107,16 +111,19 @@ def _beside_published(table: Table, results: Results) -> Table:
 
 
 def difference_tables(results: Results) -> list[Table]:
-    """One for each baseline: the later columns minus it."""
+    """Make a table for each baseline, of the later columns minus it."""
     by_baseline: dict[str, list[Any]] = {}
-    for each in summarise(results)["differences"]:
-        by_baseline.setdefault(each["baseline"], []).append(each)
+    for difference in summarise(results)["differences"]:
+        by_baseline.setdefault(difference["baseline"], []).append(difference)
     return [
         Table(
             f"Paired difference from {baseline}, in points",
-            ["Domain", *(each["method"] for each in found)],
-            [[name, *(_cell(each["domains"].get(name), "+") for each in found)] for name in results["domains"]],
-            [["Mean", *(_cell(each, "+") for each in found)]] * (len(results["domains"]) > 1),
+            ["Domain", *(difference["method"] for difference in found)],
+            [
+                [name, *(_cell(difference["domains"].get(name), "+") for difference in found)]
+                for name in results["domains"]
+            ],
+            [["Mean", *(_cell(difference, "+") for difference in found)]] * (len(results["domains"]) > 1),
         )
         for baseline, found in by_baseline.items()
     ]
@@ -135,4 +142,4 @@ def format_results(results: RunsLike, *, published: bool = False) -> str:
         '| birds  | 50.0 ± 1.0 |'
     """
     table = merged(named_results(results))
-    return "\n\n".join(each.markdown() for each in (accuracy_table(table, published), *difference_tables(table)[:1]))
+    return "\n\n".join(shown.markdown() for shown in (accuracy_table(table, published), *difference_tables(table)[:1]))

@@ -8,18 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from url_models.adaptation.method import Method
 from url_models.backbones.backbone import Backbone, fingerprint, fingerprint_of
 from url_models.backbones.checks import probe_image
 from url_models.devices import rank
 from url_models.errors import UserError, warn
 from url_models.evaluation.results import Results, load_results
-from url_models.files import PathLike, with_checksum
-from url_models.outputs import claim, is_stream, write_json
+from url_models.methods.base import Method
+from url_models.methods.external import External
+from url_models.storage.reader import PathLike, with_checksum
+from url_models.storage.writer import claim, is_stream, write_json
 
 
 class Unfinished:
-    """Of `results.json`, this is `results.unfinished.json`: a results file, with a key to each domain's inputs."""
+    """The file `NAME.unfinished.json` beside `NAME.json`: results so far, with a key to each domain's inputs."""
 
     def __init__(self, out: Path | None, inputs: Iterable[PathLike]) -> None:
         self.path: Path | None = None
@@ -39,7 +40,7 @@ class Unfinished:
 
     def add(self, results: Results, domain: str, key: str) -> None:
         new = {"domains": results["domains"][domain], "tasks": results["tasks"][domain], "keys": key}
-        self.earlier = results | {part: {**self.earlier.get(part, {}), domain: each} for part, each in new.items()}
+        self.earlier = results | {part: {**self.earlier.get(part, {}), domain: entry} for part, entry in new.items()}
         if self.path and rank() == 0:
             write_json(self.path, with_checksum(self.earlier))
 
@@ -49,7 +50,7 @@ class Unfinished:
 
 
 def describe_backbone(backbone: Backbone) -> list[Any]:
-    """Its weights, layers and learned states, and what its preprocessing makes of a fixed image."""
+    """Describe a backbone by its weights, layers and states, and what its preprocessing makes of a fixed image."""
     described: list[Any] = [fingerprint(backbone.network), str(backbone.network), backbone.origin]
     for name, stored in backbone.states.items():
         described.append((name, fingerprint_of(stored["weights"])))
@@ -64,11 +65,12 @@ def key_of(backbones: list[Any], methods: Mapping[str, Method], files: Iterable[
     for file in files:
         with suppress(OSError):
             stamps.append((file, (found := os.stat(file)).st_size, found.st_mtime_ns))
-    heads = {name: (repr(each), each.options, _source(each)) for name, each in methods.items()}
+    heads = {name: (repr(method), method.options, _source(method)) for name, method in methods.items()}
     return hashlib.sha256(repr([backbones, heads, stamps, rest]).encode()).hexdigest()[:16]
 
 
 def _source(method: Method) -> str:
+    source = method._source if isinstance(method, External) else type(method)
     with suppress(OSError, TypeError):
-        return inspect.getsource(method.source)
-    return str(getattr(method.source, "__qualname__", method.source))
+        return inspect.getsource(source)
+    return str(getattr(source, "__qualname__", source))

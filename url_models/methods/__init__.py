@@ -1,1 +1,1 @@
-"""One file for each method. `adaptation/methods.py` lists them."""
+"""Few-shot methods. base.py has their types, and registry.py their names."""

@@ -12,12 +12,12 @@ BRIGHTNESS = 0.125  # on the 0..255 scale, as in the released code
 
 
 def draw_parameters(rng: np.random.Generator, count: int) -> np.ndarray:
-    """(count, 6) in [−1, 1): the shifts down and across, brightness, contrast, hue and saturation."""
+    """Draw (count, 6) values in [−1, 1): the shifts down and across, brightness, contrast, hue and saturation."""
     return 2 * rng.random((count, 6), np.float32) - 1
 
 
 def augment(images: Tensor, parameters: Tensor) -> Tensor:
-    """Of a floating (n, 3, size, size) batch on the 0..255 scale."""
+    """Shift and recolour a floating (n, 3, size, size) batch on the 0..255 scale."""
     images = shifted(images, parameters[:, :2])
     brightness, contrast, hue, saturation = parameters[:, 2:].T[..., None, None, None]
     gain = 1 + CONTRAST * contrast

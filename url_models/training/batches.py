@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.teachers import combined
-from url_models.adaptation.trainable import Lesson
 from url_models.backbones.backbone import Backbone
 from url_models.data.domain import Domain, ImageRanges
 from url_models.data.episodes import Caps, Episode, EpisodeSampler
 from url_models.data.preprocessing import Preprocessing, prefetched
 from url_models.devices import rank, to_device, world_size
 from url_models.errors import UserError, warn
+from url_models.methods.base import Lesson, Method
+from url_models.methods.fitting import combined
+from url_models.methods.training import trains_on_features
 from url_models.progress import progress
 from url_models.training.augmentation import augment, draw_parameters
 from url_models.training.settings import Settings
@@ -48,7 +48,7 @@ class _Source:
 
     def cache(self, most_bytes: int, device: torch.device) -> None:
         count, size = len(self.images), self.settings.image_size
-        if count * (4 * sum(each.width() for each in self.frozen) or 3 * size**2) > most_bytes:
+        if count * (4 * sum(backbone.width() for backbone in self.frozen) or 3 * size**2) > most_bytes:
             return
         numbers, rows = self.images.locate(np.arange(count))[0], torch.empty(0)
         for start in progress(range(0, count, 256), f"reading {self.domain.name}"):
@@ -62,7 +62,7 @@ class _Source:
             return self.cached[1][to_device(self.cached[0].searchsorted(numbers), device)]
         if self.frozen:
             return combined(
-                [each.embed_domain(self.domain, numbers, quiet=True) for each in self.frozen], self.teachers
+                [backbone.embed_domain(self.domain, numbers, quiet=True) for backbone in self.frozen], self.teachers
             )
         resized = Preprocessing(self.settings.image_size, self.settings.resize).resized(self.domain.read(numbers))
         return to_device(resized.round_().byte(), device)
@@ -84,8 +84,10 @@ class Steps:
         self, domains: Sequence[Domain], method: Method, settings: Settings, backbones: Sequence[Backbone]
     ) -> None:
         self.settings, self.backbones, self.device = settings, backbones, backbones[0].device
-        self.gives_features = not method.trains_backbone and not method.needs_images
-        self.sources = [_Source(each, method, settings, backbones if self.gives_features else []) for each in domains]
+        self.gives_features = trains_on_features(method)
+        self.sources = [
+            _Source(domain, method, settings, backbones if self.gives_features else []) for domain in domains
+        ]
 
     def from_step(self, first: int) -> Iterator[Any]:
         for source in self.sources:
@@ -134,7 +136,7 @@ class Lessons(Steps):
         super().__init__(*arguments)
         shares = np.array([self.settings.domains[name].share for name in self.settings.trained_domains])
         self.chances, self.count = shares / shares.sum(), self.settings.tasks or len(shares)
-        self.widths = tuple(each.width() for each in self.backbones) if self.gives_features else ()
+        self.widths = tuple(backbone.width() for backbone in self.backbones) if self.gives_features else ()
         if self.count < world_size():
             warn(f"A step has {self.count} task(s) for {world_size()} processes, so some are idle. Raise --tasks.")
 

@@ -18,7 +18,7 @@ class EventLog:
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
         self._append(
             step=step,
-            summary={"value": [{"tag": printable(tag), "simple_value": each} for tag, each in scalars.items()]},
+            summary={"value": [{"tag": printable(tag), "simple_value": scalar} for tag, scalar in scalars.items()]},
         )
 
     def _append(self, **fields: Any) -> None:

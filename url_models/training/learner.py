@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.trainable import Lesson, Scheduled
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checkpoints import from_checkpoint, to_checkpoint
 from url_models.devices import world_size
-from url_models.errors import UserError
+from url_models.methods.base import Lesson, Method, Scheduled
+from url_models.methods.learned_state import load_state, stored_state
+from url_models.methods.training import step_share, trained_weights
 from url_models.training.settings import Settings
 
 
@@ -34,9 +34,8 @@ class Learner(nn.Module):
         return self
 
     def weights(self) -> list[nn.Parameter]:
-        """Those that the run's optimiser may take."""
-        of_backbone = self.backbone.parameters() if self.method.trains_backbone else []
-        return [*of_backbone, *([] if self.state is None else self.state.parameters())]
+        """Return the weights that the run's optimiser may take."""
+        return trained_weights(self.method, self.backbone)
 
     def own_optimisers(self) -> list[Scheduled]:
         return self.method.own_optimisers(self.settings.steps)
@@ -51,7 +50,7 @@ class Learner(nn.Module):
         domains = len(self.settings.trained_domains)
         terms = torch.zeros(domains, 1, device=self.backbone.device)
         for lesson in lessons:
-            loss = self._loss(lesson) / (1 if self.method.sums_tasks else self.settings.tasks or domains)
+            loss = step_share(self.method, self.backbone, lesson, self.settings.tasks or domains, self.autocast())
             loss.backward()
             terms[lesson.domain] += loss.detach()
         self._add_up_gradients()
@@ -60,46 +59,37 @@ class Learner(nn.Module):
     def _begin(self, lessons: list[Lesson]) -> None:
         if lessons:
             self.method.begin(self.backbone, lessons[0])
-        for each in self.state_dict().values() if world_size() > 1 else []:
-            dist.broadcast(each, 0)
-
-    def _loss(self, lesson: Lesson) -> Tensor:
-        if self.method.trains_backbone and not self.method.needs_images:
-            with self.autocast():
-                features = self.backbone(torch.cat([lesson.support, lesson.query]))
-            support, query = features.float().split([len(lesson.support), len(lesson.query)])
-            lesson = lesson._replace(support=support, query=query, widths=(features.shape[1],))
-        with self.autocast() if self.method.needs_images else torch.enable_grad():
-            loss = self.method.episode_loss(self.backbone, lesson)
-        if not loss.requires_grad:
-            raise UserError(
-                f"No gradient of {self.method.name}'s loss reaches its state or the backbone. Write it in torch."
-            )
-        return loss.float()
+        for tensor in self.state_dict().values() if world_size() > 1 else []:
+            dist.broadcast(tensor, 0)
 
     def _add_up_gradients(self) -> None:
-        """Over the processes. A weight that no task used gets zeros, so that it decays however they were shared out."""
+        """Sum the gradients over the processes.
+
+        A weight that no task used gets zeros, so that it decays however they were shared out.
+        """
         gradients = []
-        for weight in (each for each in self.weights() if each.requires_grad):
+        for weight in (weight for weight in self.weights() if weight.requires_grad):
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             gradients.append(weight.grad)
         if world_size() > 1:
-            dist.all_reduce(total := torch.cat([each.flatten() for each in gradients]))
-            for gradient, part in zip(gradients, total.split([each.numel() for each in gradients]), strict=True):
+            dist.all_reduce(total := torch.cat([gradient.flatten() for gradient in gradients]))
+            for gradient, part in zip(
+                gradients, total.split([gradient.numel() for gradient in gradients]), strict=True
+            ):
                 gradient.copy_(part.view(gradient.shape))
 
     def adaptors(self) -> nn.Module:
-        """What only training needs, and so only last.pt holds."""
+        """Return what only training needs, and so only last.pt holds."""
         return nn.Module()
 
     def publish_state(self) -> None:
         """Put the method's options and state in the backbone, where `evaluate` looks for them."""
         if self.state is not None or self.method.options:
-            self.backbone.states[self.method.name] = self.method.stored_state()
+            self.backbone.states[self.method.name] = stored_state(self.method)
 
     def checkpoint(self) -> dict[str, Any]:
         self.publish_state()
-        companions = [to_checkpoint(each) for each in self.backbones[1:]]
+        companions = [to_checkpoint(backbone) for backbone in self.backbones[1:]]
         return {**to_checkpoint(self.backbone), "states": self.backbone.states, "companions": companions}
 
     def load(self, content: dict[str, Any], path: Path) -> None:
@@ -108,6 +98,6 @@ class Learner(nn.Module):
         for name, classifier in self.backbone.classifiers.items():
             classifier.load_state_dict(loaded.classifiers[name].state_dict())
         if self.state is not None:
-            self.method.load_state(loaded.states[self.method.name])
+            load_state(self.method, loaded.states[self.method.name])
         self.publish_state()
         self.train()

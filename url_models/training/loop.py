@@ -91,7 +91,7 @@ class _Training:
         if not accuracies:
             return {}
         note(f"Step {step}: validation accuracy {mean:.1f}%")
-        return {"validation": mean, **{f"validation/{name}": each for name, each in accuracies.items()}}
+        return {"validation": mean, **{f"validation/{name}": accuracy for name, accuracy in accuracies.items()}}
 
     def save_last(self, step: int) -> None:
         _require_finite_weights(self.learner, step, self.folder)
@@ -119,7 +119,7 @@ def _saving_if_unreadable(
 
 
 def _require_finite_weights(learner: Learner, step: int, folder: RunFolder) -> None:
-    if not all(each.isfinite().all() for each in learner.state_dict().values()):
+    if not all(tensor.isfinite().all() for tensor in learner.state_dict().values()):
         raise _diverged(f"The weights are not finite after step {step} on {some_of(learner.settings.domains)}", folder)
 
 

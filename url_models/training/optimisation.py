@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from url_models.adaptation.optimisers import TensorFlowAdam
 from url_models.devices import rank
 from url_models.errors import UserError
+from url_models.methods.meta.meta_dataset import TensorFlowAdam
 from url_models.training.learner import Learner
 from url_models.training.settings import Settings
 
@@ -17,7 +17,7 @@ _ADAMS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "tensorflow-adam
 
 
 def schedule(settings: Settings, step: int) -> float:
-    """What multiplies a rate."""
+    """Return the factor that multiplies a learning rate at this step."""
     factor = settings.decay ** (step // settings.decay_every)
     if settings.schedule == "constant":
         return factor
@@ -32,9 +32,11 @@ class Optimisation:
 
     def __init__(self, learner: Learner) -> None:
         self.learner, settings, own = learner, learner.settings, learner.own_optimisers()
-        taken = {weight for each in own for group in each.optimiser.param_groups for weight in group["params"]}
+        taken = {
+            weight for scheduled in own for group in scheduled.optimiser.param_groups for weight in group["params"]
+        }
         self.rates = dict(own)
-        if weights := [each for each in learner.weights() if each not in taken]:
+        if weights := [weight for weight in learner.weights() if weight not in taken]:
             self.rates = {self._optimiser(weights): lambda step: settings.lr * schedule(settings, step)} | self.rates
         if not self.rates:
             raise UserError(
@@ -44,8 +46,8 @@ class Optimisation:
     def _optimiser(self, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
         settings, decays = self.learner.settings, self.learner.method.decays
         groups = [
-            {"params": [each for each in weights if decays(each)], "weight_decay": settings.weight_decay},
-            {"params": [each for each in weights if not decays(each)], "weight_decay": 0.0},
+            {"params": [weight for weight in weights if decays(weight)], "weight_decay": settings.weight_decay},
+            {"params": [weight for weight in weights if not decays(weight)], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]]
         if settings.optimiser == "sgd":
@@ -53,11 +55,11 @@ class Optimisation:
         return _ADAMS[settings.optimiser](groups, settings.lr, foreach=True)
 
     def rate(self, step: int) -> float:
-        """The first optimiser's."""
+        """Return the first optimiser's learning rate."""
         return next(iter(self.rates.values()))(step)
 
     def step(self, batch: Any, step: int) -> Tensor:
-        """The loss terms, still on the device."""
+        """Take one step, and return its loss terms, still on the device."""
         seed = int(np.random.SeedSequence((self.learner.settings.seed, step, rank())).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)  # for dropout in a caller's network
         if (device := self.learner.backbone.device).type == "cuda":

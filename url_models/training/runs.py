@@ -5,32 +5,36 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
 
-from url_models.adaptation.method import Method
 from url_models.backbones.backbone import Backbone, fingerprint
 from url_models.backbones.checkpoints import preprocessing_of
 from url_models.backbones.checks import probe_image, require_gradient, require_input_size
 from url_models.backbones.loading import BackboneLike, listed
 from url_models.backbones.networks import build_network, with_synchronised_batch_norm
 from url_models.data.domain import Domain
+from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, choose_device, place, process_group, world_size
 from url_models.errors import UserError
-from url_models.files import PathLike
 from url_models.limits import require_at_least
+from url_models.methods.base import Method
+from url_models.methods.learned_state import start_state
+from url_models.methods.meta.objectives import Objective
+from url_models.methods.training import trains_on_features
 from url_models.options import ConfigLike, config_files
-from url_models.outputs import claim_folder
 from url_models.progress import note
+from url_models.storage.reader import PathLike
+from url_models.storage.writer import claim_folder
 from url_models.training import loop
-from url_models.training.batches import Batches, Lessons
-from url_models.training.keywords import DistillOptions, TrainOptions
+from url_models.training.batches import Batches, Lessons, Steps
+from url_models.training.choices import Choices
 from url_models.training.learner import Learner
 from url_models.training.run_folder import RunFolder
-from url_models.training.settings import Settings, chosen_method, resolve
+from url_models.training.settings import Settings
 from url_models.training.start import origin_for_training, settings_of, starting_networks
 from url_models.training.student import Student
 from url_models.training.teachers import Teacher, TeachersLike, load_teachers
@@ -38,13 +42,10 @@ from url_models.training.url_loss import FeatureLoss
 from url_models.training.validation import Validation
 
 
-def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Unpack[TrainOptions]) -> Backbone:
+def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Any) -> Backbone:
     """Train a backbone on one domain, which gives a teacher, or on several (MDL). Or train a few-shot method.
 
-    Other keywords set the schedule (`schedule`, `restart`, `restart_growth`, `decay`, `decay_every`, `momentum`,
-    `weight_decay`), the network (`resize`, `classifier`, `freeze_batch_norm`) and validation (`validate`,
-    `validate_every`, `val_episodes`, `keep`). docs/training.md has every default. A method's episodes are shaped by
-    `ways`, `shots`, `queries`, `max_ways`, `max_support` and `max_queries`, and drawn by `tasks` and `share`.
+    Each setting in docs/training.md is a keyword too, such as `steps`, `batch_size`, `lr`, `amp` and `seed`.
 
     Args:
         data: Image folders, stores or `Domain`s.
@@ -55,16 +56,7 @@ def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Unp
             run, a Hugging Face model, or your own module, which is trained in place. A method that leaves the backbone
             frozen needs a trained one, or a list of them.
         method: `"classification"` by default, `"protonet"`, or another method with something to learn, by name or as a
-            `Method`. `objective` is another name for it.
-        pretrained: Start `timm/NAME` from its published weights.
-        image_size: The input's side: 84, or that of the network started from.
-        steps: Of the optimiser: 2,000 by default.
-        batch_size: Images of each domain in a step, over all processes: 64 by default.
-        lr: The learning rate: 0.1 for SGD.
-        optimiser: `"sgd"`, `"adam"`, `"adamw"` or `"tensorflow-adam"`.
-        augment: Shift and recolour the training images. On by default.
-        amp: Run the networks in bfloat16.
-        seed: Decides the first weights, the batches and the augmentation.
+            `Method`.
         preset: `"paper"` gives the papers' settings, by Meta-Dataset's domain names.
         config: A TOML file or a dict of settings, for all domains or for each.
         device: By default the best one present.
@@ -85,15 +77,10 @@ def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Unp
     return _run(data, None, out, **options)
 
 
-def distill(
-    data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Unpack[DistillOptions]
-) -> Backbone:
+def distill(data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out: PathLike, **options: Any) -> Backbone:
     """Distil teachers into one backbone (URL: Li, Liu and Bilen 2021).
 
-    Other keywords set the schedule (`schedule`, `restart`, `restart_growth`, `decay`, `decay_every`, `momentum`,
-    `weight_decay`), the network (`resize`, `classifier`, `freeze_batch_norm`) and validation (`validate`,
-    `validate_every`, `val_episodes`, `keep`). docs/training.md has every default. `adaptor_lr` and
-    `adaptor_weight_decay` are for the linear maps from the student's features to each teacher's.
+    Each setting in docs/training.md is a keyword too, such as `steps`, `batch_size`, `lr`, `amp` and `seed`.
 
     Args:
         data: Image folders, stores or `Domain`s. A folder of images with no class folders is learned by the feature
@@ -106,18 +93,6 @@ def distill(
         backbone: The student, as in `train`. By default, a new network like the first teacher.
         loss: `"cka+kl"` by default, or `"cka"`, `"kl"`, `"l2"`, `"cosine"`, `"l2+kl"` or `"cosine+kl"`.
         feature_loss: Your own function of the student's and the teacher's normalised rows, in place of CKA.
-        feature_weight: Of the feature loss: 1 by default.
-        kl_weight: Of the KL divergence between the predictions: 1 by default.
-        anneal: Restart periods, or whole runs, over which both weights fall to 0: 1 by default.
-        pretrained: Start `timm/NAME` from its published weights.
-        image_size: The input's side: 84, or that of the network started from.
-        steps: Of the optimiser: 2,000 by default.
-        batch_size: Images of each domain in a step, over all processes: 64 by default.
-        lr: The learning rate: 0.1 for SGD.
-        optimiser: `"sgd"`, `"adam"`, `"adamw"` or `"tensorflow-adam"`.
-        augment: Shift and recolour the training images. On by default.
-        amp: Run the networks in bfloat16.
-        seed: Decides the first weights, the batches and the augmentation.
         preset: `"paper"` gives the papers' settings, by Meta-Dataset's domain names.
         config: A TOML file or a dict of settings, for all domains or for each.
         device: By default the best one present.
@@ -157,36 +132,38 @@ def _run(
     require_at_least(1, checkpoint_every=checkpoint_every, log_every=log_every)
     device = choose_device(device)
     distilling = sources is not None
-    domains = load_domains(data, skip_unreadable=skip_unreadable, bit_depth=bit_depth, unlabelled=distilling)
-    names, starts = [each.name for each in domains], [] if backbone is None else listed(backbone)
+    domains = load_domains(data, ImageReader(bit_depth, skip_unreadable), unlabelled=distilling)
+    names, starts = [domain.name for domain in domains], [] if backbone is None else listed(backbone)
     given["backbone"] = ", ".join(map(_name_of, starts)) or None
     with process_group(device), torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         teachers = [] if sources is None else load_teachers(sources, domains, device)
-        method = chosen_method(names, preset, config, given)
-        settings = resolve(names, distilling, _like(teachers), preset, config, given)
-        networks = starting_networks(starts, method, settings)
-        # A student that the caller built has always had the run's size and optimiser, and not those of its past.
+        choices = Choices(names, distilling, preset, config, given)
+        method, defaults = choices.method, _like(teachers)
+        networks = starting_networks(starts, method, choices.merged(defaults))
         is_own = bool(starts) and isinstance(starts[0], nn.Module)
-        if networks and not (is_own and method.shares_rows):
-            settings = resolve(names, distilling, _like(teachers) | settings_of(networks[0]), preset, config, given)
-        read = [file for each in (*networks, *(teacher.backbone for teacher in teachers)) for file in _files(each)]
+        # A student that the caller built takes the run's size and optimiser, and not those of its past.
+        if networks and not (is_own and isinstance(method, Objective)):
+            defaults |= settings_of(networks[0])
+        settings = choices.resolve(defaults)
+        read = [
+            file for network in (*networks, *(teacher.backbone for teacher in teachers)) for file in _files(network)
+        ]
         out = claim_folder(out, "run", [*files_of(domains), *config_files(config), *read])
         record = _record(settings, method, domains, teachers, feature_loss) | {"bit_depth": bit_depth}
         if networks and not (is_own and method.trains_backbone):  # the caller's own is trained in place, so it changes
-            record["start"] = "+".join(fingerprint(each)[:12] for each in networks)
-        trained = [each for each in domains if each.name in settings.trained_domains]
+            record["start"] = "+".join(fingerprint(network)[:12] for network in networks)
+        trained = [domain for domain in domains if domain.name in settings.trained_domains]
         torch.default_generator.manual_seed(settings.seed)
         backbones = _backbones(networks, method, settings, trained, device)
-        steps = (Batches if method.shares_rows else Lessons)(trained, method, settings, backbones)
         validation = Validation(
-            [each for each in domains if settings.domains[each.name].validate], settings.val_episodes
+            [domain for domain in domains if settings.domains[domain.name].validate], settings.val_episodes
         )
-        method.start_state(backbones, {each.name: len(each.training_classes()) for each in trained})
-        learner = (
-            Student(backbones[0], method, settings, teachers, feature_loss)
-            if method.shares_rows
-            else Learner(backbones, method, settings)
-        )
+        start_state(method, backbones, {domain.name: len(domain.training_classes()) for domain in trained})
+        if isinstance(method, Objective):
+            steps: Steps = Batches(trained, method, settings, backbones)
+            learner: Learner = Student(backbones[0], method, settings, teachers, feature_loss)
+        else:
+            steps, learner = Lessons(trained, method, settings, backbones), Learner(backbones, method, settings)
         place(learner, device)
         with (folder := RunFolder(out, record)).held():
             loop.run(learner, steps, validation, folder, checkpoint_every, log_every)
@@ -211,19 +188,25 @@ def _like(teachers: Sequence[Teacher]) -> dict[str, Any]:
 def _backbones(
     networks: list[nn.Module], method: Method, settings: Settings, domains: list[Domain], device: torch.device
 ) -> list[Backbone]:
-    """Checked for the method. Frozen ones are copies, and keep the states that other methods left in them."""
+    """Return the run's backbones, checked for the method.
+
+    Frozen ones are copies, and keep the states that other methods left in them.
+    """
     if len(networks) > 1 and method.trains_backbone:
         raise UserError(f"{method.name} trains one backbone, but {len(networks)} were given. Give one.")
     networks = (
-        networks if method.trains_backbone else [copy.deepcopy(each).eval().requires_grad_(False) for each in networks]
+        networks
+        if method.trains_backbone
+        else [copy.deepcopy(network).eval().requires_grad_(False) for network in networks]
     )
-    keeps_its_input = not method.trains_backbone and not method.needs_images
-    if keeps_its_input and isinstance(networks[0], Backbone) and networks[0].origin:
-        backbones: list[Any] = [each.to(device) for each in networks]
+    if trains_on_features(method) and isinstance(networks[0], Backbone) and networks[0].origin:
+        backbones: list[Any] = [network.to(device) for network in networks]
         backbones[0].trained_on |= {domain.name: domain.training_classes() for domain in domains}
     else:
-        first = _new_backbone(networks[0] if networks else None, settings, domains, device, method.shares_rows)
-        backbones = [first, *(each.to(device) for each in networks[1:])]
+        first = _new_backbone(
+            networks[0] if networks else None, settings, domains, device, isinstance(method, Objective)
+        )
+        backbones = [first, *(network.to(device) for network in networks[1:])]
         require_input_size(first, settings.image_size)
     first, *others = backbones
     first.companions, first.classifiers = others, {}
@@ -235,7 +218,7 @@ def _backbones(
 
 
 def _new_backbone(
-    start: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device, shares_rows: bool = True
+    start: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device, shares_rows: bool
 ) -> Backbone:
     origin, earlier = origin_for_training(start, settings), start.trained_on if isinstance(start, Backbone) else {}
     if isinstance(start, Backbone):  # its weights are the starting point
@@ -260,9 +243,16 @@ def _record(
     record = asdict(settings) | {"options": method.options}
     record["feature_loss"] = feature_loss and getattr(feature_loss, "__name__", type(feature_loss).__name__)
     for number, domain in enumerate(domains):
-        classes = repr([(each.name, each.split, each.size) for each in domain.classes if each.split != "test"])
+        classes = repr(
+            [
+                (image_class.name, image_class.split, image_class.size)
+                for image_class in domain.classes
+                if image_class.split != "test"
+            ]
+        )
         record["domains"][domain.name] |= {
             "data": hashlib.sha256(classes.encode()).hexdigest()[:12],
-            "teacher": "+".join(fingerprint(each.network)[:12] for each in teachers if each.domain == number) or None,
+            "teacher": "+".join(fingerprint(teacher.network)[:12] for teacher in teachers if teacher.domain == number)
+            or None,
         }
     return record

@@ -1,115 +1,86 @@
-"""A run's settings: the defaults, then its method's, then a preset, then a TOML file, then the arguments given."""
+"""Every setting of a run: its type, default, least value and help. The functions, the command and a config read these.
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, get_type_hints
+Nothing here imports torch, so that the command's help comes at once.
+"""
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.methods import as_trainable
-from url_models.errors import UserError, require_choice
-from url_models.limits import require_at_least
-from url_models.options import ConfigLike, checked, read_config
-from url_models.presets import PRESETS, require_known, url_training
-from url_models.training.defaults import DomainSettings, Settings
+from dataclasses import field
+from typing import Annotated, Any, Literal, get_type_hints
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from url_models.limits import MAX_QUERIES, MAX_SUPPORT, MAX_WAYS
+
+
+def _help(text: str, least: int | None = None) -> Any:
+    return Field(description=text, ge=least)
+
+
+@dataclass(frozen=True)
+class DomainSettings:
+    batch_size: Annotated[int, _help("Images of each domain in a step, over all processes.", 2)] = 64
+    feature_weight: Annotated[float, _help("The weight of the feature loss.")] = 1.0
+    kl_weight: Annotated[float, _help("The weight of the KL divergence between the predictions.")] = 1.0
+    anneal: Annotated[float, _help("Restart periods over which the teacher's weight falls to 0.")] = 1.0
+    share: Annotated[float, _help("A domain's share of the tasks. With 0, it is only validated on.")] = 1.0
+    validate: Annotated[bool, _help("Validate on the domain.")] = True
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A new setting's default is what runs did before it existed, so that they still resume."""
+
+    backbone: str = "resnet18"
+    pretrained: Annotated[bool, _help("Start timm/NAME from its published weights.")] = False
+    image_size: Annotated[int, _help("The input's side, unless a teacher or the start has another.", 8)] = 84
+    resize: Annotated[Literal["antialias", "paper"], _help("How images shrink.")] = "antialias"
+    classifier: Annotated[Literal["linear", "cosine"], _help("Each domain's last layer.")] = "linear"
+    method: str = "classification"
+    steps: Annotated[int, _help("Steps of the optimiser.", 1)] = 2000
+    tasks: Annotated[int, _help("Tasks in a step, for a method that draws them. 0 takes one from every domain.")] = 0
+    optimiser: Annotated[
+        Literal["sgd", "adam", "adamw", "tensorflow-adam"], _help("A pretrained start defaults to adamw.")
+    ] = "sgd"
+    schedule: Annotated[Literal["cosine", "constant"], _help("Of the learning rate.")] = "cosine"
+    restart: Annotated[int, _help("The cosine schedule's first period. 0 stands for all the steps.")] = 0
+    restart_growth: Annotated[int, _help("Each period over the one before.", 1)] = 1
+    decay: Annotated[float, _help("Multiplies the rate after every --decay-every steps.")] = 1.0
+    decay_every: Annotated[int, _help("Steps between decays.", 1)] = 1
+    lr: Annotated[float, _help("The learning rate. The Adams default to 0.001.")] = 0.1
+    momentum: Annotated[float, _help("SGD's momentum.")] = 0.9
+    weight_decay: Annotated[float, _help("The optimiser's weight decay.")] = 7e-4
+    augment: Annotated[bool, _help("Shift and recolour the training images.")] = True
+    amp: Annotated[bool, _help("Mixed precision, in bfloat16.")] = False
+    freeze_batch_norm: Annotated[bool, _help("Keep the running moments, as a pretrained start does.")] = False
+    validate_every: Annotated[int, _help("0 stands for each restart, or else a quarter of the steps.")] = 0
+    val_episodes: Annotated[int, _help("Validation episodes of each domain.", 1)] = 100
+    keep: Annotated[Literal["best", "majority", "last"], _help("Which weights best.pt holds.")] = "best"
+    seed: Annotated[int, _help("Decides the first weights, the batches and the augmentation.")] = 0
+    ways: Annotated[int | None, _help("Fix the classes in a training episode.")] = None
+    shots: Annotated[int | None, _help("Fix its support images of each class.")] = None
+    queries: Annotated[int | None, _help("Fix its query images of each class.")] = None
+    max_ways: Annotated[int, _help("Cap its classes.", 2)] = MAX_WAYS
+    max_support: Annotated[int, _help("Cap its support set.", 1)] = MAX_SUPPORT
+    max_queries: Annotated[int, _help("Cap its queries of each class.", 1)] = MAX_QUERIES
+    loss: Annotated[
+        Literal["cka+kl", "cka", "kl", "l2", "cosine", "l2+kl", "cosine+kl"], _help("What matches the teachers.")
+    ] = "cka+kl"
+    adaptor_lr: Annotated[float, _help("Adam's rate for the maps to the teachers' features.")] = 0.01
+    adaptor_weight_decay: Annotated[float, _help("Its weight decay.")] = 5e-4
+    domains: dict[str, DomainSettings] = field(default_factory=dict)
+
+    @property
+    def trained_domains(self) -> list[str]:
+        return [name for name, domain in self.domains.items() if domain.share]
+
 
 _DISTILLATION_ONLY = ("loss", "adaptor_lr", "adaptor_weight_decay", "feature_weight", "kl_weight", "anneal")
 _TRAINING_ONLY = ("tasks", "share")
-_METHOD_KEYS = ("method", "objective")  # two names for one setting
-# The defaults that follow from the optimiser. A pretrained start takes a tenth of the rate.
-_BY_OPTIMISER = {
-    "sgd": {"lr": 0.1},
-    "adam": {"lr": 1e-3, "weight_decay": 0.0},
-    "tensorflow-adam": {"lr": 1e-3, "weight_decay": 0.0},
-    "adamw": {"lr": 1e-3, "weight_decay": 0.01},
-}
 
 
-def chosen_method(names: list[str], preset: str | None, config: ConfigLike, given: Mapping[str, Any]) -> Method:
-    """With the options that its training defaults and the preset give it."""
-    for layer in (given, read_config(config, names)[0], {"method": Settings.method}):
-        if found := [layer[key] for key in _METHOD_KEYS if layer.get(key) is not None]:
-            break
-    if len(found) > 1:
-        raise UserError("objective is another name for method. Give one of them.")
-    method = as_trainable(found[0])
-    layers = [method.training or {}, {} if preset is None else _of_preset(preset, method, names, False)]
-    return method.resolved(*(each.get("options", {}) for each in layers))
-
-
-def resolve(
-    names: list[str],
-    distilling: bool,
-    defaults: Mapping[str, Any],
-    preset: str | None,
-    config: ConfigLike,
-    given: Mapping[str, Any],
-) -> Settings:
-    """A domain's setting at the top level applies to every domain. Arguments of None count as not given."""
-    owner, method = "distill" if distilling else "train", chosen_method(names, preset, config, given)
+def setting_types(model: type, distilling: bool, with_help: bool = False) -> dict[str, Any]:
+    """Return the annotations of those fields of `model` that `distill` takes, or that `train` does."""
     left_out = (*(_TRAINING_ONLY if distilling else _DISTILLATION_ONLY), "domains")
-    of_domain, of_run = (
-        {name: kind for name, kind in get_type_hints(each).items() if name not in left_out}
-        for each in (DomainSettings, Settings)
-    )
-    run: dict[str, Any] = {}
-    domains: dict[str, dict[str, Any]] = {name: {} for name in names}
-    paper = {} if preset is None else _of_preset(preset, method, names, distilling)
-    paper = {key: value for key, value in paper.items() if key in of_run | of_domain or key == "domains"}
-    own = {key: value for key, value in (method.training or {}).items() if key != "options"}
-    paper["domains"] = {
-        name: {key: value for key, value in table.items() if key in of_domain}
-        for name, table in paper.get("domains", {}).items()
+    return {
+        name: hint for name, hint in get_type_hints(model, include_extras=with_help).items() if name not in left_out
     }
-    for layer in (
-        own,
-        defaults,
-        paper,
-        config,
-        {key: each for key, each in given.items() if each is not None},
-    ):
-        general, tables = read_config(layer, names)
-        general = checked(
-            {key: each for key, each in general.items() if key not in _METHOD_KEYS}, of_run | of_domain, owner
-        )
-        run |= {key: value for key, value in general.items() if key in of_run}
-        for name in names:
-            domains[name] |= {key: value for key, value in general.items() if key in of_domain}
-            domains[name] |= checked(tables[name], of_domain, f"domains.{name}")
-    run = _implied_defaults(run) | run | {"method": method.name}
-    settings = Settings(**run, domains={name: DomainSettings(**domains[name]) for name in names})
-    _require_consistent(settings, method, distilling)
-    validate_every = settings.validate_every or settings.restart or -(-settings.steps // 4)
-    return replace(settings, restart=settings.restart or settings.steps, validate_every=validate_every)
-
-
-def _of_preset(preset: str, method: Method, names: list[str], distilling: bool) -> dict[str, Any]:
-    require_choice("preset", preset, PRESETS)
-    found = url_training(names, distilling=True) if distilling else method.paper_training(names)
-    for name in names:
-        require_known(preset, name)
-    return found
-
-
-def _implied_defaults(run: Mapping[str, Any]) -> dict[str, Any]:
-    if not run.get("pretrained"):
-        return _BY_OPTIMISER[run.get("optimiser", Settings.optimiser)]
-    found = _BY_OPTIMISER[run.get("optimiser", "adamw")]
-    # New moments alone move a pretrained network's features further than a short run can bring them back.
-    return {**found, "optimiser": "adamw", "lr": found["lr"] / 10, "freeze_batch_norm": True}
-
-
-def _require_consistent(settings: Settings, method: Method, distilling: bool) -> None:
-    at_least_one = ("steps", "val_episodes", "restart_growth", "decay_every", "max_support", "max_queries")
-    require_at_least(1, **{name: getattr(settings, name) for name in at_least_one})
-    require_at_least(8, image_size=settings.image_size)
-    require_at_least(
-        2, max_ways=settings.max_ways, batch_size=min(each.batch_size for each in settings.domains.values())
-    )
-    if settings.decay > 1:
-        raise UserError(f"decay multiplies the rate, so it must be at most 1, but is {settings.decay}.")
-    if distilling and not (method.shares_rows and method.draws == "batches"):
-        raise UserError(f"distill trains classifiers, so its objective is classification. Use train for {method.name}.")
-    if settings.tasks and method.shares_rows:
-        raise UserError(f"{method.name} takes every domain in each step, so leave out tasks.")
-    if not settings.trained_domains:
-        raise UserError("Every domain has a share of 0, so there is nothing to train on.")

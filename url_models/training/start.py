@@ -1,31 +1,35 @@
 """The backbones that a run starts from: new, the caller's own, or trained already."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from url_models.adaptation.method import Method
+from url_models.backbones import ARCHITECTURES
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.inputs import as_preprocessing
 from url_models.backbones.loading import BackboneLike, as_backbones, load_backbone
-from url_models.backbones.networks import ARCHITECTURES
 from url_models.errors import UserError
-from url_models.files import user_path
+from url_models.methods.base import Method
+from url_models.storage.reader import user_path
 from url_models.training.settings import Settings
 
 
-def starting_networks(given: list[BackboneLike], method: Method, settings: Settings) -> list[nn.Module]:
-    """On the CPU, unless they are the caller's own. Empty if the run is to build a new one."""
+def starting_networks(given: list[BackboneLike], method: Method, chosen: Mapping[str, Any]) -> list[nn.Module]:
+    """Load the networks to start from, on the CPU unless they are the caller's own.
+
+    There are none if one is to be built.
+    """
     if len(given) > 1:
         found = as_backbones(given, device="cpu")
-        if not all({"architecture", "pretrained"} & each.origin.keys() for each in found):
+        if not all({"architecture", "pretrained"} & backbone.origin.keys() for backbone in found):
             raise UserError("A run stores its several backbones, so give checkpoints or pretrained models' names.")
-        return [each.copy() for each in found]
+        return [backbone.copy() for backbone in found]
     if given and isinstance(given[0], nn.Module):
         return [given[0], *getattr(given[0], "companions", [])]
-    name = settings.backbone
+    name, pretrained = chosen.get("backbone", Settings.backbone), chosen.get("pretrained")
     if name in ARCHITECTURES or not ("/" in name or user_path(name).exists()):
-        if settings.pretrained:
+        if pretrained:
             raise UserError(f"{name} has no pretrained weights. Give timm/NAME, a Hugging Face model or a checkpoint.")
         if not method.trains_backbone:
             raise UserError(
@@ -33,7 +37,7 @@ def starting_networks(given: list[BackboneLike], method: Method, settings: Setti
                 "Give --backbone a run, a checkpoint or a pretrained model."
             )
         return []
-    if name.startswith("timm/") and method.trains_backbone and not settings.pretrained:
+    if name.startswith("timm/") and method.trains_backbone and not pretrained:
         return []
     loaded = load_backbone(name)
     return [loaded, *loaded.companions]
@@ -47,7 +51,7 @@ def settings_of(start: nn.Module) -> dict[str, Any]:
 
 
 def origin_for_training(start: nn.Module | None, settings: Settings) -> dict[str, Any]:
-    """How to build the network again, and its input: always a square, with the colours that its weights expect."""
+    """Record how to build the network again, and its input: a square, with the colours that its weights expect."""
     origin: dict[str, Any] = {"image_size": settings.image_size, "resize": settings.resize}
     if start is None:
         return origin | {"architecture": settings.backbone}

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from url_models.adaptation.method import Method
-from url_models.adaptation.trainable import Scheduled, Share
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import CLASSIFIERS
 from url_models.data.episodes import Episode
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import rank, world_size
 from url_models.errors import UserError
+from url_models.methods.base import Scheduled
+from url_models.methods.meta.objectives import Objective, Share
 from url_models.progress import note
 from url_models.training.batches import Batch
 from url_models.training.learner import Learner
@@ -28,12 +28,17 @@ from url_models.training.url_loss import FeatureLoss, URLLoss
 
 
 class Student(Learner):
-    """If the method draws batches, it gives `backbone` a classifier for each domain with labels, and trains those."""
+    """A backbone under an `Objective`.
+
+    If the method draws batches, it gives `backbone` a classifier for each domain with labels, and trains those.
+    """
+
+    method: Objective
 
     def __init__(
         self,
         backbone: Backbone,
-        method: Method,
+        method: Objective,
         settings: Settings,
         teachers: Sequence[Teacher] = (),
         feature_loss: FeatureLoss | None = None,
@@ -47,7 +52,7 @@ class Student(Learner):
         self.url = self._url_loss(width, feature_loss) if teachers else None
 
     def _url_loss(self, width: int, own_loss: FeatureLoss | None) -> URLLoss:
-        """With one place for each teacher."""
+        """Build URL's loss, with one place for each teacher."""
         parts, names = self.settings.loss.split("+"), self.settings.trained_domains
         matches_features = parts != ["kl"] or own_loss is not None
         feature_weights, kl_weights, anneal_steps = [], [], []
@@ -95,7 +100,7 @@ class Student(Learner):
         return terms.detach()
 
     def forward(self, batch: Batch, step: int) -> Tensor:
-        """(domains, terms). Their mean over the processes is the whole batch's loss."""
+        """Return the loss as (domains, terms). Its mean over the processes is the whole batch's."""
         assert isinstance(self.backbone.preprocess, Preprocessing)
         images = self.backbone.preprocess.recoloured(batch.images)
         with self.autocast():
@@ -104,18 +109,18 @@ class Student(Learner):
         features = rows.float().split(batch.rank_sizes[rank()])
         classifiers = [self.backbone.classifiers.get(name) for name in self.settings.trained_domains]
         if self.url:
-            logits = [each and each(part) for each, part in zip(classifiers, features, strict=True)]
+            logits = [classifier and classifier(part) for classifier, part in zip(classifiers, features, strict=True)]
             matched = rows.bfloat16().split(batch.rank_sizes[rank()]) if self.settings.amp else features
             return self._distillation_terms(self.url, matched, logits, batch, step)
         sizes = map(list, zip(*batch.rank_sizes, strict=True))
         episodes: Iterable[Episode | None] = batch.episodes or repeat(None)
         shares = map(Share, features, batch.labels, sizes, classifiers, episodes)
-        return torch.stack([self.method.share_loss(each) for each in shares])[:, None]
+        return torch.stack([self.method.share_loss(share) for share in shares])[:, None]
 
     def _distillation_terms(
         self, url: URLLoss, features: Sequence[Tensor], logits: list[Any], batch: Batch, step: int
     ) -> Tensor:
-        images, places = batch.images.split(batch.rank_sizes[rank()]), [each.domain for each in self.teachers]
+        images, places = batch.images.split(batch.rank_sizes[rank()]), [teacher.domain for teacher in self.teachers]
         with self.autocast():
             taught = [
                 teacher(images[teacher.domain]) if w else (None, None)
@@ -123,10 +128,10 @@ class Student(Learner):
             ]
         targets, scores = zip(*taught, strict=True)
         # A domain's cross-entropy counts once, with its first teacher.
-        labels = [batch.labels[each] if places.index(each) == number else None for number, each in enumerate(places)]
-        sizes = [[row[each] for each in places] for row in batch.rank_sizes]
-        ours = [features[each] for each in places], [logits[each] for each in places]
+        labels = [batch.labels[place] if places.index(place) == number else None for number, place in enumerate(places)]
+        sizes = [[row[place] for place in places] for row in batch.rank_sizes]
+        ours = [features[place] for place in places], [logits[place] for place in places]
         by_teacher = url.terms(*ours, labels, targets, scores, step, sizes)
         return torch.stack(
-            [part.sum(0) for part in by_teacher.split([places.count(each) for each in range(len(images))])]
+            [part.sum(0) for part in by_teacher.split([places.count(domain) for domain in range(len(images))])]
         )

@@ -46,7 +46,7 @@ class Teacher:
 
 
 def load_teachers(sources: TeachersLike, domains: Sequence[Domain], device: torch.device) -> list[Teacher]:
-    """Copies in eval mode, in the order of the domains. One that teaches several is loaded once."""
+    """Return copies in eval mode, in the order of the domains. One that teaches several is loaded once."""
     names, teachers, loaded = [domain.name for domain in domains], [], {}
     for number, (domain, own) in enumerate(zip(domains, _by_domain(sources, names), strict=True)):
         for source in own:
@@ -65,19 +65,23 @@ def load_teachers(sources: TeachersLike, domains: Sequence[Domain], device: torc
 def _by_domain(sources: TeachersLike, names: list[str]) -> list[list[BackboneLike]]:
     if not isinstance(sources, Mapping):
         given = listed(sources)
-        pairs = [(None, each) if isinstance(each, nn.Module) else (name_and_path(each)[0], each) for each in given]
+        pairs = [
+            (None, source) if isinstance(source, nn.Module) else (name_and_path(source)[0], source) for source in given
+        ]
         if not any(name for name, _ in pairs):
             if len(given) == len(names) or (given and len(names) == 1):
-                return [given] if len(names) == 1 else [[each] for each in given]
+                return [given] if len(names) == 1 else [[source] for source in given]
             raise UserError(
                 f"Got {len(given)} teacher(s) for {some_of(names, 10)}. Give one for each, in that order, "
                 "or name each one's domain as DOMAIN=TEACHER."
             )
         if not all(name for name, _ in pairs):
             raise UserError("Some teachers are given as DOMAIN=TEACHER, and some are not. Name the domain of each.")
-        sources = {str(name): [str(each).partition("=")[2] for key, each in pairs if key == name] for name, _ in pairs}
-    found = {name: listed(each) for name, each in sources.items()}
-    if {name for name, each in found.items() if each} != set(names):
+        sources = {
+            str(name): [str(source).partition("=")[2] for key, source in pairs if key == name] for name, _ in pairs
+        }
+    found = {name: listed(source) for name, source in sources.items()}
+    if {name for name, own in found.items() if own} != set(names):
         raise UserError(f"The teachers are for {some_of(found)}, but the domains are {some_of(names)}.")
     return [found[name] for name in names]
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import fastkernels as fk
-from url_models.adaptation.task import widened
 from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
+from url_models.methods.base import widened
 
 FeatureLoss = Callable[[Tensor, Tensor], Tensor]  # (adapted student rows, teacher rows), both normalised, to a mean
 PerDomain = float | Sequence[float]
@@ -63,7 +63,7 @@ class URLLoss(nn.Module):
         super().__init__()
         if isinstance(feature_loss, str):
             require_choice("feature loss", feature_loss, ("cka", *_PAIRWISE))
-        self.adaptors = nn.ModuleList(nn.Linear(width, each, bias=False) for each in teacher_widths)
+        self.adaptors = nn.ModuleList(nn.Linear(width, teacher_width, bias=False) for teacher_width in teacher_widths)
         for weight in self.adaptors.parameters():
             nn.init.xavier_normal_(weight)
         self.feature_loss = _PAIRWISE.get(feature_loss) if isinstance(feature_loss, str) else feature_loss
@@ -81,7 +81,7 @@ class URLLoss(nn.Module):
         return values
 
     def annealing(self, step: int) -> list[float]:
-        """Each domain's w. Where it is 0, that teacher's outputs may be None."""
+        """Return each domain's w. Where it is 0, that teacher's outputs may be None."""
         return [1 - step / steps if step < steps else 0.0 for steps in self.anneal_steps]
 
     def forward(self, *inputs: Any, **options: Any) -> Tensor:
@@ -98,7 +98,7 @@ class URLLoss(nn.Module):
         step: int = 0,
         rank_sizes: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """The loss in its parts. Each list has one tensor for each domain.
+        """Return the loss in its parts. Each list has one tensor for each domain.
 
         Args:
             features: The student's, (n, width).
@@ -112,9 +112,9 @@ class URLLoss(nn.Module):
         Returns:
             (domains, 3): the weighted cross-entropy, KL and feature terms.
         """
-        for each in (features, logits, labels, teacher_features, teacher_logits):
-            self._each("Each input", list(each))
-        sizes, annealing = [len(each) for each in features], self.annealing(step)
+        for values in (features, logits, labels, teacher_features, teacher_logits):
+            self._each("Each input", list(values))
+        sizes, annealing = [len(rows) for rows in features], self.annealing(step)
         if self.group is not None and rank_sizes is None:
             rank_sizes = [sizes] * dist.get_world_size(self.group)
             dist.all_gather_object(rank_sizes, sizes, self.group)
@@ -139,7 +139,7 @@ class URLLoss(nn.Module):
 
     def _kl(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         ours, theirs = (
-            (each / self.temperature).log_softmax(1) for each in (logits, teacher_logits.detach().to(logits))
+            (scores / self.temperature).log_softmax(1) for scores in (logits, teacher_logits.detach().to(logits))
         )
         return self.temperature**2 * functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
@@ -160,14 +160,14 @@ class URLLoss(nn.Module):
             return {}
         table = rank_sizes and [[sizes[number] for number in active] for sizes in rank_sizes]
         rows = [_stacked(ours), _stacked(theirs)]
-        if features[0].dtype in (torch.bfloat16, torch.float16):  # so that a card multiplies them on tensor cores
-            rows = [each.to(features[0].dtype) for each in rows]
-        values = self.cka(*rows, [len(each) for each in ours], rank_sizes=table)
+        if features[0].dtype in (torch.bfloat16, torch.float16):  # so that a GPU multiplies them on tensor cores
+            rows = [row.to(features[0].dtype) for row in rows]
+        values = self.cka(*rows, [len(rows) for rows in ours], rank_sizes=table)
         return dict(zip(active, values, strict=True))
 
 
 def rank_shares(sizes: Sequence[int], rank_sizes: Sequence[Sequence[int]] | None) -> list[float]:
-    """What turns this rank's mean into its part of the whole batch's, given that DDP averages over the ranks."""
+    """Return what turns this rank's mean into its part of the whole batch's, given that DDP averages over the ranks."""
     table = rank_sizes or [sizes]
     return [size * len(table) / sum(column) for size, column in zip(sizes, zip(*table, strict=True), strict=True)]
 

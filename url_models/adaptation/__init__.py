@@ -1,1 +1,0 @@
-"""Few-shot heads, and the adaptation of a backbone to one task."""

@@ -1,0 +1,1 @@
+"""Methods that take gradient steps on a copy of the backbone for each task."""
