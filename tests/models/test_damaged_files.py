@@ -161,7 +161,7 @@ def test_an_unfinished_store_carries_on(work, state):
         Path("new/pixels.npy").write_bytes(Path("new/pixels.npy").read_bytes()[:999])
     um.prepare(source, "new")
     assert read_store("new") == read_store()
-    assert len(reads) == 50 + (160 if state == "format 1" else 200)
+    assert len(reads) == 50 + 200  # a source with no files is read again, to know that it is the same
 
 
 def test_results_as_an_editor_saves_them(work):

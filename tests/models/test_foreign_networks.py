@@ -258,3 +258,20 @@ def test_synchronised_batch_norm_computes_the_same():
     }
     assert kinds == {"Doubling", "SyncBatchNorm", "SyncBatchNormAct"}
     assert_close(converted(images := torch.randn(4, 3, 32, 32)), network(images), 1e-5)
+
+
+@pytest.mark.needs("transformers")
+def test_a_students_weights_are_matched_by_name(folders, tmp_path):
+    from safetensors.torch import load_file
+
+    save_hub_model("vit", tmp_path / "hub")
+    student = um.train(folders[0], tmp_path / "run", backbone=tmp_path / "hub", steps=1, batch_size=4, val_episodes=1)
+    student.network.model.save_pretrained(tmp_path / "published")  # under the names that earlier releases used
+    weights, content = load_file(tmp_path / "published/model.safetensors"), torch.load(tmp_path / "run/best.pt")
+    content["network"] = {f"model.{name}": weights[name] for name in sorted(weights, reverse=True)}
+    torch.save(content, tmp_path / "old.pt")
+    assert torch.equal(um.load_backbone(tmp_path / "old.pt").embed(IMAGES), student.embed(IMAGES))
+    content["network"] = {f"{name}_": tensor for name, tensor in student.network.state_dict().items()}
+    torch.save(content, tmp_path / "old.pt")
+    with pytest.raises(um.UserError, match="another network"):
+        um.load_backbone(tmp_path / "old.pt")

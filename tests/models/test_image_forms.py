@@ -4,11 +4,12 @@ import os
 import struct
 import warnings
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from torch import nn
 from torchvision import transforms
 
@@ -195,3 +196,19 @@ def test_pipes_and_tangled_links(tmp_path):
 
 def test_a_bfloat16_tensor():
     assert np.array_equal(read_image(torch.ones(3, 2, 2).bfloat16()), np.full((2, 2, 3), 255))
+
+
+def test_a_phones_heic_is_read_upright():
+    pixels = read_image(Path(__file__).with_name("on-its-side.heic"))  # red left of blue, tagged for a turn clockwise
+    assert pixels.shape == (96, 64, 3)
+    np.testing.assert_allclose(pixels[[10, 85], 32], [(200, 40, 40), (40, 40, 200)], atol=6)
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGB", "png"), ("RGBA", "png"), ("P", "png"), ("RGB", "tiff")])
+def test_a_colour_profile_is_applied(tmp_path, mode, suffix):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"####").replace(b"bXYZ", b"rXYZ").replace(b"####", b"bXYZ")  # its red is blue
+    image = Image.new("RGB", (4, 4), (204, 102, 51)).convert(mode)
+    for profile, expected in ((swapped, (51, 102, 204)), (srgb, (204, 102, 51)), (b"damaged", (204, 102, 51))):
+        image.save(path := tmp_path / f"image.{suffix}", icc_profile=profile)
+        np.testing.assert_allclose(read_image(path)[0, 0], expected, atol=1)

@@ -15,10 +15,9 @@ from sklearn.metrics import roc_auc_score
 import url_models as um
 from tests.models.helpers import write_classes
 from tests.models.test_stored_formats import STORED, teacher
-from url_models.classifier.duplicates import originals
 from url_models.classifier.estimate import with_interval
 from url_models.classifier.review import most_useful
-from url_models.classifier.sources import read_labelled
+from url_models.classifier.sources import labelled, read_labelled
 from url_models.data.images import ImageReader, read_image
 
 
@@ -77,10 +76,12 @@ def test_copies_change_neither_the_estimate_nor_the_confidence(teachers):
         image.save(buffer := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         copies.append(buffer.getvalue())
     plain = um.FewShotClassifier(teachers[0]).fit(images, labels)
-    copied = um.FewShotClassifier(teachers[0]).fit(images + copies, labels * 3)
-    assert copied.estimate_ == plain.estimate_ and plain.estimate_.accuracy < 60
-    np.testing.assert_allclose(copied.predict_proba(images), plain.predict_proba(images), atol=1e-3)
-    assert [len(duplicate) for duplicate in copied.review().duplicates] == [3] * 18 and not plain.review().duplicates
+    exact, near = (um.FewShotClassifier(teachers[0]).fit(images + more, labels * 3) for more in (2 * images, copies))
+    assert exact.estimate_ == plain.estimate_ and plain.estimate_.accuracy < 60 and near.estimate_.accuracy < 60
+    np.testing.assert_allclose(exact.predict_proba(images), plain.predict_proba(images), atol=1e-3)
+    assert near.estimate_.tested == 18
+    assert abs(near.predict_proba(images).max(1).mean() - plain.predict_proba(images).max(1).mean()) < 0.02
+    assert [len(group) for group in near.review().duplicates] == [3] * 18 and not plain.review().duplicates
 
 
 def test_a_fixed_cameras_images_are_not_copies(teachers):
@@ -89,12 +90,6 @@ def test_a_fixed_cameras_images_are_not_copies(teachers):
     images[::2, :2, :2] += 15
     model = um.FewShotClassifier(teachers[0]).fit(images.astype(np.uint8), [0, 1] * 6)
     assert model.estimate_.tested == 12
-
-
-def test_a_videos_frames_are_thinned_and_not_merged():
-    frames = torch.cat([torch.linspace(0, 1, 50), torch.linspace(2, 3, 50)])[:, None]
-    first = originals(frames, torch.arange(100) // 50, 0.04)
-    assert (frames - frames[first]).max() < 0.11 and 16 <= len(first.unique()) <= 24
 
 
 class Page(HTMLParser):
@@ -183,13 +178,16 @@ def test_score(teachers, support):
         "\ufeffPath;Label;;\r\nbee\\00.png;a b;;\r\n;;;\r\ncow\\01.png;e\u0301;;",
         'bee/00.png, "a b"\rcow/01.png,é \r\r',
         "sep=;\nid;label;file\n1;a\xa0b;bee/00.png\n2;é;cow/01.png\n",
+        "Produce, May;\r\n\r\nimage;class\r\nbee/00.png;a b\r\ncow/01.png;é\r\n",
+        "Produce\nArt,Bild\na  b,bee/00.png\n\u200bé,cow/01.png\n",
         "Bild\tArt\nbee/00.png\ta b\ncow/01.png\té\nbee/00.png\ta b\n",
     ],
 )
 def test_tables_as_spreadsheets_save_them(support, text):
     (support / "labels.csv").write_bytes(text.encode())
     expected = [support / "bee/00.png", support / "cow/01.png"], ["a b", "é"]
-    assert read_labelled(support / "labels.csv", ImageReader()) == expected
+    paths, labels = labelled(support / "labels.csv", None, ImageReader())
+    assert (paths, labels.tolist()) == expected
 
 
 @pytest.mark.parametrize(
@@ -222,12 +220,12 @@ def test_the_commands_in_turn(teachers, tmp_path, command, monkeypatch):
     assert "Labels to check: 0" in command("review", "a.pt", "--unlabelled", "more")
     command("predict", "a.pt", "support", "more", "--unknown", "other", "--out", "out/found.csv")
     rows = list(csv.DictReader(Path("out/found.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["path", "label", "confidence", "familiarity"]
+    assert list(rows[0]) == ["path", "label", "confidence", "familiarity", "unknown_label"]
     assert [row["label"] for row in rows] == ["'=1"] * 8 + ["bee"] * 8 + ["other"] * 8
     assert "3 classes" in command("add", "a.pt", "more", "--out", "b.pt")
-    with pytest.warns(UserWarning, match="doesn't know other"):
-        assert um.FewShotClassifier.load("b.pt").score("out/found.csv") == pytest.approx(2 / 3)
+    assert "Passing over 8" in command("add", "a.pt", "out/found.csv", "--out", "c.pt")
+    assert um.FewShotClassifier.load("c.pt").review().counts == [8, 8]
     assert "Accuracy: 100.0%" in command("score", "b.pt", "more")
-    assert "is an input" in command("add", "a.pt", "more", "--out", "a.pt", fails=True)
+    assert "3 classes" in command("add", "a.pt", "more", "--out", "a.pt")
     assert "holds a classifier" in command("review", "a.pt", "--out", "b.pt", fails=True)
     assert "--unknown" in command("predict", "a.pt", "more", "--threshold", "0.1", fails=True)

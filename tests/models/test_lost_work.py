@@ -3,14 +3,20 @@
 import io
 import json
 import os
+import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import url_models as um
 from tests.models.helpers import SMALL, trained_tensors
+from url_models.data.images import read_image
+from url_models.methods.heads.ncc import Ncc
 from url_models.training import batches
 
 
@@ -38,16 +44,49 @@ def test_an_unreadable_image_of_a_large_domain_leaves_a_checkpoint(work, monkeyp
     assert all(map(torch.equal, trained_tensors(work / "cut"), trained_tensors(work / "whole")))
 
 
-@pytest.mark.parametrize("change", [None, "options", "pixels", "weights", "damage"])
-def test_evaluate_carries_on_only_from_the_same_inputs(work, folders, teachers, change):
-    fits, limit = [], [3]
+@pytest.mark.parametrize("split", ["train", "val", "test"])
+@pytest.mark.parametrize("source", ["data", "store"])
+def test_a_run_is_reused_only_on_the_pixels_that_it_used(work, capsys, source, split):
+    um.train(source, "new", **SMALL)
+    for path in Path(f"data/{split}/alpha-{split}0").iterdir():
+        Image.open(path).rotate(90).save(path)
+    with pytest.raises(um.UserError, match=f"other pixels than alpha-{split}0"):
+        um.prepare("data", "store")
+    shutil.rmtree("store"), um.prepare("data", "store")
+    with nullcontext() if split == "test" else pytest.raises(um.UserError, match="holds a run on other pixels"):
+        um.train(source, "new", **SMALL)
+        assert "finished already" in capsys.readouterr().err
 
-    def head(features, labels):
+
+def test_an_unfinished_store_takes_up_changed_pixels(work, monkeypatch):
+    damaged, reads = Path("data/train/alpha-train3/00.png"), []
+    whole = damaged.read_bytes()
+    damaged.write_text("not an image")
+    with pytest.raises(um.UserError, match=r"00\.png"):
+        um.prepare("data", "new")
+    damaged.write_bytes(whole), Path("data/train/alpha-train1/00.png").write_bytes(whole)
+    with monkeypatch.context() as patch:
+        patch.setattr("url_models.data.images.read_image", lambda path, _: reads.append(path) or read_image(path))
+        um.prepare("data", "new")
+    assert np.array_equal(*(list(um.load_domain(path).read(range(200))) for path in ("new", "data")))
+    assert not any("-test" in path or "train0" in path for path in reads)  # those came earlier, and are the same
+
+
+@pytest.mark.parametrize("change", [None, "options", "pixels", "weights", "damage", "own method", "own transform"])
+def test_evaluate_carries_on_only_from_the_same_inputs(work, folders, teachers, monkeypatch, change):
+    fits, limit, fit = [], [3], Ncc.fit
+
+    def counted(self, task):
         if len(fits) == limit[0]:
             raise KeyboardInterrupt
-        return fits.append(1) or um.fit_head(features, labels, "ncc")
+        return fits.append(1) or fit(self, task)
 
-    arguments = {"backbone": "run", "data": ["data", folders[1]], "methods": ["pa", head], "episodes": 2}
+    monkeypatch.setattr(Ncc, "fit", counted)
+    arguments = {"backbone": "run", "data": ["data", folders[1]], "methods": ["pa", "ncc"], "episodes": 2}
+    if change == "own method":  # whose helpers may have been mended since
+        arguments["methods"] = ["pa", lambda features, labels: um.fit_head(features, labels, "ncc")]
+    if change == "own transform":
+        arguments["transform"] = lambda image: torch.tensor(np.array(image)).permute(2, 0, 1) / 255
     earlier = Path("results.txt").read_bytes()
     with pytest.raises(KeyboardInterrupt):
         um.evaluate(**arguments, out="results.txt")
@@ -56,7 +95,8 @@ def test_evaluate_carries_on_only_from_the_same_inputs(work, folders, teachers, 
     assert list(json.loads(kept.read_text())["domains"]) == ["data"]
     arguments |= {"options": {"config": {"pa": {"steps": 1}}}, "weights": {"backbone": teachers[1]}}.get(change, {})
     if change == "pixels":
-        Path("data/test/alpha-test0/00.png").write_bytes(Path("data/test/alpha-test1/00.png").read_bytes())
+        for path in Path("data/test").rglob("00.png"):
+            path.write_bytes(path.with_name("01.png").read_bytes())
     if change == "damage":
         kept.write_text(kept.read_text().replace('"mean": ', '"mean": -'))
     fits.clear(), limit.insert(0, None)

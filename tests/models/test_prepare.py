@@ -12,6 +12,7 @@ from PIL import Image
 import url_models as um
 from tests.models.helpers import class_images
 from tests.models.test_images import all_pixels
+from url_models.data.records import read_records
 from url_models.data.specification import read_specification
 from url_models.data.torchvision_sets import _HELD_OUT
 
@@ -90,7 +91,7 @@ def test_resizing_is_meta_datasets(tf, tmp_path):
 
 
 @pytest.mark.needs("tensorflow")
-def test_damaged_records_are_named_and_preparing_carries_on(tf, tmp_path):
+def test_damaged_records_are_named_and_preparing_carries_on(tf, tmp_path, monkeypatch):
     pixels = write_records(tf, records := tmp_path / "set", "DatasetSpecification")
     whole = (records / "2.tfrecords").read_bytes()
     for content, message in ((whole[:-9], "is truncated"), ((records / "0.tfrecords").read_bytes(), "holds 5.*says 7")):
@@ -100,8 +101,13 @@ def test_damaged_records_are_named_and_preparing_carries_on(tf, tmp_path):
     with pytest.raises(um.UserError, match="unfinished"):
         um.load_domain(tmp_path / "store")
     (records / "2.tfrecords").write_bytes(whole)
-    (records / "0.tfrecords").unlink()  # finished classes are not read again
+    decoded = []
+    monkeypatch.setattr(
+        "url_models.data.records.read_records",
+        lambda path, wanted: decoded.append(path.name) or read_records(path, wanted),
+    )
     assert np.array_equal(all_pixels(um.load_domain(um.prepare(records, tmp_path / "store")[0])), pixels)
+    assert decoded[0] == "2.tfrecords"  # finished classes are not decoded again
 
 
 def test_a_store_gives_its_folders_results(folders, teachers, tmp_path):

@@ -12,7 +12,7 @@ import pandas
 import pytest
 import timm
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from sklearn import datasets, linear_model
@@ -211,3 +211,39 @@ def test_a_feature_classifier_is_the_head_and_loads_again(task, tmp_path, method
         loaded.predict(query_frame.iloc[:, ::-1])
     with pytest.raises(um.UserError, match="not a url-models classifier"):
         um.FewShotClassifier.load(tmp_path / "model.pt")
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 7, 12, 13, 40, 333]), min_size=2, max_size=2),
+    st.sampled_from(["squash", "pad", "crop"]),
+    st.sampled_from(["paper", "antialias"]),
+)
+def test_python_and_the_graph_frame_any_shape_alike(sides, frame, resize):
+    pixels, framing = (
+        np.random.default_rng(0).integers(256, size=(1, *sides, 3), dtype=np.uint8),
+        Framing(12, resize, None, frame, 875),
+    )
+    np.testing.assert_allclose(framing(pixels), framing.as_graph(torch.from_numpy(pixels)), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_full_disk_during_an_export_is_an_error(teachers, support, tmp_path):
+    script = (
+        "import resource, sys, url_models as um; model = um.FewShotClassifier(sys.argv[1]).fit(sys.argv[2])\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)); model.export(sys.argv[3])"
+    )
+    done = subprocess.run([sys.executable, "-c", script, teachers[0], support, tmp_path / "m.pt2"], capture_output=True)
+    assert done.returncode == 1 and b"File too large" in done.stderr and not list(tmp_path.glob("*.p*"))
+
+
+@pytest.mark.slow
+@pytest.mark.needs("onnxruntime")
+def test_large_weights_lie_beside_the_onnx_file(teachers, support, tmp_path, monkeypatch):
+    import onnxruntime
+
+    monkeypatch.setattr("url_models.classifier.export._MOST_ONNX_BYTES", 1000)
+    model, pixels = um.FewShotClassifier(teachers[0], "ncc").fit(support), photos()[0]
+    session = onnxruntime.InferenceSession(model.export(tmp_path / "out/model.onnx"))
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["model.onnx", "model.onnx.data"]
+    np.testing.assert_allclose(session.run(None, {"pixels": pixels[None]})[0], model.predict_proba(pixels), atol=1e-3)

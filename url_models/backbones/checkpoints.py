@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
+from url_models.backbones.huggingface import with_todays_names
 from url_models.backbones.networks import build_network, classifier_from
 from url_models.backbones.pretrained import load_pretrained
 from url_models.data.preprocessing import Preprocessing
@@ -55,9 +56,7 @@ def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) 
     published = load_pretrained(origin["pretrained"]) if "pretrained" in origin else None
     if network is None:
         network = published.network if published else _built(origin, path)
-    state, names = stored.network, list(network.state_dict())
-    if (published or origin.get("hub")) and len(state) == len(names):  # libraries rename their weights
-        state = state if state.keys() == set(names) else dict(zip(names, state.values(), strict=True))
+    state = with_todays_names(network, stored.network)
     _require_same_layers(network, state, path)
     with Checkpoint.as_damage(path):
         network.load_state_dict(state)

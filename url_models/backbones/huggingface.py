@@ -7,6 +7,7 @@ In order of preference, the features are:
 4. the mean of its tokens or of its feature map.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,21 @@ class _ImageFeatures(nn.Module):
         if getattr(output, "cls_token_value", None) is not None and not self.plain_pooling:
             return output.cls_token_value
         return functional.adaptive_avg_pool2d(hidden, 1)
+
+
+def with_todays_names(network: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename a Hugging Face model's stored weights by transformers' own conversion, if it has renamed them since."""
+    if not isinstance(network, _ImageFeatures) or weights.keys() == (names := network.state_dict().keys()):
+        return weights
+    own = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    with suppress(AttributeError, RuntimeError, ValueError):  # the caller then names the weights that don't fit
+        converted, loading = type(network.model).from_pretrained(
+            None, config=network.model.config, state_dict=own, output_loading_info=True
+        )
+        found = {f"model.{name}": tensor for name, tensor in converted.state_dict().items()}
+        if not loading["unexpected_keys"] and not names & {f"model.{name}" for name in loading["missing_keys"]}:
+            return {name: found[name] for name in names}
+    return weights
 
 
 def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, PillowTransform]:

@@ -30,20 +30,22 @@ class HeldOut(NamedTuple):
 
 
 def _testable(task: Task) -> Tensor:
-    """Return the rows to test, class by class. A class's only example stays in the support set."""
-    order = task.labels.argsort(stable=True)
-    return order[task.labels.bincount()[task.labels[order]] > 1]
+    """Return the rows to test, class by class: one of each group. A class's only group stays in the support set."""
+    rows = task.distinct()
+    rows = rows[task.labels[rows].argsort(stable=True)]
+    return rows[task.labels[rows].bincount()[task.labels[rows]] > 1]
 
 
 def held_out(method: Method, task: Task) -> HeldOut:
-    """Predict each row from the other folds. Each class is spread evenly over the folds."""
+    """Predict each row from the other folds. Each class is spread evenly over them, and each group lies in one."""
     testable, folds = _testable(task), []
+    groups = task.distinct() if task.groups is None else task.groups
     for fold in range(FOLDS):  # one at a time, as a head may be large
-        rows, kept = testable[fold::FOLDS], torch.ones_like(task.labels, dtype=torch.bool)
+        rows = testable[fold::FOLDS]
         if not len(rows):
             folds.append((rows, rows, *task.features.new_empty(2, 0)))
             continue
-        scorer = fit_scorer(method, task.rows(kept.index_fill(0, rows, False)))
+        scorer = fit_scorer(method, task.rows(~torch.isin(groups, groups[rows])))
         if not scorer.is_sound():
             raise diverged(method)
         logits = scorer.logits(task.features[rows])

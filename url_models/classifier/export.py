@@ -1,6 +1,7 @@
 """A classifier as one graph from pixels to probabilities, for ONNX and torch.export."""
 
 import copy
+import io
 import json
 import logging
 import warnings
@@ -25,9 +26,10 @@ from url_models.errors import UserError, first_line, is_out_of_memory, require_c
 from url_models.methods.base import Scorer
 from url_models.methods.external import Refitted
 from url_models.methods.heads.svm import SupportVectors
-from url_models.storage.writer import atomic
+from url_models.storage.writer import atomic_files, claim
 
 _TOLERANCE = 1e-3
+_MOST_ONNX_BYTES = 1_900_000_000  # of weights within the file, which as a whole can't reach 2 GiB
 Runner = Callable[[np.ndarray], np.ndarray]  # from pixels to probabilities
 
 
@@ -96,20 +98,27 @@ class Graph(nn.Module):
         return probabilities, self.familiarity(self.untuned_rows(pixels) if self.untuned_rows else rows)
 
 
-def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict: Runner) -> None:
+def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict: Runner, inputs: list[str]) -> None:
     """The file takes its place only once it has run, on other sizes than it was traced with, and matched `predict`."""
     require_choice("export suffix", suffix := path.suffix.lower(), (".onnx", ".pt2"))
     if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("Exporting to ONNX needs an extra. In the checkout: pip install '.[onnx]'")
     traced, checked = np.stack([probe_image()] * 2), probe_image()[None, 5:, :83].copy()
-    with atomic(path) as scratch, warnings.catch_warnings():
+    is_large = suffix == ".onnx" and sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_ONNX_BYTES
+    outputs = [path, *([claim(f"{path}.data", "export", inputs)] if is_large else [])]
+    with atomic_files(outputs) as (scratch, *weights), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's, about its own internals
         try:
             any_size = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
             program = torch.export.export(
                 graph.cpu(), (torch.from_numpy(traced),), dynamic_shapes=(any_size,), strict=False
             )
-            run = (_write_onnx if suffix == ".onnx" else _write_pt2)(scratch, program, json.dumps(classes))
+            names = json.dumps(classes)
+            run = (
+                _write_pt2(scratch, program, names)
+                if suffix == ".pt2"
+                else _write_onnx(scratch, program, names, weights)
+            )
             with without_tf32():
                 expected = predict(checked)
             difference = np.abs(run(checked) - expected).max()
@@ -123,8 +132,10 @@ def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict
             raise UserError(f"Exported, {method} on this backbone is off by {difference:.2g}. Try another of either.")
 
 
-def _write_onnx(path: Path, program: Any, classes: str) -> Runner:
+def _write_onnx(path: Path, program: Any, classes: str, weights: list[Path]) -> Runner:
+    """Write the model to `path`, with its weights in the file beside it if one is given."""
     import onnxruntime
+    from onnxscript import ir
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     exported: Any = torch.onnx.export(
@@ -133,12 +144,16 @@ def _write_onnx(path: Path, program: Any, classes: str) -> Runner:
     exported.model.metadata_props["classes"] = classes
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the exporter's own paths
-    path.write_bytes(exported.model_proto.SerializeToString())
+    if weights:
+        ir.save(exported.model, path, external_data=weights[0].name)
+    else:
+        path.write_bytes(exported.model_proto.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
 
 def _write_pt2(path: Path, program: Any, classes: str) -> Runner:
-    with path.open("wb") as file:
-        torch.export.save(program, file, extra_files={"classes": classes})
+    # By way of memory, since torch's own writer aborts the interpreter if the disk fills.
+    torch.export.save(program, buffer := io.BytesIO(), extra_files={"classes": classes})
+    path.write_bytes(buffer.getbuffer())
     return lambda pixels: program.module()(torch.from_numpy(pixels))[0].numpy(force=True)

@@ -12,10 +12,11 @@ from torch import Tensor
 from url_models.backbones.checks import require_finite
 from url_models.backbones.loading import BackboneLike
 from url_models.classifier import THRESHOLD
-from url_models.classifier.duplicates import NEAR_IN_FEATURES, originals
+from url_models.classifier.duplicates import feature_groups
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.head import prepared
+from url_models.classifier.labels import require_present
 from url_models.classifier.saving import (
     described,
     for_pickle,
@@ -69,14 +70,17 @@ class FeatureClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The classifier itself.
         """
-        X, y = validate_data(self, _on_host(X), _on_host(y), dtype=[np.float64, np.float32])
+        y = _on_host(y)
+        if y is not None and np.asarray(y).dtype.kind in "OU":  # before a NaN among texts becomes the text "nan"
+            require_present(y)
+        X, y = validate_data(self, _on_host(X), y, dtype=[np.float64, np.float32])
         check_classification_targets(y)
         if len(np.unique(y)) < 2:
             raise UserError("A classifier needs examples of at least 2 classes, but got 1 class.")
         rows = torch.from_numpy(np.array(X))
         more = None if unlabelled is None else self._rows(unlabelled, rows.dtype)
         method, task, classes = prepared(rows, y, as_method(self.method), more, self.trained)
-        self._keep(Fitted.of(method, task, originals(rows, task.labels, NEAR_IN_FEATURES), classes=classes), rows.dtype)
+        self._keep(Fitted.of(method, task, feature_groups(task), classes=classes), rows.dtype)
         return self
 
     def predict(self, X: Any, *, unknown: Any = None, threshold: float = THRESHOLD) -> np.ndarray:

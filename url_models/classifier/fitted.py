@@ -10,13 +10,12 @@ from torch import Tensor
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.embedder import Embedding
-from url_models.classifier.duplicates import distinct
+from url_models.classifier.duplicates import with_groups
 from url_models.classifier.estimate import AccuracyEstimate, cross_validate
 from url_models.classifier.familiarity import Familiarity
 from url_models.classifier.previews import Previews
 from url_models.errors import UserError, warn
 from url_models.limits import require_within
-from url_models.methods.auto import Whitening
 from url_models.methods.base import Method, Scorer, Task
 from url_models.methods.external import Refitted
 from url_models.methods.fitting import check_fit, fit_scorer, rows_for
@@ -43,27 +42,28 @@ class Fitted(Record):
     estimate: Annotated[AccuracyEstimate, PlainSerializer(tuple)] | None = None
     familiarity: Familiarity | None = None
     support: Annotated[Task, PlainSerializer(lambda task: task._asdict())] | None = None  # kept of images, for `add`
-    previews: Previews | None = None
+    keys: Tensor | None = None  # of those images, for finding one again
+    sketches: Tensor | None = None  # and for finding near-duplicates
+    previews: Previews | None = Field(default=None, exclude=True)  # stored apart, so absent where only the model went
 
     @model_validator(mode="after")
     def _require_one_length(self) -> Self:
-        parts = [*(self.support or ())[:2], *dict(self.previews or {}).values()]
-        if len(set(map(len, parts))) > 1:
+        parts = (
+            [*self.support[:2], self.keys, self.sketches, *dict(self.previews or {}).values()] if self.support else []
+        )
+        if len({-1 if part is None else len(part) for part in parts}) > 1:
             raise ValueError("the parts of its support set differ in length")
         return self
 
     @staticmethod
-    def of(method: Method, task: Task, originals: Tensor, scorer: Scorer | None = None, **fields: Any) -> "Fitted":
-        """Fit the method, with an accuracy estimate and a familiarity. A method that needs images brings its `scorer`.
-
-        Copies would vouch for each other wherever an example is left out, so there only one of them is kept.
-        """
-        unique, estimate = task.rows(distinct(originals, task.labels)), None
-        check_fit(method, fit := scorer or fit_scorer(method, unique if isinstance(method, Whitening) else task))
-        unique = unique._replace(unlabelled=None)
-        if scorer is None:
-            estimate = cross_validate(method, unique)
-        return Fitted(method=method, scorer=fit, estimate=estimate, familiarity=Familiarity.of(unique), **fields)
+    def of(method: Method, task: Task, groups: Tensor, scorer: Scorer | None = None, **fields: Any) -> "Fitted":
+        """Fit the method, with an accuracy estimate and a familiarity. A method that needs images brings a `scorer`."""
+        task = with_groups(task, groups)
+        check_fit(method, fit := scorer or fit_scorer(method, task))
+        task = task._replace(unlabelled=None)
+        estimate = None if scorer else cross_validate(method, task)
+        familiarity = Familiarity.of(task.rows(task.distinct()))
+        return Fitted(method=method, scorer=fit, estimate=estimate, familiarity=familiarity, **fields)
 
     @staticmethod
     def restored(
@@ -91,11 +91,11 @@ class Fitted(Record):
         if self.scorer(row).shape != (1, len(self.classes)):
             raise ValueError("its head does not match its classes")
 
-    def examples(self, purpose: str) -> tuple[Task, Previews]:
-        """Return the support set and its previews, which files of formats 1 to 3 lack."""
-        if self.support is None or self.previews is None:
+    def examples(self, purpose: str) -> tuple[Task, Tensor, Tensor, Previews]:
+        """Return the support set with its keys, sketches and previews. Files of formats 1 to 3 have none."""
+        if self.support is None or self.keys is None or self.sketches is None:
             raise UserError(f"This classifier was saved without its support set, so it can't {purpose}. Fit it again.")
-        return self.support, self.previews
+        return self.support, self.keys, self.sketches, self.previews or Previews.lost(len(self.keys))
 
     def calibrated(self) -> Familiarity:
         """Return the familiarity, with a warning if it can't be relied on."""
@@ -104,7 +104,7 @@ class Fitted(Record):
                 "This classifier was saved without its support set, so it has no familiarity. Fit it again."
             )
         if not self.familiarity.is_calibrated:
-            warn("Familiarity is too generous with one example of each class. Give the classes 2 or more.")
+            warn("Familiarity is too generous with one example of each class, or near-duplicates of one. Add others.")
         return self.familiarity
 
     def require_free(self, unknown: Any, threshold: float) -> None:

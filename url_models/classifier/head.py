@@ -12,6 +12,7 @@ from url_models.backbones.checks import require_finite, usable_rows
 from url_models.backbones.embedder import Embedding
 from url_models.backbones.loading import BackboneLike, as_backbones
 from url_models.classifier.fitted import Fitted
+from url_models.classifier.labels import require_present, with_one_spelling
 from url_models.errors import UserError, some_of
 from url_models.methods.auto.unlabelled import evenly_thinned
 from url_models.methods.base import Method, Scorer, Task, widened
@@ -103,6 +104,8 @@ def _as_tensor(values: Any) -> Tensor:
 
 def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, Tensor]:
     """The distinct label values in order, and each row's place among them."""
+    if not isinstance(labels, Tensor):
+        require_present(labels)
     labels = labels.to(device) if isinstance(labels, Tensor) else np.asarray(labels)
     if tuple(labels.shape) != (rows,):
         raise UserError(
@@ -110,7 +113,10 @@ def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, 
         )
     if (labels != labels).any():
         raise UserError("Some labels are NaN. Leave those examples out.")
-    classes, numbers = (torch.unique if isinstance(labels, Tensor) else np.unique)(labels, return_inverse=True)
+    if isinstance(labels, Tensor):
+        classes, numbers = labels.unique(return_inverse=True)
+    else:
+        classes, numbers = np.unique(with_one_spelling(labels), return_inverse=True)
     if len(classes) < 2:
         raise UserError(f"A classifier needs examples of at least 2 classes, but got {len(classes)}.")
     return classes, torch.as_tensor(numbers, device=device)

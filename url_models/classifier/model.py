@@ -1,5 +1,6 @@
 """FewShotClassifier."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -7,19 +8,21 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image, require_finite
 from url_models.backbones.embedder import Embedder, Embedding
+from url_models.backbones.huggingface import with_todays_names
 from url_models.backbones.inputs import framed
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.loading import listed as listed_backbones
 from url_models.classifier import DEFAULT_BACKBONE, RESIZES, THRESHOLD, export
+from url_models.classifier.duplicates import image_groups, sketches_of
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.head import numbered_labels, require_no_hindsight, require_use_for_unlabelled
-from url_models.classifier.previews import Previewer, Previews
+from url_models.classifier.previews import Previewer, private_path, read_previews
 from url_models.classifier.review import Review, reviewed
 from url_models.classifier.saving import (
     described,
@@ -41,12 +44,13 @@ from url_models.methods.fitting import rows_for, task_for, tune_copy
 from url_models.methods.learned_state import needs_state, ready_for, stored_state
 from url_models.methods.parsing import MethodLike, as_method
 from url_models.progress import progress
-from url_models.storage.formats import ClassifierFile, ImageOptions
+from url_models.storage.formats import ClassifierFile, ImageOptions, PreviewsFile
 from url_models.storage.reader import PathLike, user_path
-from url_models.storage.writer import claim, write_tensors
+from url_models.storage.writer import claim, is_stream, write_tensors_together
 
-# The attributes that a pickle leaves out, since the file's content gives them again.
-_REBUILT = ("backbone", "backbones", "method", "_images", "_embedder", "_state", "_own_networks", "_transform")
+# The attributes that a pickle leaves out: the file's content gives them again, or they are private.
+_NOT_PICKLED = {"backbone", "backbones", "method", "_images", "_embedder", "_state", "_own_networks", "_transform"}
+_NOT_PICKLED |= {"_adding", "_input_files"}
 
 
 class FewShotClassifier:
@@ -119,6 +123,7 @@ class FewShotClassifier:
         self._embedder = Embedder(seeing, self.method.uses_views)
         self._state: Fitted | None = None
         self._input_files: list[str] = []
+        self._adding = threading.Lock()
 
     @property
     def classes_(self) -> np.ndarray:
@@ -144,6 +149,7 @@ class FewShotClassifier:
         *,
         unlabelled: ImagesLike | None = None,
         skip_unreadable: bool = False,
+        literal_labels: bool = False,
     ) -> Self:
         """Learn the classes, in place of any learned before.
 
@@ -154,6 +160,7 @@ class FewShotClassifier:
             unlabelled: More images, of these classes or others, for `auto` and `whitened` to learn from too. Of more
                 than 2,000, that many evenly spaced ones are used.
             skip_unreadable: Count and leave out the files of a folder or CSV that don't decode.
+            literal_labels: Take a table's `a` and `A`, or `1` and `01`, as two classes, and `NA` or `nan` as one.
 
         Returns:
             The classifier itself.
@@ -161,7 +168,7 @@ class FewShotClassifier:
         if unlabelled is not None:
             require_use_for_unlabelled(self.method)
         reader = ImageReader(self.bit_depth, skip_unreadable)
-        listed, values = labelled(images, labels, reader)
+        listed, values = labelled(images, labels, reader, literal=literal_labels)
         classes, numbers = numbered_labels(values, len(listed), self.backbone.device)
         more = [] if unlabelled is None else read_unlabelled(unlabelled, reader)
         task = task_for(self.method, self._embed_all(listed, previewer := Previewer(reader)), numbers, len(classes))
@@ -172,32 +179,50 @@ class FewShotClassifier:
             tuned, scorer = tune_copy(
                 self.method, self._embedder.backbones[0], map(reader, listed), numbers, len(classes)
             )
-        self._learn(task, classes, previewer.previews(), scorer=scorer, tuned=tuned)
+        previews = previewer.previews()
+        keys, sketches = torch.tensor(previewer.keys), sketches_of(previews.thumbnails)
+        self._learn(task, keys, sketches, classes=classes, previews=previews, scorer=scorer, tuned=tuned)
         self._input_files = paths_among([images, *listed, *more])
         return self
 
-    def add(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> Self:
+    def add(
+        self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False, literal_labels: bool = False
+    ) -> Self:
         """Learn from more examples, of known classes or new ones. Only the new images are embedded.
+
+        An image that it has already takes its new label.
 
         Args:
             images: As in `fit`.
             labels: As in `fit`.
             skip_unreadable: As in `fit`.
+            literal_labels: As in `fit`.
 
         Returns:
             The classifier itself, as `fit` on the old and the new images together would leave it.
         """
-        fitted, reader = self._fitted(), ImageReader(self.bit_depth, skip_unreadable)
-        if fitted.tuned:
-            raise UserError(f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images.")
-        old, previews = fitted.examples("take more examples")
-        listed, values = labelled(images, labels, reader)
-        if listed:
-            values = np.concatenate([fitted.classes[old.labels.numpy(force=True)], self._like_classes(values)])
+        reader = ImageReader(self.bit_depth, skip_unreadable)
+        with self._adding:  # or one of two threads' examples would be lost
+            fitted = self._fitted()
+            if fitted.tuned:
+                raise UserError(
+                    f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images."
+                )
+            old, keys, sketches, previews = fitted.examples("take more examples")
+            listed, values = labelled(images, labels, reader, fitted.classes.tolist(), literal_labels)
+            if not listed:
+                return self
+            rows = fitted.rows(self._embed_all(listed, previewer := Previewer(reader, first=len(keys))))
+            new, kept = previewer.previews(), (~previewer.among(keys)[1]).nonzero()[:, 0].tolist()
+            values = np.concatenate([fitted.classes[old.labels[kept].numpy(force=True)], values])
             classes, numbers = numbered_labels(values, len(values), old.labels.device)
-            rows = fitted.rows(self._embed_all(listed, previewer := Previewer(reader, first=len(old.labels))))
-            task = old._replace(features=torch.cat([old.features, rows]), labels=numbers, classes=len(classes))
-            self._learn(task, classes, previews + previewer.previews())
+            self._learn(
+                old._replace(features=torch.cat([old.features[kept], rows]), labels=numbers, classes=len(classes)),
+                torch.cat([keys.cpu()[kept], torch.tensor(previewer.keys)]),
+                torch.cat([sketches.cpu()[kept], sketches_of(new.thumbnails)]),
+                classes=classes,
+                previews=previews.followed_by(new, kept),
+            )
             self._input_files += paths_among([images, *listed])
         return self
 
@@ -244,25 +269,39 @@ class FewShotClassifier:
         """
         return np.concatenate([np.empty(0), *(scores for _, scores in self.stream_with_familiarity(images))])
 
-    def score(self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False) -> float:
+    def score(
+        self, images: ImagesLike, labels: Any = None, *, skip_unreadable: bool = False, literal_labels: bool = False
+    ) -> float:
         """Measure the accuracy on labelled images that `fit` has not seen.
 
         Args:
             images: As in `fit`. Those of a class that it doesn't know count as wrong, with a warning.
             labels: As in `fit`.
             skip_unreadable: As in `fit`.
+            literal_labels: As in `fit`.
 
         Returns:
             The share that it labels rightly, from 0 to 1.
         """
-        self._fitted()
-        listed, values = labelled(images, labels, ImageReader(self.bit_depth, skip_unreadable))
+        fitted, reader = self._fitted(), ImageReader(self.bit_depth, skip_unreadable)
+        listed, values = labelled(images, labels, reader, fitted.classes.tolist(), literal_labels)
         if not listed:
             raise UserError("There are no images to score.")
-        values = self._like_classes(values)
-        if strangers := set(values.tolist()) - set(self.classes_.tolist()):
+        if strangers := set(values.tolist()) - set(fitted.classes.tolist()):
             warn(f"The classifier doesn't know {some_of(sorted(strangers))}, whose images count as wrong.")
-        return float(np.mean(self.predict(progress(listed, "predicting", unit="image")) == values))
+        seen = 0
+
+        def read(image: Any) -> Pixels:
+            nonlocal seen
+            pixels = (previewer := Previewer(reader))(image)
+            seen += fitted.keys is not None and int(previewer.among(fitted.keys)[0])
+            return pixels
+
+        answers = self._answers(fitted, progress(listed, "predicting", unit="image"), read=read)
+        best = np.concatenate([probabilities.argmax(1) for probabilities, _ in answers])
+        if seen:
+            warn(f"The classifier was fitted on {seen} of these {len(listed)} images, so new ones will score lower.")
+        return float(np.mean(np.asarray(fitted.classes)[best] == values))
 
     def review(self, unlabelled: ImagesLike | None = None, *, skip_unreadable: bool = False) -> Review:
         """Find what would improve the classifier.
@@ -309,11 +348,11 @@ class FewShotClassifier:
             The file's path.
         """
         out = claim(path, "export", self.files)
-        export.write(out, self.to_module(), self.classes_.tolist(), self.method.name, self.predict_proba)
+        export.write(out, self.to_module(), self.classes_.tolist(), self.method.name, self.predict_proba, self.files)
         return out
 
     def save(self, path: PathLike, *, with_backbone: bool = False) -> None:
-        """Store the classifier, with its support set's features, names and thumbnails.
+        """Store the classifier. Its examples' names and thumbnails go apart, to `PATH.private`, for `review` alone.
 
         Args:
             path: The file to write.
@@ -321,7 +360,11 @@ class FewShotClassifier:
                 `train` or `distill` is always stored.
         """
         require_storable(fitted := self._fitted())
-        write_tensors(claim(path, "classifier", self.files), self._content(fitted, with_backbone))
+        files = {(path := claim(path, "classifier", self.files)): self._content(fitted, with_backbone)}
+        if fitted.previews and any(fitted.previews.names) and not is_stream(path):
+            private = PreviewsFile.header() | {"keys": fitted.keys, "previews": dict(fitted.previews)}
+            files[claim(private_path(path), PreviewsFile.KIND, self.files)] = private
+        write_tensors_together(files)
 
     @classmethod
     def load(
@@ -355,6 +398,8 @@ class FewShotClassifier:
         model._own_networks = _modules_among(sources)
         if model._state is None:
             raise file.damaged(path, "it holds no fit")
+        if model._state.keys is not None and model._state.previews is None:
+            model._state = model._state.model_copy(update={"previews": read_previews(path, model._state.keys)})
         return model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -364,7 +409,7 @@ class FewShotClassifier:
             networks = [old.network if old.network in self._own_networks else old for old in self.backbones]
         content = self._content(fitted, with_backbone=networks is None)
         own = {"networks": networks, "transform": self._transform, "device": self.backbone.device}
-        attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        attributes = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         return for_pickle(content, self.method, fitted) | own | {"attributes": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -379,7 +424,7 @@ class FewShotClassifier:
             "backbones": [described_backbone(backbone, with_backbone) for backbone in self.backbones],
             "images": self._images.model_dump(),
             "states": {self.method.name: stored_state(self.method)} if needs_state(self.method) else {},
-            "tuned": list(fitted.tuned.network.state_dict().values()) if fitted and fitted.tuned else None,
+            "tuned": fitted.tuned.network.state_dict() if fitted and fitted.tuned else None,
         }
 
     def _restore(
@@ -403,7 +448,12 @@ class FewShotClassifier:
                 return
             if file.tuned is not None:
                 tuned = self.method.blank_tuned(self._embedder.backbones[0])
-                tuned.network.load_state_dict(dict(zip(tuned.network.state_dict(), file.tuned, strict=True)))
+                named = (
+                    file.tuned
+                    if isinstance(file.tuned, dict)
+                    else zip(tuned.network.state_dict(), file.tuned, strict=True)
+                )
+                tuned.network.load_state_dict(with_todays_names(tuned.network, dict(named)))
             self._state = fitted = Fitted.restored(file.fitted, self.method, self.backbone.device, tuned)
             if all(backbone.origin for backbone in backbones) and not transform:  # an own one may need other sizes
                 fitted.require_answers(fitted.rows(self._embedder.embed([probe_image()])))
@@ -415,18 +465,9 @@ class FewShotClassifier:
             raise error("The classifier is not fitted yet. Call fit first.")
         return self._state
 
-    def _learn(self, task: Task, classes: np.ndarray, previews: Previews, **tuning: Any) -> None:
-        copies = previews.originals(task.labels)
-        self._state = Fitted.of(self.method, task, copies, classes=classes, support=task, previews=previews, **tuning)
-
-    def _like_classes(self, labels: np.ndarray) -> np.ndarray:
-        known, given = self.classes_.tolist()[0], labels.tolist()[0]
-        if isinstance(known, str) != isinstance(given, str):
-            raise UserError(
-                f"The classes are such as {known!r}, but these labels such as {given!r}. "
-                "Give text for text, and numbers for numbers."
-            )
-        return labels
+    def _learn(self, task: Task, keys: Tensor, sketches: Tensor, **fields: Any) -> None:
+        groups = image_groups(task, keys, sketches)
+        self._state = Fitted.of(self.method, task, groups, support=task, keys=keys, sketches=sketches, **fields)
 
     def _batches(
         self, embedder: Embedder, images: Iterable[Any], read: Callable[[Any], Pixels]
@@ -442,12 +483,18 @@ class FewShotClassifier:
         batches = self._batches(self._embedder, progress(images, "embedding", unit="image"), read)
         return [Embedding.joined(parts) for parts in zip(*batches, strict=True)]
 
-    def _answers(self, fitted: Fitted, images: ImagesLike, with_familiarity: bool = False) -> Iterator[tuple[Any, Any]]:
+    def _answers(
+        self,
+        fitted: Fitted,
+        images: ImagesLike,
+        with_familiarity: bool = False,
+        read: Callable[[Any], Pixels] | None = None,
+    ) -> Iterator[tuple[Any, Any]]:
         """Yield each batch's probabilities, and its familiarity or None."""
         familiarity, embedder = fitted.calibrated() if with_familiarity else None, self._embedder
         if fitted.tuned:  # it flatters its own support set, so familiarity comes from the untuned backbone
             embedder = Embedder([fitted.tuned, *(embedder.backbones if familiarity else [])])
-        for embeddings in self._batches(embedder, each_image(images), ImageReader(self.bit_depth)):
+        for embeddings in self._batches(embedder, each_image(images), read or ImageReader(self.bit_depth)):
             rows = [embedding.final for embedding in embeddings] if fitted.tuned else [fitted.rows(embeddings)]
             yield fitted.probabilities(rows[0]), familiarity and familiarity(rows[-1]).double().numpy(force=True)
 

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from url_models.classifier import THRESHOLD
+from url_models.classifier.label_table import UNKNOWN_COLUMN
 from url_models.classifier.model import FewShotClassifier
 from url_models.classifier.sources import each_image
 from url_models.data.domain import Pixels
-from url_models.data.images import IMAGE_SUFFIXES, ImageReader
-from url_models.errors import UserError
+from url_models.data.images import IMAGE_SUFFIXES, ImageReader, UnreadableImageError
+from url_models.errors import UserError, warn
 from url_models.progress import progress
 from url_models.storage.reader import PathLike, user_path
 from url_models.storage.writer import as_text, atomic, claim
@@ -32,8 +33,10 @@ def write_predictions(
         model: A fitted classifier.
         images: Files, or folders of them.
         out: The CSV to write, in UTF-8.
-        skip_unreadable: Count and leave out the files that don't decode.
-        unknown: The label for images that look like none of the classes. It adds a `familiarity` column.
+        skip_unreadable: Only warn of the files that don't decode. Otherwise they are named in a `UserError`, once
+            all the others are written.
+        unknown: The label for images that look like none of the classes. It adds the columns `familiarity` and
+            `unknown_label`, by which `add` passes over the rows that still have it.
         threshold: The familiarity below which an image is `unknown`.
 
     Returns:
@@ -54,23 +57,32 @@ def write_predictions(
         raise UserError(f"The predictions are a CSV, and {out} names an image. Give an --out that ends in .csv.")
     files = list(each_image(sources))
     out = claim(out, "predictions", [*model.files, *files])
-    fitted, reader = model._fitted(), ImageReader(model.bit_depth, skip_unreadable)
+    fitted, reader = model._fitted(), ImageReader(model.bit_depth)
     paths: deque[Path] = deque()  # those decoded and not yet written
+    faults: list[str] = []
 
     def decoded() -> Iterator[Pixels]:
-        for path, pixels in reader.decode(progress(files, "predicting", unit="image")):
-            paths.append(path)
-            yield pixels
+        for path in progress(files, "predicting", unit="image"):
+            try:
+                pixels = reader(path)
+            except UnreadableImageError as error:
+                faults.append(error.fault)
+            else:
+                paths.append(path)
+                yield pixels
 
-    count = 0
     with atomic(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "confidence", *(["familiarity"] if unknown is not None else [])])
+        writer.writerow(["path", "label", "confidence", *([] if unknown is None else ["familiarity", UNKNOWN_COLUMN])])
         for probabilities, familiarity in model._answers(fitted, decoded(), with_familiarity=unknown is not None):
-            columns = [probabilities.max(1), *([] if unknown is None else [familiarity])]
-            for label, *numbers in zip(
-                fitted.labels(probabilities, familiarity, unknown, threshold), *columns, strict=True
-            ):
-                writer.writerow([as_text(paths.popleft()), as_text(label), *(f"{number:.6f}" for number in numbers)])
-                count += 1
-    return count
+            for row, label in enumerate(fitted.labels(probabilities, familiarity, unknown, threshold)):
+                more = [] if unknown is None else [f"{familiarity[row]:.6f}", as_text(unknown)]
+                writer.writerow([as_text(paths.popleft()), as_text(label), f"{probabilities[row].max():.6f}", *more])
+        named = " ".join(faults[:5]) + f" So it is with {len(faults) - 5} more." * (len(faults) > 5)
+        if faults and len(faults) == len(files) and not skip_unreadable:  # any earlier predictions are kept
+            raise UserError(f"{named} Convert it, or give other images.")
+    if faults and not skip_unreadable:
+        raise UserError(f"{named} The other {len(files) - len(faults)} predictions are in {out}.")
+    if faults:
+        warn(f"Skipped {len(faults)} unreadable image(s). {named}")
+    return len(files) - len(faults)

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from url_models.classifier.duplicates import distinct
+from url_models.classifier.duplicates import image_groups, with_groups
 from url_models.classifier.estimate import AccuracyEstimate, HeldOut, held_out
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.previews import Previews
 from url_models.data.images import IMAGE_SUFFIXES
-from url_models.errors import UserError
+from url_models.errors import UserError, warn
 from url_models.methods.auto import Whitening
-from url_models.methods.auto.unlabelled import similarities
+from url_models.methods.auto.unlabelled import similarities, thinned_by_class
 from url_models.methods.auto.views import Views, blended
 from url_models.methods.base import Task
 from url_models.storage.pages import rendered
@@ -50,7 +50,7 @@ class Review:
         estimate: The classifier's `estimate_`.
         confusion: (classes, classes): how many held-out examples of the row's class got the column's.
         wrong_labels: Examples that look like another class, the likeliest mistake first.
-        duplicates: Groups of examples that are copies of each other.
+        duplicates: Groups of examples that are copies or near-duplicates of each other.
         to_label: Unlabelled images that are uncertain and stand for many others, the most useful first.
 
     Examples:
@@ -68,6 +68,7 @@ class Review:
     duplicates: list[list[Example]]
     to_label: list[Example]
     _judge: str = field(repr=False)
+    _lacking: str = field(repr=False)
     _inputs: list[str] = field(repr=False)
 
     def save(self, path: PathLike) -> Path:
@@ -78,7 +79,15 @@ class Review:
         pairs = zip(*np.nonzero(self.confusion), strict=True)
         mistakes = sorted(((int(self.confusion[a, b]), a, b) for a, b in pairs if a != b), reverse=True)
         write_text(
-            out, rendered("classifier/review.html", review=self, judge=self._judge, mistakes=mistakes, source=_source)
+            out,
+            rendered(
+                "classifier/review.html",
+                review=self,
+                judge=self._judge,
+                lacking=self._lacking,
+                mistakes=mistakes,
+                source=_source,
+            ),
         )
         return out
 
@@ -89,23 +98,28 @@ def _source(thumbnail: Image.Image) -> str:
 
 
 def reviewed(fitted: Fitted, inputs: list[str], unlabelled: tuple[Tensor, Previews] | None = None) -> Review:
-    support, previews = fitted.examples("be reviewed")
+    support, keys, sketches, previews = fitted.examples("be reviewed")
     labels, classes, numbers = support.labels, fitted.classes.tolist(), support.labels.tolist()
-    firsts = previews.originals(labels)
-    kept = distinct(firsts, labels)
-    task = support.rows(kept)._replace(unlabelled=None)
+    alike = image_groups(support, keys, sketches)
+    task, lacking = with_groups(support._replace(unlabelled=None), alike), ""
+    if lost := previews.names.count(""):
+        lacking = (
+            f"{lost} of the {len(numbers)} examples are shown by number, with no name or picture. Those are in the "
+            "file that is saved beside the classifier, whose name ends in .private. It is missing, or is another's."
+        )
+        warn(lacking)
     judge = Whitening() if fitted.tuned else fitted.method  # five more runs of tuning would take too long
     found = held_out(judge, task)
-    found = found._replace(rows=kept[found.rows])
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (labels[found.rows].tolist(), found.predicted.tolist()), 1)
 
     def example(row: int, predicted: Any = None, probability: float | None = None) -> Example:
-        return Example(previews.names[row], classes[numbers[row]], predicted, probability, previews.thumbnail(row))
+        name = previews.names[row] or f"example {row}"
+        return Example(name, classes[numbers[row]], predicted, probability, previews.thumbnail(row))
 
     groups, counts = defaultdict(list), Counter(numbers)
-    for row, first in enumerate(firsts.tolist()):
-        groups[first].append(row)
+    for row, group in enumerate(alike.tolist()):
+        groups[group].append(row)
     return Review(
         classes=classes,
         counts=[counts[number] for number in range(len(classes))],
@@ -115,6 +129,7 @@ def reviewed(fitted: Fitted, inputs: list[str], unlabelled: tuple[Tensor, Previe
         duplicates=[[example(row) for row in rows] for rows in groups.values() if len(rows) > 1],
         to_label=_to_label(task, *unlabelled, classes) if unlabelled else [],
         _judge=judge.name,
+        _lacking=lacking,
         _inputs=inputs,
     )
 
@@ -129,7 +144,8 @@ def _suspects(found: HeldOut) -> list[tuple[int, int, float]]:
 
 
 def _to_label(task: Task, rows: Tensor, previews: Previews, classes: list[Any]) -> list[Example]:
-    views, labelled = Views(task), len(task.labels)
+    views = Views(task.rows(task.distinct()))
+    labelled = len((task := thinned_by_class(views.task)).labels)
     confidence, predicted = blended(views.heads()).logits(rows).softmax(1).max(1)
     alike = similarities(views, views.split(torch.cat([task.features, rows])))[labelled:]
     chosen = most_useful(alike[:, labelled:], covered=alike[:, :labelled].amax(1), doubt=1 - confidence)

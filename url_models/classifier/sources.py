@@ -1,7 +1,7 @@
 """Images and labels, from the forms in which users have them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from url_models.classifier.label_table import read_label_table
+from url_models.classifier.labels import clean, given_labels, written_labels
 from url_models.data.folders import class_folders, scan
 from url_models.data.images import ImageLike, ImageReader, is_encoded
 from url_models.errors import UserError, some_of
@@ -40,14 +41,16 @@ def paths_among(images: Iterable[Any]) -> list[str]:
     return [os.path.abspath(image) for image in images if isinstance(image, str | os.PathLike)]
 
 
-def labelled(images: ImagesLike, labels: Any, reader: ImageReader) -> tuple[list[Any], Any]:
-    """Images and an array of their labels: as given, or else from a folder of class folders, or a CSV."""
+def labelled(
+    images: ImagesLike, labels: Any, reader: ImageReader, known: Sequence[Any] = (), literal: bool = False
+) -> tuple[list[Any], np.ndarray]:
+    """Return images and their labels: as given, or else from a folder or a CSV. `known` are a classifier's classes."""
     if labels is None:
         if not isinstance(images, str | os.PathLike):
             raise UserError("Give a folder with one folder per class, a CSV, or images together with their labels.")
-        images, labels = read_labelled(images, reader)
-    listed = list(each_image(images))
-    values = np.asarray(labels.numpy(force=True) if isinstance(labels, Tensor) else labels)
+        paths, texts = read_labelled(images, reader)
+        return paths, np.array(written_labels(texts, known, literal, user_path(images)))
+    listed, values = list(each_image(images)), given_labels(labels, known, literal)
     if values.shape != (len(listed),):
         raise UserError(
             f"Give one label for each of the {len(listed)} examples, but the labels have shape {values.shape}."
@@ -62,18 +65,13 @@ def read_labelled(source: PathLike, reader: ImageReader) -> tuple[list[Path], li
         pairs = read_label_table(path)
     else:
         pairs = [(image, folder.name) for folder in class_folders(scan(path)) for image in folder.all_images()]
+    if not all(clean(label) for _, label in pairs):
+        raise UserError(f"A class folder in {path} has a blank name. Name it, or move it away.")
     classes, usable = {label for _, label in pairs}, reader.usable([image for image, _ in pairs])
     pairs = [(image, label) for image, label in pairs if image in usable]
     if lost := classes - {label for _, label in pairs}:
         raise UserError(f"No image of {some_of(sorted(lost))} is readable. Add one, or remove the class.")
     return [image for image, _ in pairs], [label for _, label in pairs]
-
-
-def read_support(source: PathLike, reader: ImageReader) -> tuple[list[Path], list[str]]:
-    images, labels = read_labelled(source, reader)
-    if len(set(labels)) < 2:
-        raise UserError(f"{source} has only the class {labels[0]!r}, and a classifier needs at least 2.")
-    return images, labels
 
 
 def read_unlabelled(images: ImagesLike, reader: ImageReader) -> list[Any]:

@@ -15,6 +15,9 @@ Labelled = Annotated[Path, Argument(help="A folder with one folder of images for
 Model = Annotated[Path, Argument(help="A file from fit.")]
 OwnMethod = Annotated[str | None, Option(help="Your own method again, as module:name, if fit had one.")]
 WithBackbone = Annotated[bool, Option("--with-backbone", help="Store a pretrained backbone too, to load offline.")]
+LiteralLabels = Annotated[
+    bool, Option("--literal-labels", help="Take a and A, 1 and 01, or NA as classes of their own.")
+]
 _RESIZE_HELP = "squash and pad keep the whole image, crop keeps its middle, and backbone is the backbone's own way."
 
 
@@ -31,21 +34,24 @@ def fit(
     with_backbone: WithBackbone = False,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    literal_labels: LiteralLabels = False,
     bit_depth: BitDepth = None,
 ) -> None:
     """Fit a classifier on a few labelled images."""
-    from url_models.classifier.sources import read_support, read_unlabelled
+    from url_models.classifier.sources import labelled, read_unlabelled
     from url_models.data.images import ImageReader
     from url_models.storage.writer import claim
 
     reader = ImageReader(bit_depth, skip_unreadable)
-    images, labels = read_support(support, reader)
+    images, labels = labelled(support, None, reader, literal=literal_labels)
+    if len(set(labels)) < 2:
+        raise UserError(f"{support} has only the class {str(labels[0])!r}, and a classifier needs at least 2.")
     others = None if unlabelled is None else read_unlabelled(unlabelled, reader)
     model = um.FewShotClassifier(
         backbone or DEFAULT_BACKBONE, method, device=device, bit_depth=bit_depth, resize=resize, image_size=image_size
     )
     claim(out, "classifier", [support, *images, *(others or ()), *model.files])
-    model.fit(images, labels, unlabelled=others).save(out, with_backbone=with_backbone)
+    model.fit(images, labels, unlabelled=others, literal_labels=True).save(out, with_backbone=with_backbone)
     more = f" and {len(others)} unlabelled ones" if others else ""
     print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images{more}, and saved {out}"))
     _print_estimate(model)
@@ -58,7 +64,7 @@ def _print_estimate(model: "um.FewShotClassifier") -> None:
     elif model.method.needs_images:
         print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
     else:
-        print("No accuracy estimate: that takes at least 6 different images in classes with 2 or more.")
+        print("No accuracy estimate: that takes 6 images that are not near-duplicates, in classes with 2 or more.")
 
 
 def predict(
@@ -105,18 +111,21 @@ def review(
 def add(
     model: Model,
     more: Labelled,
-    out: Annotated[Path, Option(help="The new classifier's file.")],
+    out: Annotated[Path, Option(help="The new classifier's file, which may be the old one.")],
     with_backbone: WithBackbone = False,
     method: OwnMethod = None,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    literal_labels: LiteralLabels = False,
 ) -> None:
     """Give a classifier more examples or classes, without embedding the old ones again."""
     from url_models.storage.writer import claim
 
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    claim(out, "classifier", [model, more, *classifier.files])
-    classifier.add(more, skip_unreadable=skip_unreadable).save(out, with_backbone=with_backbone)
+    claim(out, "classifier", [more, *classifier.files])
+    classifier.add(more, skip_unreadable=skip_unreadable, literal_labels=literal_labels).save(
+        out, with_backbone=with_backbone
+    )
     print(printable(f"Saved {out}, with {len(classifier.classes_)} classes"))
     _print_estimate(classifier)
 
@@ -127,15 +136,17 @@ def score(
     method: OwnMethod = None,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
+    literal_labels: LiteralLabels = False,
 ) -> None:
     """Measure a classifier's accuracy on labelled images that it has not seen."""
+    from url_models.classifier import sources
     from url_models.classifier.estimate import with_interval
-    from url_models.classifier.sources import read_labelled
     from url_models.data.images import ImageReader
 
     classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    images, labels = read_labelled(labelled, ImageReader(classifier.bit_depth, skip_unreadable))
-    found = with_interval(round(classifier.score(images, labels) * len(images)), len(images))
+    reader = ImageReader(classifier.bit_depth, skip_unreadable)
+    images, labels = sources.labelled(labelled, None, reader, classifier.classes_.tolist(), literal_labels)
+    found = with_interval(round(classifier.score(images, labels, literal_labels=True) * len(images)), len(images))
     print(f"Accuracy: {found.accuracy:.1f}% (95% interval {found.low:.0f}–{found.high:.0f}%; {found.tested} images)")
 
 

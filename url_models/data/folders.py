@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from url_models.data.checksums import file_checksum
 from url_models.data.domain import SPLITS, Domain, ImageClass, Pixels, splits_by_name
 from url_models.data.images import IMAGE_SUFFIXES, ImageReader
 from url_models.errors import UserError, some_of, warn
@@ -51,7 +54,7 @@ def scan(path: Path) -> Folder:
         raise UserError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
     folder = _scan(path, frozenset(), Counter(), set())
     if not folder.images and not folder.children:
-        raise UserError(f"The folder {path} holds no images (JPEG, PNG, BMP, PPM, TIFF, WebP or GIF).")
+        raise UserError(f"The folder {path} holds no images (JPEG, HEIC, PNG, BMP, PPM, TIFF, WebP or GIF).")
     return folder
 
 
@@ -124,6 +127,18 @@ def _classes_in(split_folder: Folder) -> Iterator[tuple[str | None, Folder]]:
             yield from ((child.name, inner) for inner in class_folders(child))
 
 
+@dataclass(frozen=True)
+class _FileReader:
+    files: list[str]
+    reader: ImageReader
+
+    def __call__(self, numbers: Iterable[int]) -> Iterator[Pixels]:
+        return (self.reader(self.files[number]) for number in numbers)
+
+    def checksums(self, numbers: np.ndarray) -> list[int]:
+        return [file_checksum(self.files[number]) for number in numbers]
+
+
 def load_folder(path: Path, name: str, reader: ImageReader, unlabelled: bool = False) -> Domain:
     """Open a folder as a domain. `unlabelled` allows a folder of images with no class folders."""
     root = scan(path)
@@ -145,8 +160,6 @@ def load_folder(path: Path, name: str, reader: ImageReader, unlabelled: bool = F
     if not labelled and len(files) < 2:
         raise UserError(f"{path} has {len(files)} readable image(s), and a feature loss needs at least 2.")
 
-    def read(numbers: Iterable[int]) -> Iterator[Pixels]:
-        return (reader(files[number]) for number in numbers)
-
+    read = _FileReader(files, reader)
     everything = list(map(str, root.all_images()))
     return Domain(name, classes, read, declared_splits=found[0][0] is not None, files=everything, labelled=labelled)

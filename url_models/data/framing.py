@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.data.domain import Pixels
-from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
+from url_models.data.preprocessing import Preprocessing, resized_to
 
 _GREY = 127.5
 
@@ -44,7 +44,7 @@ class Framing(Preprocessing):
         windows = self.windows(torch.tensor(image.shape[:2], device="cpu"))
         (top, left), (height, width), (above, before), (rows, columns) = (window.tolist() for window in windows)
         batch = torch.tensor(image[None, top : top + height, left : left + width]).permute(0, 3, 1, 2).float()
-        batch = functional.interpolate(batch, (rows, columns), None, "bilinear", **RESIZE_METHODS[self.resize])
+        batch = resized_to(batch, (rows, columns), self.resize)
         margins = (before, self.size - columns - before, above, self.size - rows - above)
         return functional.pad(batch, margins, value=_GREY)
 

@@ -3,24 +3,27 @@
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pi_heif
 import torch
 from PIL import ExifTags, Image
 
+from url_models.data.colour import in_srgb
 from url_models.data.depth import eight_bit
 from url_models.data.domain import Pixels
 from url_models.errors import UserError, first_line, some_of, warn
 from url_models.limits import require_at_least
 from url_models.progress import progress
 
+pi_heif.register_heif_opener()
+
 MAX_PIXELS = 80_000_000
-# HEIC is listed so that a phone's photographs are refused by name, not passed over.
 IMAGE_SUFFIXES = frozenset(
     f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp ppm pgm pbm pnm tif tiff webp gif avif heic heif".split()
 )
@@ -55,28 +58,21 @@ class ImageReader:
     def __call__(self, image: ImageLike) -> Pixels:
         return read_image(image, self.bit_depth)
 
-    def decode(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Pixels]]:
-        """Yield each file with its pixels. With `skip_unreadable`, one warning at the end counts those left out."""
+    def usable(self, paths: Sequence[Path]) -> set[Path]:
+        """Return the files to use: all of them or, with `skip_unreadable`, those that decode."""
         skipped = []
-        for path in paths:
+        for path in progress(paths, "checking images") if self.skip_unreadable else ():
             try:
-                yield path, self(path)
+                self(path)
             except UnreadableImageError:
-                if not self.skip_unreadable:
-                    raise
                 skipped.append(path)
         if skipped:
             warn(f"Skipped {len(skipped)} unreadable image(s): {some_of(skipped)}.")
-
-    def usable(self, paths: Sequence[Path]) -> set[Path]:
-        """Return the files to use: all of them or, with `skip_unreadable`, those that decode."""
-        if not self.skip_unreadable:
-            return set(paths)
-        return {path for path, _ in self.decode(progress(paths, "checking images"))}
+        return set(paths) - set(skipped)
 
 
 def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
-    """An image as upright RGB over white.
+    """An image as upright sRGB over white.
 
     It is a path, bytes, an open file, a Pillow image, a (h, w[, channels]) array or a ([channels,] h, w) tensor.
     `bit_depth` says how many bits of a 16-bit file are in use.
@@ -130,10 +126,10 @@ def _to_rgb(image: Image.Image, bit_depth: int | None) -> Pixels:
     reduced = eight_bit(image, bit_depth)
     if (turn := _turn_upright(image)) is not None:
         reduced = reduced.transpose(turn)
-    image = reduced
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    image = in_srgb(reduced, image.info.get("icc_profile"))
+    if image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    return np.array(image)
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from url_models.data import records
+from url_models.data.checksums import file_checksum, image_checksums
 from url_models.data.domain import Domain, Pixels
 from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, load_domain, name_and_path, open_domain
@@ -18,10 +21,16 @@ from url_models.data.store_writer import write_store
 from url_models.data.torchvision_sets import load_torchvision
 from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
+from url_models.progress import progress
 from url_models.storage.reader import PathLike, user_path
 from url_models.storage.writer import claim_folder
 
-_ClassReader = Callable[[int, np.ndarray], Iterable[Pixels]]  # (class number, which of its images) to pixels
+
+class _ClassReader(NamedTuple):
+    """Each function takes a class's number, and a flag for each of its images that says whether it is wanted."""
+
+    pixels: Callable[[int, np.ndarray], Iterable[Pixels]]
+    checksum: Callable[[int, np.ndarray], int | None]  # None where that would take as long as the pixels do
 
 
 def prepare(
@@ -87,12 +96,23 @@ def _sources(
         if folders := sorted(spec.parent for spec in path.glob(f"*/{SPECIFICATION}")):
             return [(out / folder.name, *_from_records(folder, None)) for folder in folders]
     domain = open_domain(source, reader)
-    return [(out, domain, lambda number, wanted: domain.read(domain.starts[number] + np.flatnonzero(wanted)))]
+
+    def numbers(number: int, wanted: np.ndarray) -> np.ndarray:
+        return domain.starts[number] + np.flatnonzero(wanted)  # type: ignore[no-any-return]
+
+    def checksum(number: int, wanted: np.ndarray) -> int | None:
+        is_cheap = hasattr(domain.read, "checksums")
+        return zlib.crc32(image_checksums(domain, numbers(number, wanted)).tobytes()) if is_cheap else None
+
+    return [(out, domain, _ClassReader(lambda *which: domain.read(numbers(*which)), checksum))]
 
 
 def _from_records(folder: Path, name: str | None) -> tuple[Domain, _ClassReader]:
     domain = load_domain(read_specification(folder / SPECIFICATION), name)
-    return domain, lambda number, wanted: records.read_records(records.record_file(folder, number), wanted)
+    return domain, _ClassReader(
+        lambda number, wanted: records.read_records(records.record_file(folder, number), wanted),
+        lambda number, _: file_checksum(records.record_file(folder, number)),
+    )
 
 
 def _write(
@@ -108,11 +128,13 @@ def _write(
     numbers = domain.class_numbers(split)
     classes = [asdict(domain.classes[number]) for number in numbers]
 
-    def images_of(position: int) -> Iterator[Pixels]:
+    def wanted(position: int) -> tuple[int, np.ndarray]:
+        """Choose a random subset of a class, since neighbouring files are often frames of one video."""
         size = classes[position]["size"]
-        # A random subset, since neighbouring files are often frames of one video.
-        wanted = np.random.default_rng(numbers[position]).permutation(size) < (cap or size)
-        for image in read_class(numbers[position], wanted):
+        return numbers[position], np.random.default_rng(numbers[position]).permutation(size) < (cap or size)
+
+    def images_of(position: int) -> Iterator[Pixels]:
+        for image in read_class.pixels(*wanted(position)):
             if image.shape[0] * image.shape[1] > preprocessing.size**2:
                 image = preprocessing.resized([image])[0].round().byte().permute(1, 2, 0).numpy()
             yield 255 - image if invert else image
@@ -127,5 +149,6 @@ def _write(
         "declared_splits": domain.declared_splits,
         "hierarchy": domain.hierarchy,
         "classes": classes,
+        "sources": [read_class.checksum(*wanted(place)) for place in progress(range(len(classes)), "checking sources")],
     }
     write_store(path, plan, images_of)

@@ -26,6 +26,12 @@ _PIXELS_AT_ONCE = 1 << 22
 _MOST_ASPECT = 32  # of the sides of an image that a cropping transform is given
 
 
+def resized_to(batch: Tensor, shape: tuple[int, int], method: str) -> Tensor:
+    if shape[1] == 1 < shape[0]:  # torch's antialiased resize gives every row of a single column the first one's value
+        return resized_to(batch.mT, (1, shape[0]), method).mT
+    return functional.interpolate(batch, shape, None, "bilinear", **RESIZE_METHODS[method])  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Bilinear resize to a square, then [-1, 1]. `paper` aligns corners and doesn't antialias, as Meta-Dataset."""
@@ -57,7 +63,7 @@ class Preprocessing:
             for group in batched(run, max(1, _PIXELS_AT_ONCE // (shape[0] * shape[1]))):
                 batch = torch.from_numpy(np.stack(group)).permute(0, 3, 1, 2).float()
                 if shape[:2] != (self.size, self.size):
-                    batch = functional.interpolate(batch, self.size, None, "bilinear", **RESIZE_METHODS[self.resize])
+                    batch = resized_to(batch, (self.size, self.size), self.resize)
                 parts.append(batch)
         return torch.cat(parts)
 

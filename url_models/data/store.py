@@ -8,11 +8,13 @@ checksums.npy   uint32 (images,): the CRC-32 of each image's row of the index an
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from url_models.data.checksums import pixel_checksums
 from url_models.data.domain import Domain, ImageClass, Pixels
 from url_models.errors import UserError
 from url_models.storage.formats import Manifest
@@ -49,12 +51,27 @@ def load_store(path: Path) -> Domain:
     return Domain(
         manifest.name,
         classes,
-        lambda numbers: _read(path, numbers, manifest.bytes, CHECKSUMS in sizes),
+        StoreReader(path, manifest.bytes, CHECKSUMS in sizes),
         manifest.hierarchy,
         manifest.declared_splits,
         manifest.max_per_class,
         [str(path / name) for name in (MANIFEST, *sizes)],
     )
+
+
+@dataclass(frozen=True)
+class StoreReader:
+    path: Path
+    total_bytes: int
+    has_checksums: bool = True
+
+    def __call__(self, numbers: Iterable[int]) -> Iterator[Pixels]:
+        return _read(self.path, numbers, self.total_bytes, self.has_checksums)
+
+    def checksums(self, numbers: np.ndarray) -> np.ndarray:
+        if not self.has_checksums or not len(numbers):
+            return pixel_checksums(self, numbers)
+        return np.array(np.memmap(self.path / CHECKSUMS, "<u4", "r", HEADER_BYTES)[numbers])
 
 
 def _read(path: Path, numbers: Iterable[int], total_bytes: int, has_checksums: bool) -> Iterator[Pixels]:

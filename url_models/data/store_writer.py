@@ -3,14 +3,15 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from url_models.data.domain import Pixels
+from url_models.data.domain import Domain, Pixels
 from url_models.data.store import (
     CHECKSUM_BYTES,
     CHECKSUMS,
@@ -21,6 +22,7 @@ from url_models.data.store import (
     PIXELS,
     PLAN,
     ROW_BYTES,
+    StoreReader,
     checksum,
     is_store,
     load_store,
@@ -37,12 +39,28 @@ _PAIR_BYTES = 16  # the journal has one pair for each finished class: the images
 def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Iterable[Pixels]]) -> None:
     """Write the plan's classes in turn, carrying on after the last one that an earlier run finished."""
     plan = json.loads(json.dumps(StorePlan.header() | plan))
-    _require_same_plan(path, plan)
-    if (path / MANIFEST).exists() and _is_whole(path):
+    earlier = _earlier_plan(path, plan)
+
+    def unchanged(read: Callable[[Iterable[int]], Iterator[Pixels]], starts: Any) -> int:
+        """Count the first classes whose stored images are known, or found, to be those of the source."""
+        for number, (start, end) in enumerate(progress(list(pairwise(starts)), f"comparing {plan['name']}")):
+            if plan["sources"][number] is None or [plan["sources"][number]] != earlier.get("sources", [])[number:][:1]:
+                pairs = zip_longest(read(range(start, end)), images_of(number), fillvalue=np.empty(0))
+                if not all(np.array_equal(*pair) for pair in pairs):
+                    return number
+        return len(starts) - 1
+
+    if (path / MANIFEST).exists() and (stored := _if_whole(path)):
+        if (number := unchanged(stored.read, stored.starts)) < len(plan["classes"]):
+            raise UserError(
+                f"{path} was prepared from other pixels than {plan['classes'][number]['name']} now has. "
+                "Remove it or give another --out."
+            )
         note(f"{path} is already prepared.")
         return
     with locked(path, "preparing"), ExitStack() as stack:
-        write_json(path / PLAN, plan)
+        if not earlier or (path / MANIFEST).exists():
+            write_json(path / PLAN, plan)
         (path / JOURNAL).touch()
         journal = stack.enter_context((path / JOURNAL).open("r+b"))
         (path / MANIFEST).unlink(missing_ok=True)
@@ -57,7 +75,14 @@ def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Ite
             note(f"What {path} held so far is damaged, so it starts again.")
             totals = totals[:1]
             arrays.keep(0, 0)
+        arrays.flush()
+        if (count := unchanged(StoreReader(path, arrays.end), [images for images, _ in totals])) < len(totals) - 1:
+            note(f"The images of {plan['classes'][count]['name']} have changed, so {path} carries on from there.")
+            totals = totals[: 1 + count]
+            arrays.keep(*totals[-1])
         _cut(journal, _PAIR_BYTES * (len(totals) - 1))
+        journal.flush()
+        write_json(path / PLAN, plan)  # only now, so that it never vouches for a class that has changed
         for number in progress(range(len(totals) - 1, len(plan["classes"])), f"preparing {plan['name']}", unit="class"):
             for image in images_of(number):
                 arrays.append(image)
@@ -121,26 +146,30 @@ class _Arrays:
         self.flush()
 
 
-def _require_same_plan(path: Path, plan: dict[str, Any]) -> None:
-    """Refuse a folder that holds another store, or anything else, before touching it."""
+def _earlier_plan(path: Path, plan: dict[str, Any]) -> dict[str, Any]:
+    """Return the plan that the folder was begun with, if any. Refuse one that holds another store, or anything else."""
     if is_store(path):
         if not (described := [path / name for name in (MANIFEST, PLAN) if (path / name).exists()]):
             raise StorePlan.damaged(path, f"it has no {MANIFEST}")
         earlier = StorePlan.checked_json(described[0])
-        if changed := [key for key in plan if key not in ("format", "classes") and earlier.get(key) != plan[key]]:
+        if changed := [
+            key for key in plan if key not in ("format", "classes", "sources") and earlier.get(key) != plan[key]
+        ]:
             raise UserError(f"{path} was prepared with another {', '.join(changed)}. Remove it or give another --out.")
-    elif path.exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
+        return earlier
+    if path.exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
         raise UserError(f"{path} is not empty and is not a store. Give a new folder as --out.")
+    return {}
 
 
-def _is_whole(path: Path) -> bool:
+def _if_whole(path: Path) -> Domain | None:
     try:
         domain = load_store(path)
         deque(progress(domain.read(range(domain.starts[-1])), f"checking {domain.name}", total=domain.starts[-1]), 0)
     except UserError:
         note(f"{path} is damaged, so it is prepared again.")
-        return False
-    return True
+        return None
+    return domain
 
 
 def _cut(file: BinaryIO, length: int) -> None:

@@ -20,7 +20,7 @@ from url_models.evaluation.planning import MethodsLike, Plan, Request, describe,
 from url_models.evaluation.results import score_entry
 from url_models.evaluation.scoring import EvaluationSet, Scores, score
 from url_models.evaluation.summary import summarise
-from url_models.evaluation.unfinished import Unfinished, describe_backbone, key_of
+from url_models.evaluation.unfinished import Unfinished, describe_backbone, reuse_key
 from url_models.limits import require_at_least
 from url_models.methods.base import Method
 from url_models.methods.fitting import diverged, is_transductive
@@ -117,13 +117,13 @@ def evaluate(
     names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
     settings = {"backbone": names, **asdict(request)}
     results: dict[str, Any] = {"format": ResultsFile.NEWEST, "settings": settings, "domains": {}, "tasks": {}}
-    described = [describe_backbone(backbone) for backbone in backbones if unfinished.path]
+    described = [None if transform else describe_backbone(backbone) for backbone in backbones if unfinished.path]
     with process_group(backbones[0].device):
         # Embed and score, a domain at a time.
         for plan in plans:
             name, task, key = plan.domain.name, describe(plan), ""
             if unfinished.path:
-                key = key_of(described, plan.methods, plan.domain.files, task, request.seeds, bit_depth)
+                key = reuse_key(described, plan, task, request.seeds, bit_depth)
             if found := unfinished.finished(name, key):
                 note(f"{name}: finished already, in {unfinished.path}")
             else:

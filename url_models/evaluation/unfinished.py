@@ -1,20 +1,21 @@
 """The domains that an interrupted `evaluate` has finished, kept beside its output until the whole is there."""
 
 import hashlib
-import inspect
-import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from url_models.backbones.backbone import Backbone, fingerprint, fingerprint_of
 from url_models.backbones.checks import probe_image
+from url_models.data.checksums import image_checksums
+from url_models.data.preprocessing import Preprocessing
 from url_models.devices import rank
 from url_models.errors import UserError, warn
+from url_models.evaluation.planning import Plan
 from url_models.evaluation.results import Results, load_results
-from url_models.methods.base import Method
-from url_models.methods.external import External
+from url_models.methods.registry import is_built_in
 from url_models.storage.reader import PathLike, with_checksum
 from url_models.storage.writer import claim, is_stream, write_json
 
@@ -34,7 +35,7 @@ class Unfinished:
 
     def finished(self, domain: str, key: str) -> tuple[Any, Any] | None:
         """The domain's scores and task, if they came from the same inputs."""
-        if self.earlier.get("keys", {}).get(domain) != key:
+        if not key or self.earlier.get("keys", {}).get(domain) != key:
             return None
         return self.earlier["domains"][domain], self.earlier["tasks"][domain]
 
@@ -49,28 +50,24 @@ class Unfinished:
             self.path.unlink(missing_ok=True)
 
 
-def describe_backbone(backbone: Backbone) -> list[Any]:
-    """Describe a backbone by its weights, layers and states, and what its preprocessing makes of a fixed image."""
-    described: list[Any] = [fingerprint(backbone.network), str(backbone.network), backbone.origin]
-    for name, stored in backbone.states.items():
-        described.append((name, fingerprint_of(stored["weights"])))
-    with suppress(Exception):  # a caller's transform may take only images of its own size
-        described.append(backbone.preprocess([probe_image()]).float().numpy(force=True).tobytes())
-    return described
+def describe_backbone(backbone: Backbone) -> list[Any] | None:
+    """Describe all that decides a backbone's features, or return None if some of that is the caller's own code."""
+    preprocess = backbone.preprocess
+    is_ours = isinstance(preprocess, Preprocessing) or "pretrained" in backbone.origin
+    if not is_ours or not {"architecture", "pretrained"} & backbone.origin.keys():
+        return None
+    states = [(name, stored["options"], fingerprint_of(stored["weights"])) for name, stored in backbone.states.items()]
+    probe = preprocess([probe_image()]).float().numpy(force=True).tobytes()
+    return [fingerprint(backbone.network), str(backbone.network), backbone.origin, states, probe]
 
 
-def key_of(backbones: list[Any], methods: Mapping[str, Method], files: Iterable[str], *rest: Any) -> str:
-    """A hash of what decides a domain's result. Files count by size and time, and a caller's head by its source."""
-    stamps = []
-    for file in files:
-        with suppress(OSError):
-            stamps.append((file, (found := os.stat(file)).st_size, found.st_mtime_ns))
-    heads = {name: (repr(method), method.options, _source(method)) for name, method in methods.items()}
-    return hashlib.sha256(repr([backbones, heads, stamps, rest]).encode()).hexdigest()[:16]
-
-
-def _source(method: Method) -> str:
-    source = method._source if isinstance(method, External) else type(method)
-    with suppress(OSError, TypeError):
-        return inspect.getsource(source)
-    return str(getattr(source, "__qualname__", source))
+def reuse_key(backbones: list[Any], plan: Plan, *rest: Any) -> str:
+    """Hash what decides a domain's result. A caller's own code can change unseen, so with any the key is empty."""
+    is_from_files = hasattr(plan.domain.read, "checksums")
+    if None in backbones or not is_from_files or not all(map(is_built_in, plan.methods.values())):
+        return ""
+    used = np.unique(np.concatenate([part for episode in plan.episodes for part in (episode.support, episode.query)]))
+    methods = {name: (repr(method), method.options) for name, method in plan.methods.items()}
+    states = [fingerprint(method.state) for method in plan.methods.values() if method.state is not None]
+    pixels = image_checksums(plan.domain, used).tobytes()
+    return hashlib.sha256(repr([backbones, methods, states, pixels, rest]).encode()).hexdigest()[:16]

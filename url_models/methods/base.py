@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_origin, get_type_hints
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,6 +31,7 @@ class Task(NamedTuple):
         widths: Of each teacher's features, where several lie side by side.
         views: The widths of the last columns, which hold earlier layers for a method that sets `uses_views`.
         unlabelled: (m, d) or None, for a method that sets `uses_unlabelled`.
+        groups: (n,) numbers that near-duplicates within a class share, or None if there are none.
 
     Examples:
         >>> import torch, url_models as um
@@ -43,10 +45,18 @@ class Task(NamedTuple):
     widths: tuple[int, ...] = ()
     views: tuple[int, ...] = ()
     unlabelled: Tensor | None = None
+    groups: Tensor | None = None
 
     def rows(self, chosen: Tensor) -> "Task":
         """Return the task with only these rows of the support set."""
-        return self._replace(features=self.features[chosen], labels=self.labels[chosen])
+        groups = None if self.groups is None else self.groups[chosen]
+        return self._replace(features=self.features[chosen], labels=self.labels[chosen], groups=groups)
+
+    def distinct(self) -> Tensor:
+        """Return the first row of each group. Near-duplicates would vouch for each other if one were left out."""
+        if self.groups is None:
+            return torch.arange(len(self.labels), device=self.labels.device)
+        return self.labels.new_tensor(np.sort(np.unique(self.groups.numpy(force=True), return_index=True)[1]))
 
     def membership(self) -> Tensor:
         """Return (classes, n) ones and zeros. Sums by a product with them have a fixed order on every device."""
@@ -149,13 +159,21 @@ class Scorer:
         return torch.stack([tensor.norm().isfinite() for tensor in tensors] or [torch.tensor(True)]).all()
 
     def state(self) -> dict[str, Any]:
-        return {"kind": self.kind, **{field.name: getattr(self, field.name) for field in fields(self)}}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"kind": self.kind} | {
+            name: value.state() if isinstance(value, Scorer) else value for name, value in values.items()
+        }
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Scorer":
         for name in METHODS:
             method_class(name)  # importing a method registers its scorers
-        return Scorer.kinds[state["kind"]](**{name: value for name, value in state.items() if name != "kind"})
+        values = {
+            name: Scorer.from_state(value) if isinstance(value, dict) and value.get("kind") in Scorer.kinds else value
+            for name, value in state.items()
+            if name != "kind"
+        }
+        return Scorer.kinds[state["kind"]](**values)
 
 
 class EvaluationSetting(NamedTuple):

@@ -131,6 +131,7 @@ class TrainingState(Record):
     adaptors: Table
     best: float
     kept: dict[str, float] = {}
+    checksums: dict[str, Tensor] = {}  # of each domain's images
 
 
 class LastCheckpoint(Checkpoint):
@@ -175,8 +176,16 @@ class ClassifierFile(File):
     images: ImageOptions
     method: StoredMethod
     states: dict[str, LearnedState] = {}
-    tuned: list[Any] | None  # the weights, if the method adapted the backbone
+    tuned: Table | list[Any] | None  # the weights, if the method adapted the backbone. Up to format 4, with no names
     fitted: Table
+
+
+class PreviewsFile(File):
+    """Lies beside a classifier's file, with what only `review` needs."""
+
+    KIND, NEWEST, REMEDY = "private", 1, "Fit the classifier again."
+    keys: Tensor
+    previews: Table
 
 
 class FeatureClassifierFile(File):

@@ -50,6 +50,8 @@ def _feature_classifier_1(content: Content) -> Content:
 
 def fitted_from_flat(content: Content, teachers: str) -> Content:
     """Return the fields of a `Fitted` from the top level of a classifier of format 4."""
+    from url_models.classifier.duplicates import key_of, sketches_of  # which builds on this module
+
     if not (support := content.get("support")):
         return content
     finals, views = support["features"], support["views"]
@@ -64,7 +66,13 @@ def fitted_from_flat(content: Content, teachers: str) -> Content:
         "views": [rows.shape[1] for rows in views],
         "unlabelled": support["pile"],
     }
-    return content | {"support": task, "previews": support}
+    keys = torch.tensor([key_of(thumbnail) for thumbnail in support["thumbnails"].numpy()])
+    return content | {
+        "support": task,
+        "previews": support,
+        "keys": keys,
+        "sketches": sketches_of(support["thumbnails"]),
+    }
 
 
 _STEPS = {  # by the kind of file, and the format that the step starts from

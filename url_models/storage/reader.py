@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+import threading
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +25,7 @@ _NUMPY_GLOBALS: list[Any] = [
     np.dtype,
     *(type(np.dtype(name)) for name in ("float64", "float32", "int64", "int32", "bool")),
 ]
+_ALLOWING = threading.Lock()
 _FOLDER_ATTRIBUTE = 0x10  # of an entry in a zip file
 
 
@@ -44,7 +48,7 @@ def read_json(path: PathLike, remedy: str = "Copy it again.") -> Any:
 
 
 def read_tensors(path: PathLike, remedy: str = "Copy or download it again.") -> Any:
-    with Path(path).open("rb") as file, torch.serialization.safe_globals(_NUMPY_GLOBALS):
+    with Path(path).open("rb") as file, _numpy_allowed():
         try:
             _verify_archive(file)
             file.seek(0)
@@ -55,6 +59,15 @@ def read_tensors(path: PathLike, remedy: str = "Copy or download it again.") -> 
             raise UserError(
                 f"{path} is corrupt, is not a PyTorch file, or holds pickled code, which is never run. {remedy}"
             ) from error
+
+
+@contextmanager
+def _numpy_allowed() -> Iterator[None]:
+    """Torch's list is global, and leaving its block removes whatever was given, even if the caller had added that."""
+    with _ALLOWING:
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([entry for entry in _NUMPY_GLOBALS if entry not in allowed]):
+            yield
 
 
 def _verify_archive(file: BinaryIO) -> None:

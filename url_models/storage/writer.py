@@ -8,7 +8,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -75,7 +75,7 @@ def locked(folder: Path, activity: str) -> Iterator[None]:
         except (OSError, NotImplementedError):  # some network file systems have no locks
             pass
         for scratch in folder.glob(_SCRATCH_FILES):
-            if time.time() - scratch.stat().st_mtime > _STALE_SECONDS:
+            if scratch.is_file() and time.time() - scratch.stat().st_mtime > _STALE_SECONDS:
                 scratch.unlink()
         yield
 
@@ -170,6 +170,17 @@ def atomic(path: PathLike) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def atomic_files(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """Do as `atomic` does for files in one folder that refer to each other by name, which their scratch files have."""
+    with ExitStack() as stack:
+        scratches = [stack.enter_context(atomic(path)) for path in paths]
+        folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".url-models-", scratches[0].parent))
+        yield (named := [Path(folder, path.name) for path in paths])
+        for file, scratch in zip(named, scratches, strict=True):
+            shutil.move(file, scratch)
+
+
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -197,7 +208,12 @@ def write_figure(path: PathLike, figure: Any) -> None:
 
 
 def write_tensors(path: PathLike, content: dict[str, Any]) -> None:
-    buffer = io.BytesIO()  # torch's own file writer hides the cause of a failed write
-    torch.save(content, buffer)
-    with atomic(path) as scratch:
-        scratch.write_bytes(buffer.getbuffer())
+    write_tensors_together({user_path(path): content})
+
+
+def write_tensors_together(files: dict[Path, dict[str, Any]]) -> None:
+    """Write several files, none of which takes its place before all are whole."""
+    with ExitStack() as stack:
+        for path, content in files.items():
+            torch.save(content, buffer := io.BytesIO())  # torch's own file writer hides the cause of a failed write
+            stack.enter_context(atomic(path)).write_bytes(buffer.getbuffer())

@@ -77,6 +77,17 @@ class _Source:
         return *self.images.locate(rng.choice(total, size, replace=size > total)), None
 
 
+class Draw(NamedTuple):
+    """One task's images. `rng` goes on to draw their augmentation."""
+
+    place: int  # of its domain
+    source: _Source
+    numbers: np.ndarray
+    labels: np.ndarray
+    episode: Episode | None
+    rng: np.random.Generator
+
+
 class Steps:
     """A subclass loads one step."""
 
@@ -88,6 +99,14 @@ class Steps:
         self.sources = [
             _Source(domain, method, settings, backbones if self.gives_features else []) for domain in domains
         ]
+        shares = np.array([settings.domains[name].share for name in settings.trained_domains])
+        self.chances, self.count = shares / shares.sum(), settings.tasks or len(shares)
+
+    def draw(self, step: int, task: int) -> Draw:
+        """Draw one of a step's `count` tasks, without reading an image."""
+        rng = np.random.default_rng((self.settings.seed, step, task))
+        place = int(rng.choice(len(self.chances), p=self.chances)) if self.settings.tasks else task
+        return Draw(place, self.sources[place], *self.sources[place].draw(rng, self.settings.seed, step, task, 1), rng)
 
     def from_step(self, first: int) -> Iterator[Any]:
         for source in self.sources:
@@ -115,9 +134,8 @@ class Batches(Steps):
 
     def load(self, step: int) -> Batch:
         parts, labels, parameters, shares, episodes = [], [], [], [], []
-        for place, source in enumerate(self.sources):
-            rng = np.random.default_rng((self.settings.seed, step, place))
-            numbers, classes, episode = source.draw(rng, self.settings.seed, step, place, 1)
+        for task in range(self.count):
+            _, source, numbers, classes, episode, rng = self.draw(step, task)
             episodes += [episode] if episode else []
             rows = np.array_split(np.arange(len(numbers)), world_size())
             own = rows[rank()]
@@ -134,8 +152,6 @@ class Lessons(Steps):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        shares = np.array([self.settings.domains[name].share for name in self.settings.trained_domains])
-        self.chances, self.count = shares / shares.sum(), self.settings.tasks or len(shares)
         self.widths = tuple(backbone.width() for backbone in self.backbones) if self.gives_features else ()
         if self.count < world_size():
             warn(f"A step has {self.count} task(s) for {world_size()} processes, so some are idle. Raise --tasks.")
@@ -144,10 +160,7 @@ class Lessons(Steps):
         return [self._lesson(step, task) for task in range(rank(), self.count, world_size())]
 
     def _lesson(self, step: int, task: int) -> Lesson:
-        rng = np.random.default_rng((self.settings.seed, step, task))
-        place = int(rng.choice(len(self.chances), p=self.chances)) if self.settings.tasks else task
-        source = self.sources[place]
-        numbers, labels, episode = source.draw(rng, self.settings.seed, step, task, 1)
+        place, source, numbers, labels, episode, rng = self.draw(step, task)
         rows, preprocess = source.read(numbers, self.device), self.backbones[0].preprocess
         if not self.gives_features:
             assert isinstance(preprocess, Preprocessing)

@@ -13,6 +13,7 @@ from url_models.devices import rank, world_size
 from url_models.errors import UserError, some_of
 from url_models.progress import note, progress
 from url_models.training.batches import Steps
+from url_models.training.data_check import DataCheck
 from url_models.training.events import EventLog
 from url_models.training.learner import Learner
 from url_models.training.optimisation import Optimisation
@@ -22,19 +23,20 @@ from url_models.training.validation import Validation, is_better, mean_of
 
 
 def run(
-    learner: Learner, batches: Steps, validation: Validation, folder: RunFolder, checkpoint_every: int, log_every: int
+    learner: Learner, data: DataCheck, validation: Validation, folder: RunFolder, checkpoint_every: int, log_every: int
 ) -> None:
     """Train from the folder's last checkpoint, and leave the best weights in the learner."""
-    training = _Training(learner, validation, folder)
+    training = _Training(learner, data, validation, folder)
     if (done := training.resume()) < learner.settings.steps:
-        training.take_steps(batches, done, checkpoint_every, log_every)
+        training.take_steps(data.steps, done, checkpoint_every, log_every)
     if world_size() > 1:
         dist.barrier()
     learner.load(folder.read_best(), folder.path)
 
 
 class _Training:
-    def __init__(self, learner: Learner, validation: Validation, folder: RunFolder) -> None:
+    def __init__(self, learner: Learner, data: DataCheck, validation: Validation, folder: RunFolder) -> None:
+        self.data = data
         self.learner, self.validation, self.folder, self.settings = learner, validation, folder, learner.settings
         self.optimisation = Optimisation(learner.train())
         self.best = -math.inf  # the mean accuracy with the weights of best.pt
@@ -45,6 +47,12 @@ class _Training:
         if not (content := self.folder.resume()):
             return 0
         done: int = content["step"]
+        self.data.require_same(content["training"].get("checksums", {}), done, self.folder.path)
+        if done < self.settings.steps and list(content["network"]) != list(self.learner.backbone.network.state_dict()):
+            raise UserError(  # an optimiser's state goes by position
+                f"The network's weights have other names or another order than in {self.folder.last}. Resume it with "
+                "the versions of timm and transformers that began it, or start a new run with it as --backbone."
+            )
         self.learner.load(content, self.folder.path)
         self.optimisation.restore(content["training"])
         self.best, self.kept = content["training"]["best"], content["training"].get("kept", {})
@@ -95,7 +103,7 @@ class _Training:
 
     def save_last(self, step: int) -> None:
         _require_finite_weights(self.learner, step, self.folder)
-        training = {**self.optimisation.state(), "best": self.best, "kept": self.kept}
+        training = {**self.optimisation.state(), "best": self.best, "kept": self.kept, "checksums": self.data.checksums}
         self.folder.save(self.folder.last, self.learner.checkpoint(), step=step, training=training)
 
 

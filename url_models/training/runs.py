@@ -32,6 +32,7 @@ from url_models.storage.writer import claim_folder
 from url_models.training import loop
 from url_models.training.batches import Batches, Lessons, Steps
 from url_models.training.choices import Choices
+from url_models.training.data_check import DataCheck
 from url_models.training.learner import Learner
 from url_models.training.run_folder import RunFolder
 from url_models.training.settings import Settings
@@ -166,7 +167,7 @@ def _run(
             steps, learner = Lessons(trained, method, settings, backbones), Learner(backbones, method, settings)
         place(learner, device)
         with (folder := RunFolder(out, record)).held():
-            loop.run(learner, steps, validation, folder, checkpoint_every, log_every)
+            loop.run(learner, DataCheck(domains, steps), validation, folder, checkpoint_every, log_every)
     return learner.backbone.eval()
 
 

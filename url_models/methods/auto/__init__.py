@@ -7,7 +7,9 @@
 `whitened` leaves out the earlier stages.
 """
 
-from url_models.methods.auto.unlabelled import heads_with_unlabelled
+import torch
+
+from url_models.methods.auto.unlabelled import Capped, guessed_labels
 from url_models.methods.auto.views import Views, blended
 from url_models.methods.base import Method, Scorer, Task
 
@@ -18,10 +20,17 @@ class Whitening(Method):
     transductive: bool = False  # in `evaluate`, each episode's queries are its unlabelled rows
 
     def fit(self, task: Task) -> Scorer:
-        views = Views(task)
+        """One row of each group of near-duplicates chooses the settings. The heads then learn from all the rows."""
+        views = Views(task if task.groups is None else task.rows(task.distinct()))
+        trust = torch.ones_like(task.features[:, 0])
+        if task.groups is not None:  # each group weighs as much as one example
+            trust = trust / task.groups.bincount()[task.groups]
+        labelled = blended(views.heads() if task.groups is None else views.heads_on(task.features, task.labels, trust))
         if task.unlabelled is None or not len(task.unlabelled):
-            return blended(views.heads())
-        return blended(heads_with_unlabelled(views, task.unlabelled))
+            return labelled
+        guesses, trust_in_guesses = guessed_labels(views, task.unlabelled)
+        parts = (task.features, task.unlabelled), (task.labels, guesses), (trust, trust_in_guesses)
+        return Capped(blended(views.heads_on(*map(torch.cat, parts))), labelled)
 
 
 class Auto(Whitening):

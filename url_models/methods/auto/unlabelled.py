@@ -1,19 +1,19 @@
 """Learning from unlabelled rows: labels spread to them along a graph of neighbours (Zhou et al. 2004).
 
-Nothing asks the classes to be balanced. Rows of a foreign class are mostly each other's neighbours, so several labels
-reach them about equally, and they earn little trust.
+Nothing asks the classes to be balanced. Rows of a foreign class are mostly each other's neighbours, and may all get one
+label. So unlabelled rows can change an answer, but never make it surer than the labelled ones alone would be.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from url_models.methods.auto.views import Views
-from url_models.methods.auto.whitening import Scatter, Whitened, unit_rows
-from url_models.methods.base import Task
+from url_models.methods.auto.whitening import unit_rows
+from url_models.methods.base import Scorer, Task
 
 MOST_ROWS = 2000  # the graph's solve and the scatter's axes take cubic time
 _NEIGHBOURS, _REACH = 10, 0.7  # _REACH is the share of a label that passes on at each edge
@@ -25,15 +25,42 @@ def evenly_thinned(count: int) -> list[int]:
     return [number * count // kept for number in range(kept)]
 
 
-def heads_with_unlabelled(views: Views, unlabelled: Tensor) -> list[Whitened]:
-    """Fit each view on the support set and the guessed labels. The support set alone decides ridges and weights."""
-    task = views.task
-    parts = views.split(torch.cat([task.features, unlabelled]))
-    shares, guesses = _spread_labels(similarities(views, parts), task).max(1)
-    labels = torch.cat([task.labels, guesses])
-    trust = torch.cat([shares.new_ones(len(task.labels)), shares.square()])
-    scatters = (Scatter(Task(part, labels, task.classes), trust) for part in parts)
-    return list(map(Scatter.head, scatters, views.ridges, views.weights))
+def thinned_by_class(task: Task) -> Task:
+    """Return at most about 2,000 rows of a support set, with one or more of each class."""
+    if len(task.labels) <= MOST_ROWS:
+        return task
+    order = task.labels.argsort(stable=True)
+    firsts = task.labels[order].diff(prepend=order.new_tensor([-1])).nonzero()[:, 0]
+    return task.rows(order[torch.cat([firsts, order.new_tensor(evenly_thinned(len(order)))]).unique()])
+
+
+@dataclass
+class Capped(Scorer, kind="capped"):
+    """Ranks the classes as `informed` does, mixed with an even guess until it is no surer than `labelled` is."""
+
+    informed: Scorer  # fitted with the unlabelled rows
+    labelled: Scorer  # fitted without them
+
+    def __call__(self, query: Tensor) -> Tensor:
+        probabilities = self.informed(query).softmax(1)
+        even = 1 / probabilities.shape[1]
+        wanted, allowed = (
+            (shares.amax(1, keepdim=True) - even).clamp_min(1e-4)
+            for shares in (probabilities, self.labelled(query).softmax(1))
+        )
+        kept = (allowed / wanted).clamp_max(1)
+        return (kept * probabilities + (1 - kept) * even).clamp_min(1e-30).log()
+
+    def is_sound(self) -> Tensor:
+        return self.informed.is_sound() & self.labelled.is_sound()
+
+
+def guessed_labels(views: Views, unlabelled: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a label for each unlabelled row, and how far to trust it, from 0 to 1."""
+    sources = thinned_by_class(views.task)
+    alike = similarities(views, views.split(torch.cat([sources.features, unlabelled])))
+    shares, guesses = _spread_labels(alike, sources).max(1)
+    return guesses, shares.square()
 
 
 def similarities(views: Views, parts: Sequence[Tensor]) -> Tensor:

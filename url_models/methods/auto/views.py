@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.methods.auto.whitening import Scatter, Whitened
-from url_models.methods.base import ENTRIES_AT_ONCE, Scorer, Task
+from url_models.methods.base import Scorer, Task
 
 _TOTAL_WEIGHT = 10.0
 _STAGE_WEIGHTS = (0.3, 0.6, 1.0, 1.5, 1.0, 1.5)  # relative: each of three stages' mean and grid, from the earliest
@@ -71,6 +71,11 @@ class Views:
     def heads(self) -> list[Whitened]:
         return list(map(Scatter.head, self.scatters, self.ridges, self.weights))
 
+    def heads_on(self, rows: Tensor, labels: Tensor, trust: Tensor) -> list[Whitened]:
+        """Fit heads with the same ridges and weights on other rows, each of which counts as much as its `trust`."""
+        scatters = (Scatter(Task(part, labels, self.task.classes), trust) for part in self.split(rows))
+        return list(map(Scatter.head, scatters, self.ridges, self.weights))
+
     def left_out_cosines(self, rows: slice) -> Tensor:
         """Return each row's cosines under heads fitted without it, as (rows, classes, views)."""
         pairs = zip(self.scatters, self.ridges, strict=True)
@@ -80,7 +85,7 @@ class Views:
         final, prior = self.scatters[0], self._prior_weights()
         if final.is_one_shot:
             return prior
-        rows = slice(None, None, 1 + 4 * len(final.rows) * final.classes // ENTRIES_AT_ONCE)  # all, unless very many
+        rows = final.sampled_rows()
         return _most_probable_weights(self.left_out_cosines(rows), final.targets(rows), prior)
 
     def _prior_weights(self) -> Tensor:

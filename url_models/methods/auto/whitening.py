@@ -33,6 +33,7 @@ class Prior(NamedTuple):
 # They decide alone at one shot.
 RIDGE_PRIOR = Prior(0.35, 0.7, points=2, step=1.0)  # in units of the within-class covariance's trace
 SHARPNESS_PRIOR = Prior(8.0, 0.7, points=12, step=0.3)  # what multiplies the cosines
+_MOST_LEFT_OUT = 1 << 18  # rows × classes. A few settings are being chosen, so a larger table adds only time
 _LEAST_TRACE = 1e-6  # of unit rows: below it, the scatter is the rounding of duplicates
 
 
@@ -100,11 +101,15 @@ class Scatter:
             return self.rows.new_full((1,), RIDGE_PRIOR.median), self.rows.new_full((), SHARPNESS_PRIOR.median)
         ridges, ridge_prior = RIDGE_PRIOR.grid(self.rows)
         sharpnesses, sharpness_prior = SHARPNESS_PRIOR.grid(self.rows)
-        posterior = ridge_prior[:, None] + sharpness_prior
-        for rows in self.in_parts():
-            posterior = posterior + self._log_likelihood(self.left_out_cosines(ridges, rows), sharpnesses, rows)
+        rows = self.sampled_rows()
+        likelihood = self._log_likelihood(self.left_out_cosines(ridges, rows), sharpnesses, rows)
+        posterior = ridge_prior[:, None] + sharpness_prior + likelihood
         best = posterior.logsumexp(1).argmax(0, keepdim=True)
         return ridges[best], (posterior[best][0].softmax(0) @ sharpnesses.log()).exp()
+
+    def sampled_rows(self) -> slice:
+        """Return the rows to leave out in choosing the settings: all of them, unless they are very many."""
+        return slice(None, None, math.ceil(len(self.rows) * self.classes / _MOST_LEFT_OUT))
 
     def in_parts(self) -> Iterator[slice]:
         """Rows whose tables over ridges and classes stay small."""

@@ -1,0 +1,116 @@
+"""The one way to read labels, from folders, tables and Python, so that another spelling never makes a new class."""
+
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from url_models.errors import UserError, some_of
+
+# What pandas, R, spreadsheets and databases write for a missing value.
+_MISSING_MARKS = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"})
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+_REMEDY = "give --literal-labels (literal_labels=True in Python)"
+
+
+def clean(text: str) -> str:
+    """Return a label with its accents composed, and with no stray or invisible spaces."""
+    text = unicodedata.normalize("NFC", re.sub("[\u200b\u2060\ufeff]", "", text))
+    return re.sub(r"[^\S\n\r]+", " ", text).strip()
+
+
+def require_present(labels: Any) -> None:
+    """Refuse labels of which any is None, NaN, pandas' NA or blank."""
+    if places := [place for place, label in enumerate(np.asarray(labels, object).flat) if _is_missing(label)]:
+        raise UserError(f"Some labels are NaN or missing, at {some_of(places)}. Leave those examples out.")
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, str):
+        return not clean(label)
+    return label is None or type(label).__name__ == "NAType" or bool(label != label)
+
+
+def with_one_spelling(labels: np.ndarray) -> np.ndarray:
+    """Clean those labels that are spelled in several ways. Others stay as they are, to equal the caller's own."""
+    spellings = defaultdict(set)
+    for label in labels.tolist():
+        if isinstance(label, str):
+            spellings[clean(label)].add(label)
+    cleaned = {label: key for key, found in spellings.items() if len(found) > 1 for label in found}
+    return np.array([cleaned.get(label, label) for label in labels.tolist()], labels.dtype) if cleaned else labels
+
+
+def given_labels(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray:
+    """Return a caller's own labels, with any text cleaned, and spelled as the `known` classes are."""
+    labels = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
+    require_present(labels)
+    values = np.asarray(labels)
+    if values.ndim != 1 or not len(values):
+        return values
+    is_text = all(isinstance(label, str) for label in values.tolist())
+    if known and isinstance(known[0], str) != is_text:
+        raise UserError(
+            f"The classes are such as {known[0]!r}, but these labels such as {values.tolist()[0]!r}. "
+            "Give text for text, and numbers for numbers."
+        )
+    if not is_text:
+        return values
+    if not literal:
+        _refuse_marks({"nan"} & set(values.tolist()), known, "The labels")  # as NumPy turns a NaN among texts
+    return np.array(_as_known(values.tolist(), known))
+
+
+def written_labels(texts: list[str], known: Sequence[Any], literal: bool, source: Path) -> list[Any]:
+    """Return the labels in a table's cells or in folders' names, as `known` classes wherever they name one.
+
+    Spreadsheets change the case of words and the form of numbers, so a table's labels that differ only so are refused.
+    Folders are named on purpose, and are held only against the known classes.
+    """
+    labels = _as_known(texts, known)
+    new, is_table = set(labels) - set(known), source.is_file()
+    if not literal:
+        _refuse_marks(new & _MISSING_MARKS if is_table else set(), known, f"The labels in {source}")
+        alike = defaultdict(list)
+        for label in [*known, *sorted(new)]:
+            alike[_loosely(str(label))].append(label)
+        for found in alike.values():
+            if len(found) > 1 and found[-1] in new and (is_table or found[0] not in new):
+                where = source if found[0] in new else f"the classifier and {source}"
+                raise UserError(
+                    f"The labels {' and '.join(map(repr, found))} in {where} differ only in case or in how a number "
+                    f"is written. Spell them alike or, if both are meant, {_REMEDY}."
+                )
+    if not known or isinstance(known[0], str):
+        return labels
+    try:
+        return [json.loads(label) + 0 if label in new else label for label in labels]
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"The classes are numbers, such as {known[0]!r}, but {source} has {some_of(sorted(new))}."
+        ) from error
+
+
+def _as_known(texts: list[str], known: Sequence[Any]) -> list[Any]:
+    spellings = {clean(str(label).encode(errors="backslashreplace").decode()): label for label in known}  # as in a CSV
+    spellings |= {clean(str(label)): label for label in known} | {str(label): label for label in known}
+    return [spellings.get(text, spellings.get(clean(text), clean(text))) for text in texts]
+
+
+def _loosely(text: str) -> str | Decimal:
+    return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text.casefold()
+
+
+def _refuse_marks(marks: set[str], known: Sequence[Any], owner: str) -> None:
+    if marks := marks - set(known):
+        raise UserError(
+            f"{owner} include {some_of(map(repr, sorted(marks)))}, which usually stands for a missing one. "
+            f"Leave those examples out or, if it is a class, {_REMEDY}."
+        )
