@@ -1,6 +1,5 @@
 """FewShotClassifier."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
-from url_models.backbones.checks import probe_image, require_finite
+from url_models.backbones.checks import require_finite
 from url_models.backbones.embedder import Embedder, Embedding
-from url_models.backbones.huggingface import with_todays_names
-from url_models.backbones.inputs import framed
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.loading import listed as listed_backbones
 from url_models.classifier import DEFAULT_BACKBONE, RESIZES, THRESHOLD, export
@@ -22,38 +19,28 @@ from url_models.classifier.duplicates import image_groups, sketches_of
 from url_models.classifier.estimate import AccuracyEstimate
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.head import numbered_labels, require_no_hindsight, require_use_for_unlabelled
+from url_models.classifier.parts import Parts
 from url_models.classifier.previews import Previewer, private_path, read_previews
 from url_models.classifier.review import Review, reviewed
 from url_models.classifier.saving import (
-    described,
-    for_pickle,
-    pickled_method,
-    rebuilding,
     require_storable,
-    restored_method,
 )
 from url_models.classifier.sources import ImagesLike, each_image, labelled, paths_among, read_unlabelled
-from url_models.classifier.stored_backbone import described_backbone, restored_backbone
 from url_models.data.domain import Pixels
 from url_models.data.images import ImageReader
 from url_models.devices import DeviceLike
 from url_models.errors import UserError, require_choice, some_of, warn
 from url_models.limits import require_at_least
-from url_models.methods.base import Method, Task
+from url_models.methods.base import Task
 from url_models.methods.fitting import rows_for, task_for, tune_copy
-from url_models.methods.learned_state import needs_state, ready_for, stored_state
 from url_models.methods.parsing import MethodLike, as_method
 from url_models.progress import progress
 from url_models.storage.formats import ClassifierFile, ImageOptions, PreviewsFile
 from url_models.storage.reader import PathLike, user_path
 from url_models.storage.writer import claim, is_stream, write_tensors_together
 
-# The attributes that a pickle leaves out: the file's content gives them again, or they are private.
-_NOT_PICKLED = {"backbone", "backbones", "method", "_images", "_embedder", "_state", "_own_networks", "_transform"}
-_NOT_PICKLED |= {"_adding", "_input_files"}
 
-
-class FewShotClassifier:
+class FewShotClassifier(Parts):
     """An image classifier from a few examples of each class: a pretrained backbone, and a few-shot head.
 
     Args:
@@ -113,17 +100,6 @@ class FewShotClassifier:
         images = ImageOptions.model_validate({"bit_depth": bit_depth, "resize": resize, "image_size": image_size})
         self._assemble(as_backbones(sources, transform, device), chosen, images)
         self.batch_size, self._own_networks, self._transform = batch_size, _modules_among(sources), transform
-
-    def _assemble(
-        self, backbones: list[Backbone], method: Method, images: ImageOptions, states: dict[str, Any] | None = None
-    ) -> None:
-        self.backbone, self.backbones, self._images, self.batch_size = backbones[0], backbones, images, 32
-        seeing = [framed(backbone, images.resize, images.image_size) for backbone in backbones]
-        self.method = ready_for(method, seeing, states)
-        self._embedder = Embedder(seeing, self.method.uses_views)
-        self._state: Fitted | None = None
-        self._input_files: list[str] = []
-        self._adding = threading.Lock()
 
     @property
     def classes_(self) -> np.ndarray:
@@ -388,10 +364,8 @@ class FewShotClassifier:
         Returns:
             The classifier.
         """
-        file, sources = (
-            ClassifierFile.read(path := user_path(path)),
-            listed_backbones([] if backbone is None else backbone),
-        )
+        file = ClassifierFile.read(path := user_path(path))
+        sources = [] if backbone is None else listed_backbones(backbone)
         given = None if backbone is None else as_backbones(sources, transform, device)
         model = cls.__new__(cls)
         model._restore(file, path, given, transform, method, device)
@@ -401,64 +375,6 @@ class FewShotClassifier:
         if model._state.keys is not None and model._state.previews is None:
             model._state = model._state.model_copy(update={"previews": read_previews(path, model._state.keys)})
         return model
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the classifier's file, with its backbone. What the caller gave as an object goes as it is."""
-        fitted, networks = self._state, None
-        if self._own_networks or any(backbone.origin.get("hub") for backbone in self.backbones):
-            networks = [old.network if old.network in self._own_networks else old for old in self.backbones]
-        content = self._content(fitted, with_backbone=networks is None)
-        own = {"networks": networks, "transform": self._transform, "device": self.backbone.device}
-        attributes = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        return for_pickle(content, self.method, fitted) | own | {"attributes": attributes}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        file = ClassifierFile.parse(state["file"], path := Path("The pickle"))
-        self._restore(file, path, state["networks"], state["transform"], pickled_method(state), state["device"])
-        vars(self).update(state["attributes"], _own_networks=state["networks"] or [])
-
-    def _content(self, fitted: Fitted | None, with_backbone: bool) -> dict[str, Any]:
-        return {
-            **ClassifierFile.header(),
-            **described(self.method, fitted),
-            "backbones": [described_backbone(backbone, with_backbone) for backbone in self.backbones],
-            "images": self._images.model_dump(),
-            "states": {self.method.name: stored_state(self.method)} if needs_state(self.method) else {},
-            "tuned": fitted.tuned.network.state_dict() if fitted and fitted.tuned else None,
-        }
-
-    def _restore(
-        self,
-        file: ClassifierFile,
-        path: Path,
-        networks: Sequence[nn.Module | None] | None,
-        transform: Transform | None,
-        own_method: MethodLike | None,
-        device: DeviceLike,
-    ) -> None:
-        method, count = restored_method(file, own_method, path), len(file.backbones)
-        if networks is not None and len(networks) != count:
-            raise UserError(f"{path} was fitted on {count} backbone(s), but got {len(networks)}. Give the same ones.")
-        pairs = zip(file.backbones, networks or [None] * count, strict=True)
-        backbones = [restored_backbone(stored, path, network, transform, device) for stored, network in pairs]
-        with rebuilding(file, method, path):
-            self._assemble(backbones, method, file.images, {name: dict(state) for name, state in file.states.items()})
-            self._transform, tuned = transform, None
-            if not file.fitted:
-                return
-            if file.tuned is not None:
-                tuned = self.method.blank_tuned(self._embedder.backbones[0])
-                named = (
-                    file.tuned
-                    if isinstance(file.tuned, dict)
-                    else zip(tuned.network.state_dict(), file.tuned, strict=True)
-                )
-                tuned.network.load_state_dict(with_todays_names(tuned.network, dict(named)))
-            self._state = fitted = Fitted.restored(file.fitted, self.method, self.backbone.device, tuned)
-            if all(backbone.origin for backbone in backbones) and not transform:  # an own one may need other sizes
-                fitted.require_answers(fitted.rows(self._embedder.embed([probe_image()])))
-        if not fitted.scorer.is_sound():
-            raise UserError(f"{path} holds a fit that diverged. Fit it again, with a lower lr.")
 
     def _fitted(self, error: type[Exception] = UserError) -> Fitted:
         if self._state is None:

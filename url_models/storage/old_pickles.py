@@ -8,6 +8,7 @@ from typing import Any
 import url_models as um
 from url_models import methods
 from url_models.classifier.fitted import Fitted
+from url_models.classifier.parts import Parts
 from url_models.storage.formats import ImageOptions
 from url_models.storage.migrations import fitted_from_flat
 from url_models.storage.reader import PathLike, user_path
@@ -63,7 +64,7 @@ def _fields_of(old: SimpleNamespace) -> dict[str, Any]:
     return vars(old) | {"familiarity": old.familiarity and vars(old.familiarity)}
 
 
-class _OldImageClassifier:
+class _OldImageClassifier(Parts):
     def __setstate__(self: Any, old: dict[str, Any]) -> None:
         self.__class__, learned = um.FewShotClassifier, old["_learned"]
         backbones = [old["backbone"], *old["_other_backbones"]]
