@@ -96,8 +96,10 @@ def test_results():
     assert (two.statistic, two.pvalue) == (statistic, pvalue) and "scale" in repr(two)
 
 
-def test_a_long_test_reports_its_progress_and_stops(monkeypatch):
+def test_a_long_test_reports_its_progress_and_stops(monkeypatch, request):
     shares = []
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
 
     def report(host, done):
         shares.append(done)
