@@ -36,5 +36,5 @@ nav:
       - tutorials/your-photos.md
   - Kernels: [api.md, analysis.md, statistics.md, performance.md, cuda.md]
   - Few-shot learning: [few-shot.md, heads.md, accuracy.md, methods.md, data.md, training.md, evaluation.md, papers.md]
-  - Reference: [reference/fastkernels.md, reference/url_models.md, formats.md, limits.md]
+  - Reference: [reference/fastkernels.md, reference/url_models.md, formats.md, limits.md, CHANGELOG.md]
   - Inside: [derivations.md, architecture.md, development.md]

@@ -18,6 +18,8 @@ def on_files(files: Files, config: Any) -> None:
             config, "index.md", content=readme.replace("](docs/", "](").replace("(LICENSE)", "(LICENSE.txt)")
         )
     )
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    files.append(File.generated(config, "CHANGELOG.md", content=changelog.replace("](docs/", "](")))
     linked = {
         path for page in ROOT.glob("docs/**/*.md") for _, path in OUTSIDE.findall(page.read_text(encoding="utf-8"))
     }
