@@ -26,7 +26,7 @@ TARGETS = [
     *GPUS,
     *(f"{gpu}-panels" for gpu in GPUS),
 ]
-# The emulation is slow, so these files' second pass over it waits for --slow.
+# Software models are slow, so these files' second pass over the emulation, and theirs over AMX, wait for --slow.
 MANY_CASES = {"test_golden.py", "test_statistics.py", "test_edge_cases.py"}
 
 
@@ -37,7 +37,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by these marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if (item.path.name in MANY_CASES and "emulated-panels" in item.name) or "software-pairs" in item.name:
+        is_further_pass = "emulated-panels" in item.name or "software-amx" in item.name
+        if (item.path.name in MANY_CASES and is_further_pass) or "software-pairs" in item.name:
             item.add_marker(pytest.mark.slow)
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))

@@ -33,6 +33,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATA)
 def test_levels(name):
     draw, options = DATA[name], {"permutations": 39}

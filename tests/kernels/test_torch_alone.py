@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import doctest, importlib.metadata as metadata, re, sys
 
@@ -30,6 +32,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_the_docstrings_examples_and_the_self_check():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
