@@ -49,7 +49,7 @@ def write_predictions(
     """
     if unknown is not None:
         model.predict([], unknown=unknown, threshold=threshold)  # to refuse bad ones now
-    sources = [user_path(values) for values in ([images] if isinstance(images, str | os.PathLike) else images)]
+    sources = [user_path(source) for source in ([images] if isinstance(images, str | os.PathLike) else images)]
     for source in sources:
         if not source.exists():
             raise UserError(f"{source} does not exist.")

@@ -40,11 +40,12 @@ def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Ite
     """Write the plan's classes in turn, carrying on after the last one that an earlier run finished."""
     plan = json.loads(json.dumps(StorePlan.header() | plan))
     earlier = _earlier_plan(path, plan)
+    earlier_sources = dict(enumerate(earlier.get("sources", [])))  # by class. Older stores have none
 
     def unchanged(read: Callable[[Iterable[int]], Iterator[Pixels]], starts: Any) -> int:
         """Count the first classes whose stored images are known, or found, to be those of the source."""
         for number, (start, end) in enumerate(progress(list(pairwise(starts)), f"comparing {plan['name']}")):
-            if plan["sources"][number] is None or [plan["sources"][number]] != earlier.get("sources", [])[number:][:1]:
+            if plan["sources"][number] is None or plan["sources"][number] != earlier_sources.get(number):
                 pairs = zip_longest(read(range(start, end)), images_of(number), fillvalue=np.empty(0))
                 if not all(np.array_equal(*pair) for pair in pairs):
                     return number

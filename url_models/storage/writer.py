@@ -104,9 +104,9 @@ def _real_path(path: Path) -> Path:
 def _require_no_input(path: Path, inputs: Iterable[PathLike], kind: str) -> None:
     """Refuse to replace an input. The files themselves are compared, so that no link or other spelling hides one."""
     target = path.stat()
-    for argument in inputs:
+    for file in inputs:
         with suppress(OSError):
-            if os.path.samestat(target, os.stat(argument)):
+            if os.path.samestat(target, os.stat(file)):
                 raise UserError(f"{path} is an input, which the {kind} would replace. Give another name.")
 
 
