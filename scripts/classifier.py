@@ -1,31 +1,38 @@
-"""The tables of docs/accuracy.md, on paired test episodes: python scripts/classifier.py DATA
+"""The heads' tables in docs/accuracy.md, on paired test episodes: python scripts/classifier.py DATA
 
-DATA holds the image folders omniglot, quickdraw, fruits360 and fashion_mnist.
+DATA holds the image folders omniglot, quickdraw, fruits360, fashion_mnist, grocery and caltech101.
 """
 
 import argparse
 import tempfile
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedKFold
+from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 import url_models as um
 from url_models.backbones.embedder import Embedder
 from url_models.backbones.inputs import framed
 from url_models.classifier.familiarity import Familiarity
+from url_models.data.preprocessing import batched
 from url_models.evaluation.results import interval
 from url_models.evaluation.tables import Table
 from url_models.methods.parsing import as_method
 
 BACKBONES = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
+PHOTOGRAPHS = ("grocery", "caltech101")
 ALPHABETS, FASHION_IMAGES = 3, 60  # of Omniglot's 20 for testing, and of each of Fashion-MNIST's classes
 HEADS = ("whitened", "auto", "mokd", "copa")
 Draws = np.random.Generator
@@ -62,7 +69,32 @@ def load_domains(data: Path, scratch: Path) -> list[um.Domain]:
         for image_class in omniglot.classes
     ]
     (fashion,) = um.prepare(data / "fashion_mnist", scratch / "fashion", max_per_class=FASHION_IMAGES)
-    return [replace(omniglot, classes=classes), *map(um.load_domain, (data / "quickdraw", fashion, data / "fruits360"))]
+    others = map(um.load_domain, (data / "quickdraw", fashion, data / "fruits360"))
+    return [replace(omniglot, classes=classes), *others, *(load_photographs(data / name) for name in PHOTOGRAPHS)]
+
+
+def load_photographs(folder: Path) -> um.Domain:
+    """Every second class is for testing. The constants were chosen on the others."""
+    domain = um.load_domain(folder)
+    classes = [replace(found, split=("val", "test")[place % 2]) for place, found in enumerate(domain.classes)]
+    return replace(domain, classes=classes, declared_splits=True)
+
+
+def embedded_rows(embedder: Embedder, images: Iterable[np.ndarray], amp: bool = False) -> torch.Tensor:
+    """Each image's final feature, and then its views."""
+    found = (embedder.embed(batch, amp)[0] for batch in batched(images, 16))
+    return torch.cat([torch.cat([final, *views], 1) for final, views in found])
+
+
+def logistic_scores(support: torch.Tensor, labels: np.ndarray, query: torch.Tensor) -> np.ndarray:
+    """Probabilities from scikit-learn, on unit rows. C is cross-validated, or 100 if a class has one example."""
+    folds, model = min(3, np.bincount(labels).min()), LogisticRegression(C=100, max_iter=300)
+    if folds > 1:
+        model = LogisticRegressionCV(
+            Cs=[1, 10, 100, 1000], cv=StratifiedKFold(folds), scoring="neg_log_loss", max_iter=300
+        )
+    with warnings.catch_warnings(action="ignore"):
+        return model.fit(normalize(support), labels).predict_proba(normalize(query))
 
 
 def embed(backbone: um.Backbone, domain: um.Domain) -> Embedded:
@@ -72,14 +104,13 @@ def embed(backbone: um.Backbone, domain: um.Domain) -> Embedded:
         if domain.evaluation_split() in (image_class.split, "all")
     ]
     numbers = np.concatenate([np.arange(*domain.starts[place : place + 2]) for place in tested])
-    embedder = Embedder([backbone], with_views=True)
-    ((final, views),) = embedder.embed_domain(domain, numbers, 16)
-    rows = torch.cat([final, *views], 1)
+    embedder = Embedder([framed(backbone, "squash", None)], with_views=True)
+    rows = embedded_rows(embedder, domain.read(numbers))
     return Embedded(domain, numbers, domain.starts.searchsorted(numbers, "right"), rows, tuple(embedder.view_widths))
 
 
-def accuracy(logits: torch.Tensor, labels: np.ndarray) -> float:
-    return 100 * float(np.mean(logits.argmax(1).numpy() == labels))
+def accuracy(logits: Any, labels: np.ndarray) -> float:
+    return 100 * float(np.mean(np.asarray(logits).argmax(1) == labels))
 
 
 def heads_trial(data: Embedded, draws: Draws, protocol: str) -> dict[str, float]:
@@ -97,7 +128,10 @@ def heads_trial(data: Embedded, draws: Draws, protocol: str) -> dict[str, float]
             found[f"{name}, confidence − accuracy"] = 100 * float(logits.softmax(1).amax(1).mean()) - found[name]
         if name != "whitened":
             found[f"{name} − whitened"] = found[name] - found["whitened"]
-    return found
+    finals, started = data.rows[:, : -sum(data.views)], time.thread_time()
+    scores = logistic_scores(finals[support], episode.support_labels, finals[query])
+    found["logistic, ms"] = 1e3 * (time.thread_time() - started)
+    return found | {"logistic − whitened": accuracy(scores, episode.query_labels) - found["whitened"]}
 
 
 def unlabelled_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, float]:
@@ -109,21 +143,17 @@ def unlabelled_trial(data: Embedded, draws: Draws, shots: int) -> dict[str, floa
     )
     unlabelled = np.concatenate([members[: len(members) * tenths // 10] for tenths, members in enumerate(spare, 1)])
     foreign = draws.permutation(np.concatenate([unlabelled[:0], *classes[10:20]]))[: len(unlabelled)]
-    found = {"unlabelled images": len(unlabelled)}
-    for name in HEADS[:2]:
-        method = as_method(name)
-        task = data.task(method, support, np.arange(10).repeat(shots))
+    method = as_method("auto")
+    task = data.task(method, support, np.arange(10).repeat(shots))
 
-        def with_unlabelled(places: np.ndarray, method: um.Method = method, task: um.Task = task) -> float:
-            scorer = method.fit(task._replace(unlabelled=data.seen_by(method, places)))
-            return accuracy(scorer(data.seen_by(method, query)), np.arange(10).repeat(4))
+    def with_unlabelled(places: np.ndarray) -> float:
+        scorer = method.fit(task._replace(unlabelled=data.seen_by(method, places)))
+        return accuracy(scorer(data.seen_by(method, query)), np.arange(10).repeat(4))
 
-        found[name] = with_unlabelled(unlabelled[:0])
-        found[f"{name}, gain"] = with_unlabelled(unlabelled) - found[name]
-        if len(foreign) == len(unlabelled):
-            found[f"{name}, gain if half is foreign"] = (
-                with_unlabelled(np.concatenate([unlabelled, foreign])) - found[name]
-            )
+    found = {"unlabelled images": len(unlabelled), "without": with_unlabelled(unlabelled[:0])}
+    found["gain"] = with_unlabelled(unlabelled) - found["without"]
+    if len(foreign) == len(unlabelled):
+        found["gain if half is foreign"] = with_unlabelled(np.concatenate([unlabelled, foreign])) - found["without"]
     return found
 
 
@@ -160,9 +190,7 @@ def show(title: str, trials: dict[str, dict[str, list[float]]]) -> None:
     print(Table(title, ["", *trials, "Mean"], rows, []).markdown(), end="\n\n", flush=True)
 
 
-def repeated(
-    trial: Callable[[Embedded, Draws], dict[str, float]], data: Embedded, count: int
-) -> dict[str, list[float]]:
+def repeated(trial: Callable[[Any, Draws], dict[str, float]], data: Any, count: int) -> dict[str, list[float]]:
     found, draws = defaultdict(list), np.random.default_rng(0)
     for _ in range(count):
         for measure, value in trial(data, draws).items():
@@ -183,14 +211,14 @@ def predict_cost(backbone: um.Backbone, domain: um.Domain) -> float:
 
 
 def against_tsa(domains: list[um.Domain], episodes: int) -> None:
-    backbone, methods = framed(um.load_backbone(BACKBONES[0]), "squash", 84), [*HEADS, "tsa"]
+    backbone, methods = framed(um.load_backbone(BACKBONES[0]), "squash", 84), ["whitened", "mokd", "copa", "tsa"]
     results, trials = um.evaluate(backbone, domains, methods, episodes=episodes, ways=5, shots=5), {}
     for domain, entries in results["domains"].items():
         found = {name: np.array(entry["episodes"]) for name, entry in entries.items()}
         seconds = results["tasks"][domain]["seconds_per_episode"]
         trials[domain] = {"whitened": found["whitened"]}
         trials[domain] |= {f"{name} − whitened": found[name] - found["whitened"] for name in methods[1:]}
-        trials[domain] |= {f"{name}, ms": [1e3 * seconds[name]] for name in ("auto", "tsa")}
+        trials[domain] |= {f"{name}, ms": [1e3 * seconds[name]] for name in ("whitened", "tsa")}
     show(f"{BACKBONES[0]} at 84 pixels, 5-way 5-shot", trials)
 
 
@@ -198,22 +226,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--episodes", type=int, default=50)
-    parser.add_argument("--tsa-episodes", type=int, default=6)
-    given, threads = parser.parse_args(), torch.get_num_threads()
+    parser.add_argument("--backbone", action="append", help="by default, both")
+    parser.add_argument("--tsa-episodes", type=int, default=0, help="make only the table of tsa, with this many")
+    given = parser.parse_args()
     trials = {f"{protocol} episodes": partial(heads_trial, protocol=protocol) for protocol in ("standard", "1shot")}
     trials |= {f"unlabelled, {shots}-shot": partial(unlabelled_trial, shots=shots) for shots in (1, 5)}
     trials |= {f"unknown, {shots}-shot": partial(unknown_trial, shots=shots) for shots in (2, 5)}
     with tempfile.TemporaryDirectory() as scratch:
         domains = load_domains(given.data, Path(scratch))
-        for name in BACKBONES:
+        if given.tsa_episodes:
+            against_tsa(domains[:3], given.tsa_episodes)
+            return
+        for name in given.backbone or BACKBONES:
             backbone = um.load_backbone(name)
-            torch.set_num_threads(threads)
             embedded = [embed(backbone, domain) for domain in domains]
-            torch.set_num_threads(1)  # for the times
-            for title, trial in trials.items():
-                show(f"{name}, {title}", {data.domain.name: repeated(trial, data, given.episodes) for data in embedded})
-            print(f"{name}: predict takes {predict_cost(backbone, domains[-1]):.2f} forward passes\n", flush=True)
-        against_tsa(domains[:3], given.tsa_episodes)
+            with threadpool_limits(1):  # for the times
+                for title, trial in trials.items():
+                    show(
+                        f"{name}, {title}",
+                        {data.domain.name: repeated(trial, data, given.episodes) for data in embedded},
+                    )
+                print(f"{name}: predict takes {predict_cost(backbone, domains[3]):.2f} forward passes\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from sklearn.datasets import load_sample_images
 import fastkernels as fk
 import url_models as um
 from tests.models.helpers import SMALL, write_classes, write_domain
+from tests.models.stand_ins import use_bag_of_words, use_text_side
 from url_models.backbones import loading
 from url_models.cli import app
 from url_models.training.choices import Choices
@@ -54,6 +55,8 @@ def users_folder(tmp_path_factory):
 def as_a_user(users_folder, monkeypatch):
     monkeypatch.chdir(users_folder)
     monkeypatch.setattr(loading, "load_pretrained", lambda name: um.load_backbone("runs/alpha"))  # no download
+    use_text_side(monkeypatch, {})
+    use_bag_of_words(monkeypatch)
 
 
 @pytest.mark.parametrize("example", blocks("python"))

@@ -7,6 +7,7 @@ from url_models.classifier.head import Head, fit_head
 from url_models.classifier.model import FewShotClassifier
 from url_models.classifier.predictions import write_predictions
 from url_models.classifier.review import Review
+from url_models.classifier.texts import TextClassifier
 from url_models.data.domain import Domain, ImageClass
 from url_models.data.episodes import Episode, sample_episodes
 from url_models.data.loading import load_domain
@@ -37,6 +38,7 @@ __all__ = [
     "Review",
     "Scorer",
     "Task",
+    "TextClassifier",
     "URLLoss",
     "UserError",
     "build_network",

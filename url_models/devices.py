@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -56,6 +56,11 @@ def without_tf32() -> Iterator[None]:
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "ieee"
         yield
+
+
+def in_bfloat16(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    """Return mixed precision if it is `enabled`. Otherwise any autocast of the caller's own stays as it is."""
+    return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:

@@ -13,6 +13,7 @@ MOST = {
     "val_episodes": 1_000_000,
 }
 MAX_WAYS, MAX_SUPPORT, MAX_QUERIES = 50, 500, 10  # in one of Meta-Dataset's episodes
+MOST_CHARACTERS = 100_000  # of one text
 MOST_OF_ANY_OTHER = 10**9
 MOST_METHOD_STEPS = 1_000_000
 MOST_HISTORY_ENTRIES = 10**9  # (steps + 1) · d², where a method keeps each step's weights

@@ -139,3 +139,22 @@ def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkey
 
     monkeypatch.setattr("url_models.data.images.read_image", watched)
     assert um.write_predictions(model, [folders[0]], tmp_path / "out.csv") == len(alive) == 200
+
+
+def test_amp_runs_only_the_network_in_bfloat16(folders, teachers, tmp_path, command):
+    backbone, seen, support = um.load_backbone(teachers[0]), set(), folders[0] / "val"
+    exact, half = (um.FewShotClassifier(backbone, amp=amp).fit(support) for amp in (False, True))
+    expected = exact.predict_proba(support)
+    layer = next(module for module in backbone.modules() if isinstance(module, torch.nn.Conv2d))
+    with layer.register_forward_hook(lambda _, inputs, output: seen.add((inputs[0].dtype, output.dtype))):
+        found = half.predict_proba(support)
+    assert seen == {(torch.float32, torch.bfloat16)} and 0 < np.abs(found - expected).max() < 0.05
+    assert half.export(tmp_path / "model.pt2").exists()
+
+    command("fit", support, "--backbone", teachers[0], "--amp", "--out", tmp_path / "model.pt")
+    np.testing.assert_allclose(
+        um.FewShotClassifier.load(tmp_path / "model.pt", amp=True).predict_proba(support), found, atol=1e-3
+    )
+    plain, halved = (um.evaluate(backbone, folders[0], "auto", episodes=3, amp=amp) for amp in (False, True))
+    means = [results["domains"]["alpha"]["auto"]["mean"] for results in (plain, halved)]
+    assert halved["settings"]["amp"] and abs(means[0] - means[1]) < 2

@@ -154,7 +154,8 @@ def test_auto_against_its_definition(task, rooted):
         posterior -= (deviations[0][:, None] ** 2 + deviations[1] ** 2) / 2
         chosen.add(best := int(posterior.logsumexp(1).argmax()))
         sharpness = (posterior[best].softmax(0) @ sharpnesses.log()).exp()
-        expected = sharpness * whitened_cosines(numbered, unit_query, ridges[best] * trace)
+        gain = (1 + (9 / 8 + 5 / 4 + 3 / 2) / 18) ** 0.5  # for classes of 9, 5, 3 and 1
+        expected = gain * sharpness * whitened_cosines(numbered, unit_query, ridges[best] * trace)
         assert_close(head.logits(query.abs() if rooted else query), expected, 1e-8)
     assert rooted or len(chosen) == 2
 

@@ -16,8 +16,9 @@ import url_models as um
 from tests.models.helpers import write_classes
 from tests.models.test_stored_formats import STORED, teacher
 from url_models.classifier.estimate import with_interval
+from url_models.classifier.image_source import ImageSource
 from url_models.classifier.review import most_useful
-from url_models.classifier.sources import labelled, read_labelled
+from url_models.classifier.sources import labelled
 from url_models.data.images import ImageReader, read_image
 
 
@@ -121,7 +122,7 @@ def test_review_finds_what_was_planted(teachers, support, tmp_path):
     page = Page(review.save(tmp_path / "review.html"))
     assert (
         "<b>ant<b>" in page.text
-        and len(page.sources) == 27
+        and len(page.sources) == 25 + 24
         and all(source.startswith("data:") for source in page.sources)
     )
     with pytest.raises(um.UserError, match="is an input"):
@@ -186,7 +187,7 @@ def test_score(teachers, support):
 def test_tables_as_spreadsheets_save_them(support, text):
     (support / "labels.csv").write_bytes(text.encode())
     expected = [support / "bee/00.png", support / "cow/01.png"], ["a b", "é"]
-    paths, labels = labelled(support / "labels.csv", None, ImageReader())
+    paths, labels, *_ = labelled(ImageSource(ImageReader()), support / "labels.csv", None)
     assert (paths, labels.tolist()) == expected
 
 
@@ -206,7 +207,7 @@ def test_tables_as_spreadsheets_save_them(support, text):
 def test_bad_tables(support, content, message):
     (support / "labels.csv").write_bytes(content)
     with pytest.raises(um.UserError, match=message):
-        read_labelled(support / "labels.csv", ImageReader())
+        labelled(ImageSource(ImageReader()), support / "labels.csv", None)
 
 
 def test_the_commands_in_turn(teachers, tmp_path, command, monkeypatch):

@@ -43,7 +43,7 @@ def test_every_shot_is_learned_from():
     images, labels = bursts(scenes(np.arange(8) % 4, np.random.default_rng(0))), np.arange(24) // 3 % 4
     whole, firsts = on_pixels().fit(images, labels), on_pixels().fit(images[::3], labels[::3])
     own = [model.predict_proba(images)[np.arange(24), labels].reshape(8, 3)[:, 1:].mean() for model in (whole, firsts)]
-    assert own[0] > own[1] + 1e-3
+    assert 1 - own[0] < 0.9 * (1 - own[1])
 
 
 def test_two_lightings_make_no_copies():

@@ -11,8 +11,9 @@ import fastkernels as fk
 import url_models as um
 from fastkernels._native import engine
 from tests.cuda.stand_in import GPU, StandIn, on_gpu
-from tests.helpers import related
+from tests.helpers import assert_close, related
 from tests.models.helpers import LEARNED, SMALL, train_method
+from tests.models.stand_ins import use_bag_of_words, use_text_side
 from url_models.methods.registry import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -137,3 +138,19 @@ def test_fit_and_predict(folders, backbone, tmp_path, command, gpu, name):
 def test_retrieve(folders, teachers, tmp_path, gpu):
     found = um.retrieve(teachers[0], folders[1], device="cuda", picture=tmp_path / "neighbours.png")
     assert found["domains"] == um.retrieve(teachers[0], folders[1], device="cpu")["domains"]
+
+
+def test_names_several_labels_and_texts(folders, teachers, tmp_path, monkeypatch, gpu):
+    use_text_side(monkeypatch, {})
+    use_bag_of_words(monkeypatch)
+    files = sorted((folders[1] / "val").rglob("0[0-3].png"))
+    labels, texts = [file.parent.name for file in files], [f"{file.parent.name} {file.stem}" for file in files]
+    for model, items in [
+        (um.FewShotClassifier.from_names(["x", "y"], backbone=teachers[0], device=GPU, unlabelled=files), files),
+        (um.FewShotClassifier(teachers[0], device=GPU).fit(files[:2], [[], labels[:1]]), files),
+        (um.TextClassifier.from_names(["x", "y"], device=GPU), texts),
+    ]:
+        model.add(items[2:], labels[2:]).remove(items[-1]).save(path := tmp_path / type(model).__name__)
+        assert len(model.review(items).to_label) > 0
+        on_host = type(model).load(path, device="cpu")
+        assert_close(on_host.predict_proba(items), model.predict_proba(items), 1e-5)

@@ -102,12 +102,27 @@ def test_the_support_set_finds_the_useful_view(informative):
     assert scorer.weights.argmax() == informative and accuracy > 0.9 and abs(confidence.mean() - accuracy) < 0.1
 
 
-@pytest.mark.parametrize(("cosine", "share"), [(0.1, 0.25), (0.7, 0.49), (0.99, 0.85)])
-def test_at_one_shot_the_stages_gain_weight_as_the_classes_look_alike(cosine, share):
-    final = torch.linalg.cholesky(cosine + (1 - cosine) * torch.eye(5))  # unit rows, each two at that cosine
-    task = um.Task(torch.cat([-final, torch.randn(5, 24)], 1), torch.arange(5), 5, views=(4,) * 6)
-    weights = as_method("auto").fit(task).weights
-    assert weights[1:].sum() / weights.sum() == pytest.approx(share, abs=1e-4)
+@pytest.mark.parametrize(("grid_cosine", "least", "most"), [(0.9, 0.03, 0.04), (0.79, 0.35, 0.5), (0.2, 0.84, 0.85)])
+def test_at_one_shot_the_stages_gain_weight_as_layouts_differ_more_than_textures(grid_cosine, least, most):
+    def rows(cosine):  # of unit length, and each two at that cosine
+        return -torch.linalg.cholesky(cosine + (1 - cosine) * torch.eye(5))
+
+    features = torch.cat([rows(cosine) for cosine in (0.5, 0.9, grid_cosine, 0.7, 0.7, 0.5, 0.5)], 1)
+    weights = as_method("auto").fit(um.Task(features, torch.arange(5), 5, views=(5,) * 6)).weights
+    assert least <= weights[1:].sum() / weights.sum() <= most
+
+
+def test_crops_show_what_varies_within_a_class_at_one_shot():
+    centres, nuisance, truth = torch.randn(5, 32), 3 * torch.randn(2, 32), torch.arange(205) % 5
+
+    def varied(rows):
+        return rows + torch.randn(*rows.shape[:-1], 2) @ nuisance
+
+    rows = varied(centres[truth])
+    task = um.Task(rows[:5], truth[:5], 5)
+    with_crops = task._replace(crops=varied(centres[:, None].expand(5, 2, 32)))
+    without, with_them = (as_method("auto").fit(one)(rows[5:]).argmax(1) == truth[5:] for one in (task, with_crops))
+    assert with_them.float().mean() > without.float().mean() + 0.15
 
 
 def test_a_blend_is_the_sum_of_its_heads():
@@ -115,7 +130,7 @@ def test_a_blend_is_the_sum_of_its_heads():
     task = task._replace(views=(4, 44, 16, 16, 8, 8))  # narrower and wider than the rows are many
     fitted = views.Views(task)
     expected = sum(head(rows) for head, rows in zip(fitted.heads(), fitted.split(query), strict=True))
-    assert_close(as_method("auto").fit(task)(query), expected, 1e-10)
+    assert_close(as_method("auto").fit(task)(query), (8 / 7) ** 0.5 * expected, 1e-10)  # of 8 examples, 7 were left in
 
 
 def test_the_weights_are_the_posteriors_mode():

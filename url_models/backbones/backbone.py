@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from url_models.data.domain import Domain
 from url_models.data.images import ImageLike, read_image
 from url_models.data.preprocessing import Preprocess, batched, prefetched
+from url_models.devices import in_bfloat16
 from url_models.errors import UserError
 from url_models.progress import progress
 from url_models.storage.reader import PathLike
@@ -94,15 +95,17 @@ class Backbone(nn.Module):
         """Features of one batch of images, in eval mode. `bit_depth` says how many bits of 16-bit files are in use."""
         return self._embed(self.preprocess(read_image(image, bit_depth) for image in images))
 
-    def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64, quiet: bool = False) -> Tensor:
-        """Features of a domain's images, a batch at a time."""
+    def embed_domain(
+        self, domain: Domain, numbers: np.ndarray, batch_size: int = 64, quiet: bool = False, amp: bool = False
+    ) -> Tensor:
+        """Features of a domain's images, a batch at a time. With `amp`, the network runs in bfloat16."""
         batches = prefetched(lambda job: self.preprocess(domain.read(job)), batched(numbers, batch_size), self.device)
         total = -(-len(numbers) // batch_size)
         shown = batches if quiet else progress(batches, f"embedding {domain.name}", total=total)
-        return torch.cat([self._embed(batch) for batch in shown])
+        return torch.cat([self._embed(batch, amp) for batch in shown])
 
-    def _embed(self, batch: Tensor) -> Tensor:
-        with torch.no_grad(), eval_mode(self):
+    def _embed(self, batch: Tensor, amp: bool = False) -> Tensor:
+        with torch.no_grad(), eval_mode(self), in_bfloat16(self.device, amp):
             # A copy, since a class token is a view that would keep all its neighbours alive.
             return self(batch.to(self.device)).to(torch.float32, copy=True)  # type: ignore[no-any-return]
 

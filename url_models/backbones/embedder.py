@@ -55,21 +55,25 @@ class Embedder(nn.Module):
         """Embed each backbone's own preprocessed batch."""
         return [network.split(network(batch).float()) for network, batch in zip(self.networks, batches, strict=True)]
 
-    def embed(self, images: Iterable[Pixels]) -> list[Embedding]:
+    def embed(self, images: Iterable[Pixels], amp: bool = False) -> list[Embedding]:
         """Embed one batch, in eval mode. Each image is shrunk before the next is read."""
         if len(self.networks) == 1:
             batches = [self.networks[0].preprocess(images)]
         else:
             inputs = ([network.preprocess([pixels]) for network in self.networks] for pixels in images)
             batches = list(map(torch.cat, zip(*inputs, strict=True)))
-        return [network.split(network._embed(batch)) for network, batch in zip(self.networks, batches, strict=True)]
+        return [
+            network.split(network._embed(batch, amp)) for network, batch in zip(self.networks, batches, strict=True)
+        ]
 
-    def embed_domain(self, domain: Domain, numbers: np.ndarray, batch_size: int = 64) -> list[Embedding]:
+    def embed_domain(
+        self, domain: Domain, numbers: np.ndarray, batch_size: int = 64, amp: bool = False
+    ) -> list[Embedding]:
         """Embed a domain's images. The processes share out whole batches, so each batch is the same as on one."""
         share = batch_size * math.ceil(len(numbers) / (batch_size * world_size()))
         own, embeddings = numbers[rank() * share : (rank() + 1) * share], []
         for network in self.networks:
-            rows = network.embed_domain(domain, own, batch_size) if len(own) else None
+            rows = network.embed_domain(domain, own, batch_size, amp=amp) if len(own) else None
             if world_size() > 1:
                 parts = gather(None if rows is None else rows.cpu())
                 rows = torch.cat([part for part in parts if part is not None]).to(network.device)

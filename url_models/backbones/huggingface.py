@@ -118,6 +118,7 @@ def _load(kind: Any, name: str) -> Any:
     if any(key.startswith("pooler.") for key in missing):
         model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
     if hasattr(model, "vision_model"):
+        model.vision_model.has_text_side = hasattr(model, "text_model")
         model, missing = model.vision_model, [key for key in missing if key.startswith("vision_model.")]
     # Neither of these has a part in an image's features.
     if missing := [key for key in missing if not key.endswith(("mask_token", "num_batches_tracked"))]:

@@ -33,14 +33,31 @@ def key_of(pixels: np.ndarray) -> int:
 
 def sketches_of(thumbnails: Tensor) -> Tensor:
     """Return 64 random projections of each image's coarse layout: enough to compare images, and too few to show one."""
+    if not thumbnails.shape[1]:  # of texts
+        return torch.empty(len(thumbnails), 0)
     coarse = functional.avg_pool2d(thumbnails.permute(0, 3, 1, 2).float(), 4)
     layouts = functional.normalize((coarse - coarse.mean((2, 3), keepdim=True)).flatten(1), eps=1)
     directions = np.random.RandomState(0).normal(size=(layouts.shape[1], 64))  # stored classifiers depend on these
     return layouts @ torch.from_numpy(directions).float()
 
 
-def image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
+def example_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     """Return a number for each example, which near-duplicates share."""
+    task = task._replace(labels=_kinds(task.labels))
+    if len(keys) < 2:
+        return torch.zeros_like(task.labels)
+    if sketches.shape[1]:
+        return _image_groups(task, keys, sketches)
+    on_host = task._replace(features=task.features.cpu(), labels=task.labels.cpu())
+    return feature_groups(on_host, keys.numpy(force=True)).to(task.labels.device)
+
+
+def _kinds(labels: Tensor) -> Tensor:
+    """Where examples have several labels, as (n, classes), each combination counts as one class here."""
+    return labels if labels.ndim == 1 else labels.unique(dim=0, return_inverse=True)[1]
+
+
+def _image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     features = functional.normalize(task.features[:, : task.features.shape[1] - sum(task.views)]).cpu()
     labels, sketches = task.labels.cpu(), sketches.cpu()
     of_sketch, of_features = (_distances_to_other_classes(rows, labels) for rows in (sketches, features))
@@ -55,7 +72,7 @@ def image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     return _connected(near, sketches, labels, keys.numpy(force=True)).to(task.labels.device)
 
 
-def feature_groups(task: Task) -> Tensor:
+def feature_groups(task: Task, keys: np.ndarray | None = None) -> Tensor:
     """Do the same for bare features, with each column in units of its own spread."""
     rows, labels = task.features - task.features.mean(0), task.labels
     rows = rows / rows.std(0).clamp_min(torch.finfo(rows.dtype).tiny)
@@ -69,12 +86,13 @@ def feature_groups(task: Task) -> Tensor:
         neighbourhoods = distances.topk(min(1 + _NEIGHBOURS, len(places)), largest=False).values[:, -1:]
         return distances < (_OF_NEIGHBOURHOOD * neighbourhoods).clamp_max(_OF_CLASS * usual)
 
-    return _connected(near, rows, labels, np.array([key_of(row) for row in task.features.numpy()]))
+    keys = np.array([key_of(row) for row in task.features.numpy()]) if keys is None else keys
+    return _connected(near, rows, labels, keys)
 
 
 def with_groups(task: Task, groups: Tensor) -> Task:
     """Return the task with these groups, split by label: a copy under another label doesn't vouch for its original."""
-    kinds, numbers = (groups * task.classes + task.labels).unique(return_inverse=True)
+    kinds, numbers = (groups * max(task.classes, len(groups)) + _kinds(task.labels)).unique(return_inverse=True)
     return task._replace(groups=numbers if len(kinds) < len(groups) else None)
 
 

@@ -1,6 +1,6 @@
 """An accuracy estimate from the support set alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +55,25 @@ def held_out(method: Method, task: Task) -> HeldOut:
     return HeldOut(*map(torch.cat, zip(*folds, strict=True)))
 
 
+def held_out_sets(method: Method, task: Task) -> tuple[Tensor, Tensor, Tensor]:
+    """Do the same for several labels each. Return the rows, and their labels' probabilities, and which are given."""
+    testable = task.distinct()
+    groups = testable if task.groups is None else task.groups
+    folds = [(testable[:0], task.features.new_empty(0, task.classes), task.labels[:0])]
+    for fold in range(FOLDS if len(testable) >= LEAST_TESTED else 0):
+        rows = testable[fold::FOLDS]
+        scorer: Any = fit_scorer(method, task.rows(~torch.isin(groups, groups[rows])))
+        probabilities = scorer.logits(task.features[rows]).sigmoid()
+        folds.append((rows, probabilities, probabilities >= scorer.thresholds))
+    rows, probabilities, given = map(torch.cat, zip(*folds, strict=True))
+    return rows, probabilities, given
+
+
 def cross_validate(method: Method, task: Task) -> AccuracyEstimate | None:
+    """With several labels each, an example is right if all of them are."""
+    if task.labels.ndim == 2:
+        rows, _, given = held_out_sets(method, task)
+        return with_interval(int((given == task.labels[rows]).all(1).sum()), len(rows)) if len(rows) else None
     if len(_testable(task)) < LEAST_TESTED:
         return None
     found = held_out(method, task)

@@ -42,7 +42,7 @@ class _Held(nn.Module):
         for name, value in vars(function).items():
             if isinstance(value, Tensor):
                 self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
-            elif isinstance(value, Scorer):
+            elif isinstance(value, Scorer | Familiarity):
                 self.add_module(name, _Held(value))
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -86,20 +86,23 @@ class Graph(nn.Module):
             _Rows(Embedder([fitted.tuned]) if fitted.tuned else embedder, fitted),
             _Held(fitted.scorer),
         )
-        self.familiarity = fitted.familiarity and _Held(fitted.familiarity)
+        self.familiarity, self.multi_label = fitted.familiarity and _Held(fitted.familiarity), fitted.multi_label
         self.untuned_rows = _Rows(embedder, fitted) if fitted.tuned and fitted.familiarity else None
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.rows(pixels)
-        probabilities = self.head(rows).softmax(1)
+        probabilities = self.head(rows).sigmoid() if self.multi_label else self.head(rows).softmax(1)
         if not self.familiarity:
             return probabilities, probabilities[:, 0] * torch.nan
         return probabilities, self.familiarity(self.untuned_rows(pixels) if self.untuned_rows else rows)
 
 
-def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict: Runner, inputs: list[str]) -> None:
+def write(path: Path, graph: nn.Module, fitted: Fitted, predict: Runner, inputs: list[str]) -> None:
     """The file takes its place only once it has run, on other sizes than it was traced with, and matched `predict`."""
+    method, metadata = fitted.method.name, {"classes": json.dumps(fitted.classes.tolist())}
+    if fitted.thresholds is not None:
+        metadata["thresholds"] = json.dumps(fitted.thresholds.tolist())
     require_choice("export suffix", suffix := path.suffix.lower(), (".onnx", ".pt2"))
     if suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("Exporting to ONNX needs an extra. In the checkout: pip install '.[onnx]'")
@@ -113,11 +116,10 @@ def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict
             program = torch.export.export(
                 graph.cpu(), (torch.from_numpy(traced),), dynamic_shapes=(any_size,), strict=False
             )
-            names = json.dumps(classes)
             run = (
-                _write_pt2(scratch, program, names)
+                _write_pt2(scratch, program, metadata)
                 if suffix == ".pt2"
-                else _write_onnx(scratch, program, names, weights)
+                else _write_onnx(scratch, program, metadata, weights)
             )
             with without_tf32():
                 expected = predict(checked)
@@ -132,7 +134,7 @@ def write(path: Path, graph: nn.Module, classes: list[Any], method: str, predict
             raise UserError(f"Exported, {method} on this backbone is off by {difference:.2g}. Try another of either.")
 
 
-def _write_onnx(path: Path, program: Any, classes: str, weights: list[Path]) -> Runner:
+def _write_onnx(path: Path, program: Any, metadata: dict[str, str], weights: list[Path]) -> Runner:
     """Write the model to `path`, with its weights in the file beside it if one is given."""
     import onnxruntime
     from onnxscript import ir
@@ -141,7 +143,7 @@ def _write_onnx(path: Path, program: Any, classes: str, weights: list[Path]) -> 
     exported: Any = torch.onnx.export(
         program, input_names=["pixels"], output_names=["probabilities", "familiarity"], dynamo=True, verbose=False
     )
-    exported.model.metadata_props["classes"] = classes
+    exported.model.metadata_props.update(metadata)
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the exporter's own paths
     if weights:
@@ -152,8 +154,8 @@ def _write_onnx(path: Path, program: Any, classes: str, weights: list[Path]) -> 
     return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
 
-def _write_pt2(path: Path, program: Any, classes: str) -> Runner:
+def _write_pt2(path: Path, program: Any, metadata: dict[str, str]) -> Runner:
     # By way of memory, since torch's own writer aborts the interpreter if the disk fills.
-    torch.export.save(program, buffer := io.BytesIO(), extra_files={"classes": classes})
+    torch.export.save(program, buffer := io.BytesIO(), extra_files=metadata)
     path.write_bytes(buffer.getbuffer())
     return lambda pixels: program.module()(torch.from_numpy(pixels))[0].numpy(force=True)

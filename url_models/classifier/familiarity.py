@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from url_models.methods.auto.names import NameLogits, with_examples
 from url_models.methods.auto.views import Views, blended
 from url_models.methods.base import Task
 from url_models.methods.scorers import StoredScorer
@@ -17,6 +18,19 @@ class Familiarity(Record):
     scorer: StoredScorer  # `auto`'s head on the support set, whatever method predicts
     scores: Tensor  # sorted: each example's best logit, from a head fitted without it
     is_calibrated: bool
+    by_name: "Familiarity | None" = None  # for the classes that have no example
+
+    @staticmethod
+    def with_names(task: Task, names: NameLogits) -> "Familiarity | None":
+        """A class with no example is judged by its name's logit, against what the examples get from their own names."""
+        own, shown, others = with_examples(task)
+        if len(shown) < 2 or (len(others) and len(task.labels) < _LEAST_WITH_CLASSMATES):
+            return None
+        if not len(others):
+            return Familiarity.of(task)
+        scores = names(task.features).gather(1, task.labels[:, None])[:, 0].sort()[0]
+        by_name = Familiarity(scorer=names.of(others), scores=scores, is_calibrated=True)
+        return Familiarity.of(own).model_copy(update={"by_name": by_name})
 
     @staticmethod
     def of(task: Task) -> "Familiarity":
@@ -40,4 +54,5 @@ class Familiarity(Record):
         passed = ((best[:, None] - scores[:-1]) / gaps).clamp(0, 1).sum(1)
         below = ((best - scores[0]).clamp_max(0) / spread).exp()
         above = 1 - ((scores[-1] - best).clamp_max(0) / spread).exp()
-        return (below + passed + above) / (count + 1)
+        rank = (below + passed + above) / (count + 1)
+        return rank if self.by_name is None else torch.maximum(rank, self.by_name(query))

@@ -1,6 +1,6 @@
 """The one fitted state under `Head`, `FeatureClassifier` and `FewShotClassifier`."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -12,10 +12,15 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.embedder import Embedding
 from url_models.classifier.duplicates import with_groups
 from url_models.classifier.estimate import AccuracyEstimate, cross_validate
+from url_models.classifier.examples import Examples
 from url_models.classifier.familiarity import Familiarity
-from url_models.classifier.previews import Previews
-from url_models.errors import UserError, warn
+from url_models.classifier.labels import clean, label_sets
+from url_models.classifier.naming import ClassNames, Declared
+from url_models.classifier.previews import SIDE, Previews
+from url_models.errors import UserError, require_choice, warn
 from url_models.limits import require_within
+from url_models.methods.auto.multi_label import MultiLabel, PerLabel
+from url_models.methods.auto.names import WithNames
 from url_models.methods.base import Method, Scorer, Task
 from url_models.methods.external import Refitted
 from url_models.methods.fitting import check_fit, fit_scorer, rows_for
@@ -44,6 +49,7 @@ class Fitted(Record):
     support: Annotated[Task, PlainSerializer(lambda task: task._asdict())] | None = None  # kept of images, for `add`
     keys: Tensor | None = None  # of those images, for finding one again
     sketches: Tensor | None = None  # and for finding near-duplicates
+    names: ClassNames | None = None
     previews: Previews | None = Field(default=None, exclude=True)  # stored apart, so absent where only the model went
 
     @model_validator(mode="after")
@@ -56,14 +62,25 @@ class Fitted(Record):
         return self
 
     @staticmethod
-    def of(method: Method, task: Task, groups: Tensor, scorer: Scorer | None = None, **fields: Any) -> "Fitted":
+    def of(
+        method: Method,
+        task: Task,
+        groups: Tensor,
+        scorer: Scorer | None = None,
+        names: ClassNames | None = None,
+        **fields: Any,
+    ) -> "Fitted":
         """Fit the method, with an accuracy estimate and a familiarity. A method that needs images brings a `scorer`."""
-        task = with_groups(task, groups)
-        check_fit(method, fit := scorer or fit_scorer(method, task))
+        task, fitter = with_groups(task, groups), fitter_for(method, task, names)
+        check_fit(method, fit := scorer or fit_scorer(fitter, task))
         task = task._replace(unlabelled=None)
-        estimate = None if scorer else cross_validate(method, task)
-        familiarity = Familiarity.of(task.rows(task.distinct()))
-        return Fitted(method=method, scorer=fit, estimate=estimate, familiarity=familiarity, **fields)
+        estimate = None if scorer else cross_validate(fitter, task)
+        distinct, familiarity = task.rows(task.distinct()), None
+        if names:
+            familiarity = Familiarity.with_names(distinct, names.logits)
+        elif not isinstance(fit, PerLabel):
+            familiarity = Familiarity.of(distinct)
+        return Fitted(method=method, scorer=fit, estimate=estimate, familiarity=familiarity, names=names, **fields)
 
     @staticmethod
     def restored(
@@ -78,6 +95,19 @@ class Fitted(Record):
             return fitted.model_copy(update={"scorer": fit_scorer(method, fitted.scorer.task())})
         return fitted
 
+    @property
+    def multi_label(self) -> bool:
+        return isinstance(self.scorer, PerLabel)
+
+    @property
+    def thresholds(self) -> np.ndarray | None:
+        """With several labels each, the probability from which each label is given."""
+        return self.scorer.thresholds.double().numpy(force=True) if isinstance(self.scorer, PerLabel) else None
+
+    @property
+    def declared(self) -> Declared | None:
+        return None if self.names is None else dict(self.names.declared)
+
     def rows(self, embeddings: Sequence[Embedding]) -> Tensor:
         """Return what the scorer takes. It gets views only if its support set had them."""
         if not (self.support and self.support.views):
@@ -85,20 +115,41 @@ class Fitted(Record):
         return rows_for(self.method, embeddings)
 
     def probabilities(self, rows: Tensor) -> np.ndarray:
-        return self.scorer.logits(rows).double().softmax(1).numpy(force=True)
+        logits = self.scorer.logits(rows).double()
+        return (logits.sigmoid() if self.multi_label else logits.softmax(1)).numpy(force=True)
 
     def require_answers(self, row: Tensor) -> None:
         if self.scorer(row).shape != (1, len(self.classes)):
             raise ValueError("its head does not match its classes")
 
-    def examples(self, purpose: str) -> tuple[Task, Tensor, Tensor, Previews]:
+    def examples(self, purpose: str) -> Examples:
         """Return the support set with its keys, sketches and previews. Files of formats 1 to 3 have none."""
         if self.support is None or self.keys is None or self.sketches is None:
             raise UserError(f"This classifier was saved without its support set, so it can't {purpose}. Fit it again.")
-        return self.support, self.keys, self.sketches, self.previews or Previews.lost(len(self.keys))
+        classes, numbers = np.asarray(self.classes), self.support.labels.numpy(force=True)
+        labels = label_sets(classes[own].tolist() for own in numbers) if self.multi_label else classes[numbers]
+        previews = self.previews or Previews.lost(len(self.keys), SIDE if self.sketches.shape[1] else 0)
+        return Examples(
+            self.support.features, labels, self.keys.cpu(), self.sketches.cpu(), previews, self.support.crops
+        )
+
+    def classes_among(self, labels: Any) -> set[Any]:
+        """Return the classes that these labels, or this one, stand for. A command gives numbers as text."""
+        known = {clean(str(label)): label for label in self.classes.tolist()}
+        wanted = [clean(str(label)) for label in np.atleast_1d(list(labels) if isinstance(labels, Set) else labels)]
+        for label in wanted:
+            require_choice("class", label, known)
+        return {known[label] for label in wanted}
 
     def calibrated(self) -> Familiarity:
         """Return the familiarity, with a warning if it can't be relied on."""
+        if self.multi_label:
+            raise UserError("With several labels each, an example of none of them gets none. So there is no unknown.")
+        if self.familiarity is None and self.names:
+            raise UserError(
+                "Names alone can't tell what is of no class. That takes 4 different examples, of 2 or more classes. "
+                "Add some, or name a class for the others."
+            )
         if self.familiarity is None:
             raise UserError(
                 "This classifier was saved without its support set, so it has no familiarity. Fit it again."
@@ -115,11 +166,20 @@ class Fitted(Record):
     def labels(self, probabilities: np.ndarray, familiarity: Any, unknown: Any, threshold: float) -> np.ndarray:
         """Return the likeliest labels, with any `unknown` where the familiarity is too low. Numbers stay numbers."""
         classes, best = np.asarray(self.classes), probabilities.argmax(1)
+        if self.multi_label:
+            return label_sets(classes[own].tolist() for own in probabilities >= self.thresholds)
         if unknown is None:
             return classes[best]
         alike = isinstance(unknown, str) == (classes.dtype.kind == "U") and classes.dtype.kind != "b"
         labels = np.append(classes, unknown) if alike else np.array([*self.classes.tolist(), unknown], object)
         return labels[np.where(familiarity < threshold, len(self.classes), best)]
+
+
+def fitter_for(method: Method, task: Task, names: ClassNames | None) -> Method:
+    """Return the method itself, or its form for several labels each, or for names."""
+    if task.labels.ndim == 2:
+        return MultiLabel()
+    return WithNames(names.logits) if names else method
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -12,7 +12,7 @@ from url_models.backbones.checks import require_finite, usable_rows
 from url_models.backbones.embedder import Embedding
 from url_models.backbones.loading import BackboneLike, as_backbones
 from url_models.classifier.fitted import Fitted
-from url_models.classifier.labels import require_present, with_one_spelling
+from url_models.classifier.numbering import numbered_labels
 from url_models.errors import UserError, some_of
 from url_models.methods.auto.unlabelled import evenly_thinned
 from url_models.methods.base import Method, Scorer, Task, widened
@@ -100,26 +100,6 @@ def feature_matrices(features: Features) -> list[Tensor]:
 
 def _as_tensor(values: Any) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
-
-
-def numbered_labels(labels: Any, rows: int, device: torch.device) -> tuple[Any, Tensor]:
-    """The distinct label values in order, and each row's place among them."""
-    if not isinstance(labels, Tensor):
-        require_present(labels)
-    labels = labels.to(device) if isinstance(labels, Tensor) else np.asarray(labels)
-    if tuple(labels.shape) != (rows,):
-        raise UserError(
-            f"Give one label for each of the {rows} examples, but the labels have shape {tuple(labels.shape)}."
-        )
-    if (labels != labels).any():
-        raise UserError("Some labels are NaN. Leave those examples out.")
-    if isinstance(labels, Tensor):
-        classes, numbers = labels.unique(return_inverse=True)
-    else:
-        classes, numbers = np.unique(with_one_spelling(labels), return_inverse=True)
-    if len(classes) < 2:
-        raise UserError(f"A classifier needs examples of at least 2 classes, but got {len(classes)}.")
-    return classes, torch.as_tensor(numbers, device=device)
 
 
 def fit_head(

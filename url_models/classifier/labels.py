@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from url_models.errors import UserError, some_of
 # What pandas, R, spreadsheets and databases write for a missing value.
 _MISSING_MARKS = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"})
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+_COLLECTIONS = (list, tuple, Set, np.ndarray)
 _REMEDY = "give --literal-labels (literal_labels=True in Python)"
 
 
@@ -50,8 +51,7 @@ def with_one_spelling(labels: np.ndarray) -> np.ndarray:
 
 def given_labels(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray:
     """Return a caller's own labels, with any text cleaned, and spelled as the `known` classes are."""
-    labels = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
-    require_present(labels)
+    require_present(labels := _on_host(labels))
     values = np.asarray(labels)
     if values.ndim != 1 or not len(values):
         return values
@@ -66,6 +66,38 @@ def given_labels(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray
     if not literal:
         _refuse_marks({"nan"} & set(values.tolist()), known, "The labels")  # as NumPy turns a NaN among texts
     return np.array(_as_known(values.tolist(), known))
+
+
+def has_several(labels: Any) -> bool:
+    """Say whether the labels are a list of labels for each example. A matrix is not."""
+    is_list = isinstance(labels, list | tuple) or (getattr(labels, "ndim", 0) == 1 and not isinstance(labels, Tensor))
+    return is_list and any(isinstance(own, _COLLECTIONS) and getattr(own, "ndim", 1) for own in labels)
+
+
+def given_label_sets(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray:
+    """Do as `given_labels` does, for several labels each. A bare label stands for a list of one."""
+    lists = [list(own) if isinstance(own, _COLLECTIONS) else [own] for own in _on_host(labels)]
+    if getattr(labels, "ndim", 1) > 1 or any(len(own) > len(set(own)) and set(own) <= {0, 1} for own in lists):
+        raise UserError("Give a list of each example's labels, such as [['a', 'b'], []], and not a matrix of 0 and 1.")
+    values = iter(given_labels([label for own in lists for label in own], known, literal).tolist())
+    return label_sets([next(values) for _ in own] for own in lists)
+
+
+def label_sets(lists: Iterable[Iterable[Any]]) -> np.ndarray:
+    """Return an array with one tuple of distinct labels for each example."""
+    return np.fromiter((tuple(dict.fromkeys(own)) for own in lists), object)
+
+
+def require_one_in_a_cell(labels: set[Any], source: Path) -> None:
+    if lists := sorted(label for label in labels if isinstance(label, str) and re.search("[,;|]", label)):
+        raise UserError(
+            f"{source} has the label {lists[0]!r}, which may be several. Give each label its own row or, "
+            f"if it is one, {_REMEDY}."
+        )
+
+
+def _on_host(labels: Any) -> Any:
+    return labels.numpy(force=True) if isinstance(labels, Tensor) else labels
 
 
 def written_labels(texts: list[str], known: Sequence[Any], literal: bool, source: Path) -> list[Any]:

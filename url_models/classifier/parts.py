@@ -1,6 +1,5 @@
 """An image classifier's parts, and their way to and from the content of a file or a pickle."""
 
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from url_models.backbones.embedder import Embedder
 from url_models.backbones.huggingface import with_todays_names
 from url_models.backbones.inputs import framed
 from url_models.backbones.loading import Transform
+from url_models.classifier.core import Core
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.saving import described, for_pickle, pickled_method, rebuilding, restored_method
 from url_models.classifier.stored_backbone import described_backbone, restored_backbone
@@ -25,10 +25,10 @@ from url_models.storage.formats import ClassifierFile, ImageOptions
 
 # The attributes that a pickle leaves out: the file's content gives them again, or they are private.
 _NOT_PICKLED = {"backbone", "backbones", "method", "_images", "_embedder", "_state", "_own_networks", "_transform"}
-_NOT_PICKLED |= {"_adding", "_input_files"}
+_NOT_PICKLED |= {"_changing", "_device", "_input_files", "_model_files"}
 
 
-class Parts:
+class Parts(Core):
     """Backbones, the embedder that frames images for them, a method, and any fit."""
 
     _own_networks: list[nn.Module]  # those that the caller gave as objects
@@ -37,13 +37,11 @@ class Parts:
     def _assemble(
         self, backbones: list[Backbone], method: Method, images: ImageOptions, states: dict[str, Any] | None = None
     ) -> None:
-        self.backbone, self.backbones, self._images, self.batch_size = backbones[0], backbones, images, 32
+        self.backbone, self.backbones, self._images = backbones[0], backbones, images
         seeing = [framed(backbone, images.resize, images.image_size) for backbone in backbones]
-        self.method = ready_for(method, seeing, states)
-        self._embedder = Embedder(seeing, self.method.uses_views)
-        self._state: Fitted | None = None
-        self._input_files: list[str] = []
-        self._adding = threading.Lock()
+        method = ready_for(method, seeing, states)
+        files = (file for backbone in backbones for file in backbone.files)
+        self._begin(method, Embedder(seeing, method.uses_views), self.backbone.device, files)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the classifier's file, with its backbone. What the caller gave as an object goes as it is."""
@@ -95,6 +93,7 @@ class Parts:
                 weights = file.tuned if isinstance(file.tuned, dict) else dict(zip(names, file.tuned, strict=True))
                 tuned.network.load_state_dict(with_todays_names(tuned.network, weights))
             self._state = fitted = Fitted.restored(file.fitted, self.method, self.backbone.device, tuned)
+            self._declared = fitted.declared
             if all(backbone.origin for backbone in backbones) and not transform:  # an own one may need other sizes
                 fitted.require_answers(fitted.rows(self._embedder.embed([probe_image()])))
         if not fitted.scorer.is_sound():

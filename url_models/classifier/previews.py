@@ -1,75 +1,73 @@
 """The examples' names and thumbnails, for reviews. They are private, so they have a file of their own."""
 
-import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 from torch import Tensor
 
-from url_models.classifier.duplicates import key_of
-from url_models.data.domain import Pixels
-from url_models.data.images import ImageReader
 from url_models.errors import UserError
 from url_models.storage.formats import PreviewsFile, Record
 
-_SIDE, _GREY = 64, 200
+SIDE, _GREY = 64, 200
+
+
+class Preview(NamedTuple):
+    name: str
+    path: str
+    thumbnail: np.ndarray
+    aspect: float
 
 
 class Previews(Record):
-    names: list[str]  # empty for an example whose preview is lost
-    thumbnails: Tensor  # (n, 64, 64, 3) uint8, squashed, on the CPU
+    names: list[str]  # an image's path as it was given, or a text itself. Empty for an example whose preview is lost
+    paths: list[str]  # absolute, or empty for an example that was no file
+    thumbnails: Tensor  # (n, 64, 64, 3) uint8, squashed, on the CPU. A text's has no pixels
     aspects: list[float]  # width over height
 
+    @model_validator(mode="before")
     @staticmethod
-    def lost(count: int) -> "Previews":
-        thumbnails = torch.tensor(_GREY, dtype=torch.uint8).expand(count, _SIDE, _SIDE, 3)
-        return Previews(names=[""] * count, thumbnails=thumbnails, aspects=[1.0] * count)
+    def _with_paths(fields: Any) -> Any:
+        return {"paths": fields.get("names")} | fields if isinstance(fields, dict) else fields
 
-    def followed_by(self, other: "Previews", kept: list[int]) -> "Previews":
-        """Return the `kept` ones of these, and then the others."""
+    @staticmethod
+    def of(previews: Sequence[Preview]) -> "Previews":
+        names, paths, thumbnails, aspects = map(list, zip(*previews, strict=True))
+        return Previews(names=names, paths=paths, thumbnails=torch.from_numpy(np.stack(thumbnails)), aspects=aspects)
+
+    @staticmethod
+    def lost(count: int, side: int) -> "Previews":
+        thumbnails = torch.tensor(_GREY, dtype=torch.uint8).expand(count, side, side, 3)
+        return Previews(names=[""] * count, paths=[""] * count, thumbnails=thumbnails, aspects=[1.0] * count)
+
+    def chosen(self, rows: list[int]) -> "Previews":
         return Previews(
-            names=[self.names[row] for row in kept] + other.names,
-            thumbnails=torch.cat([self.thumbnails[kept], other.thumbnails]),
-            aspects=[self.aspects[row] for row in kept] + other.aspects,
+            names=[self.names[row] for row in rows],
+            paths=[self.paths[row] for row in rows],
+            thumbnails=self.thumbnails[rows],
+            aspects=[self.aspects[row] for row in rows],
         )
 
-    def thumbnail(self, row: int) -> Image.Image:
-        """Return a thumbnail in its image's own shape."""
+    def followed_by(self, other: "Previews") -> "Previews":
+        return Previews(
+            names=self.names + other.names,
+            paths=self.paths + other.paths,
+            thumbnails=torch.cat([self.thumbnails, other.thumbnails]),
+            aspects=self.aspects + other.aspects,
+        )
+
+    def thumbnail(self, row: int) -> Image.Image | None:
+        """Return an image's thumbnail in its own shape."""
+        if not self.thumbnails.shape[1]:
+            return None
         aspect = self.aspects[row]
-        width, height = (max(1, round(_SIDE * min(1, ratio))) for ratio in (aspect, 1 / aspect))
+        width, height = (max(1, round(SIDE * min(1, ratio))) for ratio in (aspect, 1 / aspect))
         return Image.fromarray(self.thumbnails[row].numpy()).resize((width, height))
-
-
-class Previewer:
-    """Reads images, and keeps their previews and keys. Those that have no path are named by number, from `first`."""
-
-    def __init__(self, reader: ImageReader, first: int = 0) -> None:
-        self.reader, self.first = reader, first
-        self.names: list[str] = []
-        self.thumbnails: list[np.ndarray] = []
-        self.aspects: list[float] = []
-        self.keys: list[int] = []
-
-    def __call__(self, image: Any) -> Pixels:
-        pixels, number = self.reader(image), self.first + len(self.names)
-        self.names.append(os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {number}")
-        self.thumbnails.append(np.array(Image.fromarray(pixels).resize((_SIDE, _SIDE), reducing_gap=3)))
-        self.aspects.append(pixels.shape[1] / pixels.shape[0])
-        self.keys.append(key_of(pixels))
-        return pixels
-
-    def previews(self) -> Previews:
-        return Previews(names=self.names, thumbnails=torch.from_numpy(np.stack(self.thumbnails)), aspects=self.aspects)
-
-    def among(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Say which of the images read are among these examples, and which of the examples are among them."""
-        own = torch.tensor([self.keys, list(map(key_of, self.thumbnails))])  # format 4 has only thumbnails to go by
-        return torch.isin(own, keys.cpu()).any(0), torch.isin(keys.cpu(), own)
 
 
 def private_path(classifier: Path) -> Path:

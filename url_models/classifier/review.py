@@ -1,8 +1,6 @@
-"""What would improve a classifier: labels to check, copies to remove, and images to label."""
+"""What would improve a classifier: labels to check, examples to label, and copies to remove."""
 
-import base64
-import io
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,47 +9,61 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
-from url_models.classifier.duplicates import image_groups, with_groups
-from url_models.classifier.estimate import AccuracyEstimate, HeldOut, held_out
-from url_models.classifier.fitted import Fitted
-from url_models.classifier.previews import Previews
-from url_models.data.images import IMAGE_SUFFIXES
-from url_models.errors import UserError, warn
+from url_models.classifier.duplicates import example_groups, with_groups
+from url_models.classifier.estimate import AccuracyEstimate, held_out, held_out_sets
+from url_models.classifier.examples import Examples
+from url_models.classifier.fitted import Fitted, fitter_for
+from url_models.classifier.review_page import Context, write_page
+from url_models.classifier.sources import Source
+from url_models.errors import warn
 from url_models.methods.auto import Whitening
 from url_models.methods.auto.unlabelled import similarities, thinned_by_class
 from url_models.methods.auto.views import Views, blended
-from url_models.methods.base import Task
-from url_models.storage.pages import rendered
+from url_models.methods.base import Method, Task
 from url_models.storage.reader import PathLike
-from url_models.storage.writer import claim, write_text
 
 _TO_LABEL = 24
 _SUSPICIOUS_ODDS = 2  # of the predicted class against the label
 
 
 class Example(NamedTuple):
-    """One image of a review. `predicted` and its `probability` come from a head that was not fitted on it."""
+    """One image or text of a review. `predicted` and its `probability` come from a head that was not fitted on it."""
 
     name: str
     label: Any
     predicted: Any
     probability: float | None
-    thumbnail: Image.Image
+    thumbnail: Image.Image | None
+    key: int
+    path: str
+
+
+class Finding(NamedTuple):
+    """What a head makes of one row. With several labels each, `predicted` lists the numbers of those that it gives."""
+
+    row: int
+    predicted: Any
+    probability: float
 
 
 @dataclass
 class Review:
-    """What `FewShotClassifier.review` found. Each image has a `name`, `label`, `predicted` and `probability`.
+    """What a classifier's `review` found. Each example has a `name`, `label`, `predicted` and `probability`.
+
+    With several labels for each example, `label` and `predicted` are lists.
 
     Attributes:
         classes: The labels.
         counts: How many examples each class has.
         estimate: The classifier's `estimate_`.
-        confusion: (classes, classes): how many held-out examples of the row's class got the column's.
+        confusion: (classes, classes): how many held-out examples of the row's class got the column's. With several
+            labels each, that is off the diagonal only where the row's was missed and the column's wrongly given.
         wrong_labels: Examples that look like another class, the likeliest mistake first.
         duplicates: Groups of examples that are copies or near-duplicates of each other.
-        to_label: Unlabelled images that are uncertain and stand for many others, the most useful first.
+        to_label: Unlabelled ones that are uncertain and stand for many others, the most useful first.
+        examples: All the labelled ones.
 
     Examples:
         >>> import url_models as um
@@ -67,94 +79,126 @@ class Review:
     wrong_labels: list[Example]
     duplicates: list[list[Example]]
     to_label: list[Example]
-    _judge: str = field(repr=False)
-    _lacking: str = field(repr=False)
-    _inputs: list[str] = field(repr=False)
+    examples: list[Example] = field(repr=False)
+    _context: Context = field(repr=False)
 
     def save(self, path: PathLike) -> Path:
-        """Write it to `path` as one self-contained HTML page, and return that path."""
-        out = claim(path, "review", self._inputs)
-        if out.suffix.lower() in IMAGE_SUFFIXES:
-            raise UserError(f"The review is a page, and {out} names an image. Give a name that ends in .html.")
-        pairs = zip(*np.nonzero(self.confusion), strict=True)
-        mistakes = sorted(((int(self.confusion[a, b]), a, b) for a, b in pairs if a != b), reverse=True)
-        write_text(
-            out,
-            rendered(
-                "classifier/review.html",
-                review=self,
-                judge=self._judge,
-                lacking=self._lacking,
-                mistakes=mistakes,
-                source=_source,
-            ),
+        """Write it to `path` as one self-contained HTML page, which saves corrections for `add`. Return that path."""
+        return write_page(path, self, self._context)
+
+
+def reviewed(
+    fitted: Fitted, source: Source, inputs: list[str], unlabelled: tuple[Examples, list[Any]] | None = None
+) -> Review:
+    """Judge each example by a head that was fitted without it. `unlabelled` has more, with the items they came from."""
+    examples, classes = fitted.examples("be reviewed"), np.asarray(fitted.classes)
+    assert fitted.support is not None
+    alike = example_groups(fitted.support, examples.keys, examples.sketches)
+    task = with_groups(fitted.support._replace(unlabelled=None), alike)
+    method = Whitening() if fitted.tuned else fitted.method  # five more runs of tuning would take too long
+    confusion, suspects = (_judged_sets if fitted.multi_label else _judged)(
+        fitter_for(method, task, fitted.names), task
+    )
+
+    def example(among: Examples, row: int, predicted: Any = None, probability: float | None = None) -> Example:
+        previews, label = among.previews, among.labels[row : row + 1].tolist()[0]
+        return Example(
+            name=previews.names[row] or f"example {row}",
+            label=list(label) if isinstance(label, tuple) else label,
+            predicted=None if predicted is None else classes[[predicted]].tolist()[0],
+            probability=probability,
+            thumbnail=previews.thumbnail(row),
+            key=int(among.keys[row]),
+            path=previews.paths[row],
         )
-        return out
 
-
-def _source(thumbnail: Image.Image) -> str:
-    thumbnail.save(buffer := io.BytesIO(), "JPEG", quality=90)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
-def reviewed(fitted: Fitted, inputs: list[str], unlabelled: tuple[Tensor, Previews] | None = None) -> Review:
-    support, keys, sketches, previews = fitted.examples("be reviewed")
-    labels, classes, numbers = support.labels, fitted.classes.tolist(), support.labels.tolist()
-    alike = image_groups(support, keys, sketches)
-    task, lacking = with_groups(support._replace(unlabelled=None), alike), ""
-    if lost := previews.names.count(""):
-        lacking = (
-            f"{lost} of the {len(numbers)} examples are shown by number, with no name or picture. Those are in the "
-            "file that is saved beside the classifier, whose name ends in .private. It is missing, or is another's."
-        )
-        warn(lacking)
-    judge = Whitening() if fitted.tuned else fitted.method  # five more runs of tuning would take too long
-    found = held_out(judge, task)
-    confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (labels[found.rows].tolist(), found.predicted.tolist()), 1)
-
-    def example(row: int, predicted: Any = None, probability: float | None = None) -> Example:
-        name = previews.names[row] or f"example {row}"
-        return Example(name, classes[numbers[row]], predicted, probability, previews.thumbnail(row))
-
-    groups, counts = defaultdict(list), Counter(numbers)
+    everyone, groups = [example(examples, row) for row in range(len(examples))], defaultdict(list)
     for row, group in enumerate(alike.tolist()):
-        groups[group].append(row)
+        groups[group].append(everyone[row])
+    to_label, originals = [], {}
+    if unlabelled:
+        pool, items = unlabelled
+        fresh = _first_of_each(pool.keys.tolist(), but=set(examples.keys.tolist()))
+        for place, *answer in _to_label(fitted, task, pool.rows[fresh]) if fresh else ():
+            to_label.append(example(pool, fresh[place], *answer))
+            originals[to_label[-1].key] = items[fresh[place]]
+    counts = task.labels.sum(0) if fitted.multi_label else task.labels.bincount(minlength=len(classes))
     return Review(
-        classes=classes,
-        counts=[counts[number] for number in range(len(classes))],
+        classes=classes.tolist(),
+        counts=counts.tolist(),
         estimate=fitted.estimate,
         confusion=confusion,
-        wrong_labels=[example(row, classes[number], chance) for row, number, chance in _suspects(found)],
-        duplicates=[[example(row) for row in rows] for rows in groups.values() if len(rows) > 1],
-        to_label=_to_label(task, *unlabelled, classes) if unlabelled else [],
-        _judge=judge.name,
-        _lacking=lacking,
-        _inputs=inputs,
+        wrong_labels=[example(examples, *suspect) for suspect in suspects],
+        duplicates=[group for group in groups.values() if len(group) > 1],
+        to_label=to_label,
+        examples=everyone,
+        _context=Context(source, method.name, fitted.multi_label, _lacking(examples), inputs, originals),
     )
 
 
-def _suspects(found: HeldOut) -> list[tuple[int, int, float]]:
-    """Return each suspect example's row, predicted class and confidence."""
-    odds = found.confidence / found.label_probability
-    order = odds.argsort(descending=True, stable=True)[: int((odds >= _SUSPICIOUS_ODDS).sum())]
-    return list(
-        zip(*(source[order].tolist() for source in (found.rows, found.predicted, found.confidence)), strict=True)
+def _lacking(examples: Examples) -> str:
+    if not (lost := examples.previews.names.count("")):
+        return ""
+    lacking = (
+        f"{lost} of the {len(examples)} examples are shown by number, with no name or picture. Those are in the "
+        "file that is saved beside the classifier, whose name ends in .private. It is missing, or is another's."
     )
+    warn(lacking)
+    return lacking
 
 
-def _to_label(task: Task, rows: Tensor, previews: Previews, classes: list[Any]) -> list[Example]:
-    views = Views(task.rows(task.distinct()))
-    labelled = len((task := thinned_by_class(views.task)).labels)
-    confidence, predicted = blended(views.heads()).logits(rows).softmax(1).max(1)
-    alike = similarities(views, views.split(torch.cat([task.features, rows])))[labelled:]
-    chosen = most_useful(alike[:, labelled:], covered=alike[:, :labelled].amax(1), doubt=1 - confidence)
-    return [
-        Example(
-            previews.names[row], None, classes[int(predicted[row])], float(confidence[row]), previews.thumbnail(row)
-        )
-        for row in chosen
+def _first_of_each(keys: list[int], but: set[int]) -> list[int]:
+    firsts = {key: row for row, key in reversed(list(enumerate(keys))) if key not in but}
+    return sorted(firsts.values())
+
+
+def _judged(method: Method, task: Task) -> tuple[np.ndarray, list[Finding]]:
+    """Return the confusion matrix, and the suspect examples."""
+    found, confusion = held_out(method, task), np.zeros((task.classes, task.classes), int)
+    np.add.at(confusion, (task.labels[found.rows].tolist(), found.predicted.tolist()), 1)
+    order = _most_suspect(found.confidence / found.label_probability)
+    columns = (column[order].tolist() for column in (found.rows, found.predicted, found.confidence))
+    return confusion, list(map(Finding, *columns))
+
+
+def _judged_sets(method: Method, task: Task) -> tuple[np.ndarray, list[Finding]]:
+    """Do the same for several labels each. An example is as suspect as the label that is most surely disputed."""
+    rows, probabilities, given = held_out_sets(method, task)
+    truth = task.labels[rows]
+    confusion = (truth & ~given).float().T @ (given & ~truth).float() + (truth & given).sum(0).diag()
+    against = torch.where(truth, 1 - probabilities, probabilities) * (truth != given)
+    sure = against.amax(1)
+    return confusion.long().numpy(force=True), [
+        Finding(int(rows[place]), given[place].nonzero()[:, 0].numpy(force=True), float(sure[place]))
+        for place in _most_suspect(sure / (1 - sure))
     ]
+
+
+def _most_suspect(odds: Tensor) -> Tensor:
+    return odds.argsort(descending=True, stable=True)[: int((odds >= _SUSPICIOUS_ODDS).sum())]
+
+
+def _to_label(fitted: Fitted, task: Task, rows: Tensor) -> list[Finding]:
+    task = task.rows(task.distinct())
+    if fitted.multi_label or fitted.names:
+        probabilities = torch.from_numpy(fitted.probabilities(rows)).to(rows)
+        finals = functional.normalize(torch.cat([task.features, rows])[:, : rows.shape[1] - sum(task.views)])
+        directions, labelled = functional.normalize(finals - finals.mean(0)), len(task.labels)
+        alike = directions[labelled:] @ directions.T
+    else:
+        views = Views(task)
+        labelled = len((task := thinned_by_class(task)).labels)
+        probabilities = blended(views.heads()).logits(rows).softmax(1)
+        alike = similarities(views, views.split(torch.cat([task.features, rows])))[labelled:]
+    confidence, best = probabilities.max(1)
+    predicted: Any = best.tolist()
+    if fitted.multi_label:  # as sure as its least sure label
+        given = probabilities >= rows.new_tensor(fitted.thresholds)
+        confidence = torch.where(given, probabilities, 1 - probabilities).amin(1)
+        predicted = list(map(np.flatnonzero, given.numpy(force=True)))
+    covered = alike[:, :labelled].amax(1) if labelled else torch.zeros_like(confidence)
+    chosen = most_useful(alike[:, labelled:], covered, doubt=1 - confidence)
+    return [Finding(row, predicted[row], float(confidence[row])) for row in chosen]
 
 
 def most_useful(alike: Tensor, covered: Tensor, doubt: Tensor) -> list[int]:

@@ -12,12 +12,12 @@ from url_models.methods.base import Method
 from url_models.methods.external import External, Refitted
 from url_models.methods.parsing import MethodLike, as_method
 from url_models.methods.registry import METHODS, is_built_in
-from url_models.storage.formats import ClassifierFile, FeatureClassifierFile, File, StoredMethod
+from url_models.storage.formats import ClassifierFile, FeatureClassifierFile, File, StoredMethod, TextClassifierFile
 from url_models.storage.reader import PathLike
 
 
 def described(method: Method, fitted: Fitted | None) -> dict[str, Any]:
-    """Return the entries that both kinds of classifier file have."""
+    """Return the entries that all kinds of classifier file have."""
     entry = StoredMethod(
         name=method.name, options=method.options, teachers=method.teachers, own=not is_built_in(method)
     )
@@ -52,7 +52,9 @@ def pickled_method(state: dict[str, Any]) -> Method | None:
     return None if state["method"] is None else as_method(state["method"], **state["options"])
 
 
-def restored_method(file: ClassifierFile | FeatureClassifierFile, own: MethodLike | None, path: PathLike) -> Method:
+def restored_method(
+    file: ClassifierFile | FeatureClassifierFile | TextClassifierFile, own: MethodLike | None, path: PathLike
+) -> Method:
     """Rebuild a file's method. Its name is never imported, so loading runs no code that the caller has not named."""
     name = file.method.name
     if own is None and file.method.own:

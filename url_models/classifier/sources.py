@@ -1,82 +1,128 @@
-"""Images and labels, from the forms in which users have them."""
+"""Examples and their labels, from the forms in which users have them."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
-from torch import Tensor
 
-from url_models.classifier.label_table import read_label_table
-from url_models.classifier.labels import clean, given_labels, written_labels
-from url_models.data.folders import class_folders, scan
-from url_models.data.images import ImageLike, ImageReader, is_encoded
-from url_models.errors import UserError, some_of
-from url_models.methods.auto.unlabelled import evenly_thinned
-from url_models.storage.reader import PathLike, user_path
-
-ImagesLike = ImageLike | Iterable[ImageLike]
-
-
-def each_image(images: ImagesLike) -> Iterator[Any]:
-    """Yield one image, or those in a folder or a collection.
-
-    An array of three dimensions is one image if it has channels.
-    """
-    if isinstance(images, str | os.PathLike):
-        yield from scan(Path(images)).all_images() if Path(images).is_dir() else [images]
-    elif isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3):
-        single = images.ndim == 2 or images.shape[0 if isinstance(images, Tensor) else 2] in (1, 3, 4)
-        yield from [images] if single else images
-    elif isinstance(images, Image.Image) or is_encoded(images) or not isinstance(images, Iterable):
-        yield images
-    else:
-        for image in images:
-            yield from each_image(image) if isinstance(image, str | os.PathLike) else [image]
+from url_models.classifier.label_table import Entry, entries_of, labelled_items
+from url_models.classifier.labels import (
+    given_label_sets,
+    given_labels,
+    has_several,
+    label_sets,
+    require_one_in_a_cell,
+    written_labels,
+)
+from url_models.classifier.previews import Preview
+from url_models.classifier.tables import Table
+from url_models.errors import UserError
+from url_models.storage.reader import user_path
 
 
-def paths_among(images: Iterable[Any]) -> list[str]:
-    return [os.path.abspath(image) for image in images if isinstance(image, str | os.PathLike)]
+class Source:
+    """One kind of example, images or texts: how they are listed, read, and known again."""
+
+    noun: str
+    column: str  # that holds the items, in the tables that we write
+
+    def each(self, inputs: Any) -> Iterator[Any]:
+        """Yield the items that `inputs` stands for."""
+        raise NotImplementedError
+
+    def unlabelled(self, inputs: Any) -> list[Any]:
+        """Return at most 2,000 evenly spaced items."""
+        raise NotImplementedError
+
+    def path_of(self, item: Any) -> str:
+        """Return the file that the item names, or ""."""
+        raise NotImplementedError
+
+    def files_among(self, items: Iterable[Any]) -> list[str]:
+        return [os.path.abspath(path) for item in items if (path := self.path_of(item))]
+
+    def read(self, item: Any) -> Any:
+        """Return what an embedder takes."""
+        raise NotImplementedError
+
+    def sample(self) -> Any:
+        """Return any one item."""
+        raise NotImplementedError
+
+    def keys(self, content: Any) -> list[int]:
+        """Return the numbers under which a classifier may hold what `read` gave, with today's first."""
+        raise NotImplementedError
+
+    def preview(self, item: Any, content: Any, number: int) -> Preview:
+        raise NotImplementedError
+
+    def table(self, path: Path) -> Table:
+        raise NotImplementedError
+
+    def item_of(self, entry: Entry, table: Path) -> Any:
+        """Return the item that a table's row names."""
+        raise NotImplementedError
+
+    def in_folder(self, path: Path) -> list[tuple[Any, str]]:
+        """Return the items of a folder of classes, each with its label."""
+        raise NotImplementedError
+
+    def usable(self, pairs: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
+        return pairs
+
+
+class Labelled(NamedTuple):
+    items: list[Any]
+    labels: np.ndarray  # (items,). With `multi_label`, each is a tuple
+    multi_label: bool
+    dropped: Sequence[Entry] = ()  # the rows of a review's corrections that take an example out
 
 
 def labelled(
-    images: ImagesLike, labels: Any, reader: ImageReader, known: Sequence[Any] = (), literal: bool = False
-) -> tuple[list[Any], np.ndarray]:
-    """Return images and their labels: as given, or else from a folder or a CSV. `known` are a classifier's classes."""
+    source: Source,
+    inputs: Any,
+    labels: Any,
+    known: Sequence[Any] = (),
+    literal: bool = False,
+    multi_label: bool = False,
+    held: Container[int] = (),
+) -> Labelled:
+    """Return items and their labels: as given, or else from a folder or a CSV.
+
+    `known` are a classifier's classes, and `held` its examples' keys.
+    """
     if labels is None:
-        if not isinstance(images, str | os.PathLike):
-            raise UserError("Give a folder with one folder per class, a CSV, or images together with their labels.")
-        paths, texts = read_labelled(images, reader)
-        return paths, np.array(written_labels(texts, known, literal, user_path(images)))
-    listed, values = list(each_image(images)), given_labels(labels, known, literal)
-    if values.shape != (len(listed),):
+        if not isinstance(inputs, str | os.PathLike):
+            folder = "a folder with one folder per class, " * (source.noun == "image")
+            raise UserError(f"Give {folder}a CSV, or {source.noun}s together with their labels.")
+        return _written(source, user_path(inputs), known, literal, multi_label, held)
+    items, multi_label = list(source.each(inputs)), multi_label or has_several(labels)
+    values = (given_label_sets if multi_label else given_labels)(labels, known, literal)
+    if values.shape != (len(items),):
         raise UserError(
-            f"Give one label for each of the {len(listed)} examples, but the labels have shape {values.shape}."
+            f"Give one label for each of the {len(items)} examples, but the labels have shape {values.shape}."
         )
-    return listed, values
+    return Labelled(items, values, multi_label)
 
 
-def read_labelled(source: PathLike, reader: ImageReader) -> tuple[list[Path], list[str]]:
-    """Return the images and labels of a CSV or a folder. Each top-level folder is a class, whatever is nested in it."""
-    path = user_path(source)
+def _written(
+    source: Source, path: Path, known: Sequence[Any], literal: bool, multi_label: bool, held: Container[int]
+) -> Labelled:
+    entries = entries_of(source.table(path), path) if path.is_file() else []
     if path.is_file():
-        pairs = read_label_table(path)
+        pairs = labelled_items(entries, path, lambda entry: source.item_of(entry, path), multi_label, held)
     else:
-        pairs = [(image, folder.name) for folder in class_folders(scan(path)) for image in folder.all_images()]
-    if not all(clean(label) for _, label in pairs):
-        raise UserError(f"A class folder in {path} has a blank name. Name it, or move it away.")
-    classes, usable = {label for _, label in pairs}, reader.usable([image for image, _ in pairs])
-    pairs = [(image, label) for image, label in pairs if image in usable]
-    if lost := classes - {label for _, label in pairs}:
-        raise UserError(f"No image of {some_of(sorted(lost))} is readable. Add one, or remove the class.")
-    return [image for image, _ in pairs], [label for _, label in pairs]
-
-
-def read_unlabelled(images: ImagesLike, reader: ImageReader) -> list[Any]:
-    """Return at most 2,000 evenly spaced images."""
-    listed = list(each_image(user_path(images) if isinstance(images, str | os.PathLike) else images))
-    listed = [listed[place] for place in evenly_thinned(len(listed))]
-    usable = reader.usable([Path(image) for image in listed if isinstance(image, str | os.PathLike)])
-    return [image for image in listed if not isinstance(image, str | os.PathLike) or Path(image) in usable]
+        pairs = source.in_folder(path)
+    pairs, dropped = source.usable(pairs), [entry for entry in entries if entry.is_dropped]
+    values = written_labels([text for _, text in pairs if text], known, literal, path)
+    if not multi_label:
+        return Labelled([item for item, _ in pairs], np.array(values), False, dropped)
+    if entries and not literal:
+        require_one_in_a_cell(set(values) - set(known), path)
+    found, remaining = defaultdict[Any, list[Any]](list), iter(values)
+    for item, text in pairs:
+        found[item] += [next(remaining)] if text else []
+    return Labelled(list(found), label_sets(found.values()), True, dropped)

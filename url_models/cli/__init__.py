@@ -30,6 +30,7 @@ for command in (
     classify.predict,
     classify.review,
     classify.add,
+    classify.remove,
     classify.score,
     classify.export,
     evaluation.report,

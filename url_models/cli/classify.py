@@ -1,17 +1,17 @@
-"""`fit`, `predict`, `review`, `add`, `score` and `export`."""
+"""`fit`, `predict`, `review`, `add`, `remove`, `score` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import url_models as um
-from url_models.classifier import DEFAULT_BACKBONE, THRESHOLD
-from url_models.cli.shared import BACKBONE_HELP, METHODS_HELP, BitDepth, Device, SkipUnreadable
-from url_models.errors import UserError, printable
+from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE, DEFAULT_TEXT_BACKBONE, THRESHOLD
+from url_models.cli.shared import BACKBONE_HELP, METHODS_HELP, Amp, BitDepth, Device, SkipUnreadable
+from url_models.errors import UserError, printable, some_of
 from url_models.progress import note
 
-Labelled = Annotated[Path, Argument(help="A folder with one folder of images for each class, or a CSV of path,label.")]
+_LABELLED_HELP = "A folder with one folder of images for each class, or a CSV of path,label or text,label."
 Model = Annotated[Path, Argument(help="A file from fit.")]
 OwnMethod = Annotated[str | None, Option(help="Your own method again, as module:name, if fit had one.")]
 WithBackbone = Annotated[bool, Option("--with-backbone", help="Store a pretrained backbone too, to load offline.")]
@@ -19,139 +19,243 @@ LiteralLabels = Annotated[
     bool, Option("--literal-labels", help="Take a and A, 1 and 01, or NA as classes of their own.")
 ]
 _RESIZE_HELP = "squash and pad keep the whole image, crop keeps its middle, and backbone is the backbone's own way."
+_BACKBONES = f"{DEFAULT_BACKBONE}; for names, {DEFAULT_NAMES_BACKBONE}; for texts, {DEFAULT_TEXT_BACKBONE}"
+_CLASS_HELP = "A class that needs no example, as NAME or NAME=DESCRIPTION. Repeatable. It implies --names."
 
 
 def fit(
-    support: Labelled,
     out: Annotated[Path, Option(help="The classifier's file.")],
-    backbone: Annotated[
-        list[str] | None, Option(help=f"{BACKBONE_HELP} Repeatable.", show_default=DEFAULT_BACKBONE)
-    ] = None,
+    support: Annotated[Path | None, Argument(help=f"{_LABELLED_HELP} With --class, it may be left out.")] = None,
+    names: Annotated[bool, Option("--names", help="Let the words of the classes' names help.")] = False,
+    classes: Annotated[list[str] | None, Option("--class", help=_CLASS_HELP)] = None,
+    multi_label: Annotated[
+        bool, Option("--multi-label", help="An example may have several rows, or no label.")
+    ] = False,
+    text: Annotated[bool, Option("--text", help="Classify short texts, and not images.")] = False,
+    backbone: Annotated[list[str] | None, Option(help=f"{BACKBONE_HELP} Repeatable.", show_default=_BACKBONES)] = None,
     method: Annotated[str, Option(help=f"With any options, as in mokd:gamma=1. {METHODS_HELP}")] = "auto",
-    unlabelled: Annotated[Path | None, Option(help="A folder of images without labels, to learn from too.")] = None,
+    unlabelled: Annotated[
+        Path | None, Option(help="A folder of images, or a file of texts, to learn from too.")
+    ] = None,
     resize: Annotated[str | None, Option(help=_RESIZE_HELP, show_default="squash")] = None,
     image_size: Annotated[int | None, Option(help="The input's side.", show_default="the backbone's")] = None,
     with_backbone: WithBackbone = False,
     device: Device = None,
+    amp: Amp = False,
     skip_unreadable: SkipUnreadable = False,
     literal_labels: LiteralLabels = False,
     bit_depth: BitDepth = None,
 ) -> None:
-    """Fit a classifier on a few labelled images."""
-    from url_models.classifier.sources import labelled, read_unlabelled
+    """Fit a classifier on a few labelled images or texts, on the classes' names, or on both."""
+    if support is None and not classes:
+        raise UserError("Give labelled examples, or name the classes with --class.")
+    if text and (resize or image_size or bit_depth or with_backbone or len(backbone or ()) > 1):
+        raise UserError(
+            "--resize, --image-size, --bit-depth, --with-backbone and several backbones are only for images."
+        )
+
+    from url_models.classifier.image_source import ImageSource
+    from url_models.classifier.naming import declared_classes
+    from url_models.classifier.sources import labelled
+    from url_models.classifier.text_source import TextSource
     from url_models.data.images import ImageReader
     from url_models.storage.writer import claim
 
-    reader = ImageReader(bit_depth, skip_unreadable)
-    images, labels = labelled(support, None, reader, literal=literal_labels)
-    if len(set(labels)) < 2:
-        raise UserError(f"{support} has only the class {str(labels[0])!r}, and a classifier needs at least 2.")
-    others = None if unlabelled is None else read_unlabelled(unlabelled, reader)
-    model = um.FewShotClassifier(
-        backbone or DEFAULT_BACKBONE, method, device=device, bit_depth=bit_depth, resize=resize, image_size=image_size
+    # All that can be checked without the backbone comes first.
+    source = TextSource() if text else ImageSource(ImageReader(bit_depth, skip_unreadable))
+    declared = declared_classes(_described(classes) if classes else names)
+    known = list(declared or ())
+    given = labelled(source, support or [], None if support else [], known, literal_labels, multi_label)
+    if not multi_label and len(found := {*known, *given.labels.tolist()}) < 2:
+        raise UserError(
+            f"{support or '--class'} has only the class {some_of(map(repr, found))}, and a classifier needs at least 2."
+        )
+    others = None if unlabelled is None else source.unlabelled(unlabelled)
+    options: dict[str, Any] = {"method": method, "names": declared or names, "device": device, "amp": amp}
+    model: Any = (
+        um.TextClassifier(*backbone or (), **options)
+        if text
+        else um.FewShotClassifier(
+            backbone or None, bit_depth=bit_depth, resize=resize, image_size=image_size, **options
+        )
     )
-    claim(out, "classifier", [support, *images, *(others or ()), *model.files])
-    model.fit(images, labels, unlabelled=others, literal_labels=True).save(out, with_backbone=with_backbone)
-    more = f" and {len(others)} unlabelled ones" if others else ""
-    print(printable(f"Fitted {len(model.classes_)} classes on {len(images)} images{more}, and saved {out}"))
+    inputs = source.files_among([support, unlabelled, *given.items, *(others or ())])
+    claim(out, _kind(model), [*inputs, *model.files])
+    model.fit(given.items, given.labels, unlabelled=others, multi_label=multi_label, literal_labels=True)
+    _save(model, out, with_backbone)
+    basis = f"{len(given.items)} {source.noun}s" + f" and {len(others or ())} unlabelled ones" * bool(others)
+    if declared is not None:
+        basis = f"their names, with {basis}" if given.items or others else "their names"
+    print(printable(f"Fitted {len(model.classes_)} classes on {basis}, and saved {out}"))
     _print_estimate(model)
 
 
-def _print_estimate(model: "um.FewShotClassifier") -> None:
+def _described(classes: list[str]) -> dict[str, str | None]:
+    parts = [entry.partition("=") for entry in classes]
+    described = {label: words if has_words else None for label, has_words, words in parts}
+    if len(described) < len(parts):
+        labels = [label for label, _, _ in parts]
+        raise UserError(f"The class {max(labels, key=labels.count)!r} is named twice. Give it once.")
+    return described
+
+
+def _kind(model: Any) -> str:
+    return "text classifier" if isinstance(model, um.TextClassifier) else "classifier"
+
+
+def _load(path: Path, **options: Any) -> Any:
+    from url_models.storage.reader import user_path
+    from url_models.storage.writer import file_kind
+
+    is_of_texts = file_kind(user_path(path)) == "text classifier"
+    return (um.TextClassifier if is_of_texts else um.FewShotClassifier).load(path, **options)
+
+
+def _save(model: Any, out: Path, with_backbone: bool) -> None:
+    if with_backbone and isinstance(model, um.TextClassifier):
+        raise UserError("--with-backbone is only for images. To work offline, fit with a model's folder as --backbone.")
+    model.save(out, **{"with_backbone": True} if with_backbone else {})
+
+
+def _print_estimate(model: Any) -> None:
+    fitted, plural = model._fitted(), f"{model._source().noun}s"
+    with_examples = set(fitted.support.labels.tolist()) if fitted.names else range(len(fitted.classes))
+    bare = [label for number, label in enumerate(fitted.classes.tolist()) if number not in with_examples]
     if found := model.estimate_:
         interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
-        print(f"Estimated accuracy: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} images)")
+        measure = "share with every label right" if fitted.multi_label else "accuracy"
+        print(f"Estimated {measure}: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} {plural})")
     elif model.method.needs_images:
         print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
+    elif not with_examples:
+        print(
+            f"With no example, the accuracy can't be estimated, and --unknown can't refuse {plural} of other classes."
+        )
     else:
-        print("No accuracy estimate: that takes 6 images that are not near-duplicates, in classes with 2 or more.")
+        print(f"No accuracy estimate: that takes 6 {plural} that are not near-duplicates, in classes with 2 or more.")
+    if bare and with_examples:
+        print(printable(f"Known only by name, and so not tested: {some_of(bare)}"))
 
 
 def predict(
     model: Model,
-    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them. Or files of texts.")],
     out: Annotated[Path, Option(help="A CSV of path, label and confidence.")] = Path("predictions.csv"),
     unknown: Annotated[str | None, Option(help="A label for images of none of the classes. Adds a column.")] = None,
     threshold: Annotated[
         float | None, Option(help="The familiarity below which an image is --unknown.", show_default=str(THRESHOLD))
     ] = None,
+    copy_to: Annotated[Path | None, Option(help="Also copy each image into its label's folder, within this.")] = None,
     method: OwnMethod = None,
     device: Device = None,
+    amp: Amp = False,
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
-    """Classify images."""
+    """Classify images or texts."""
     if threshold is not None and unknown is None:
         raise UserError("--threshold decides which images get the --unknown label, so give that too.")
-    classifier = um.FewShotClassifier.load(model, method=method, device=device)
+    classifier = _load(model, method=method, device=device, amp=amp)
     threshold = THRESHOLD if threshold is None else threshold
     count = um.write_predictions(
-        classifier, images, out, skip_unreadable=skip_unreadable, unknown=unknown, threshold=threshold
+        classifier, images, out, skip_unreadable=skip_unreadable, unknown=unknown, threshold=threshold, copy_to=copy_to
     )
-    note(f"Wrote {count} predictions to {out}")
+    note(f"Wrote {count} predictions to {out}" + f", and copies to {copy_to}" * bool(copy_to))
 
 
 def review(
     model: Model,
     out: Annotated[Path, Option(help="The page.")] = Path("review.html"),
-    unlabelled: Annotated[Path | None, Option(help="A folder from which to pick images to label next.")] = None,
+    unlabelled: Annotated[Path | None, Option(help="Images or texts from which to pick those to label next.")] = None,
     method: OwnMethod = None,
     device: Device = None,
+    amp: Amp = False,
     skip_unreadable: SkipUnreadable = False,
 ) -> None:
-    """Write a page of confusions, likely wrong labels, duplicates, and what to label next."""
+    """Write a page in which to check labels and give new ones. It saves a CSV for add."""
     from url_models.storage.writer import claim
 
-    classifier = um.FewShotClassifier.load(model, method=method, device=device)
+    classifier = _load(model, method=method, device=device, amp=amp)
     claim(out, "review", classifier.files)
-    found = classifier.review(unlabelled, skip_unreadable=skip_unreadable)
+    found = classifier._review(classifier._source(skip_unreadable), unlabelled)
     print(printable(f"Wrote {found.save(out)}"))
-    print(f"Labels to check: {len(found.wrong_labels)}. Groups of duplicates: {len(found.duplicates)}.")
+    print(
+        f"Labels to check: {len(found.wrong_labels)}. To label next: {len(found.to_label)}. "
+        f"Groups of duplicates: {len(found.duplicates)}."
+    )
 
 
 def add(
     model: Model,
-    more: Labelled,
+    more: Annotated[Path, Argument(help=f"{_LABELLED_HELP} Or the corrections that a review page saved.")],
     out: Annotated[Path, Option(help="The new classifier's file, which may be the old one.")],
     with_backbone: WithBackbone = False,
     method: OwnMethod = None,
     device: Device = None,
+    amp: Amp = False,
     skip_unreadable: SkipUnreadable = False,
     literal_labels: LiteralLabels = False,
 ) -> None:
-    """Give a classifier more examples or classes, without embedding the old ones again."""
+    """Give a classifier more examples, classes or corrections, without embedding the old ones again."""
     from url_models.storage.writer import claim
 
-    classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    claim(out, "classifier", [more, *classifier.files])
-    classifier.add(more, skip_unreadable=skip_unreadable, literal_labels=literal_labels).save(
-        out, with_backbone=with_backbone
-    )
-    print(printable(f"Saved {out}, with {len(classifier.classes_)} classes"))
-    _print_estimate(classifier)
+    classifier = _load(model, method=method, device=device, amp=amp)
+    claim(out, _kind(classifier), [more, *classifier.files])
+    classifier._add(classifier._source(skip_unreadable), more, None, literal_labels)
+    _save_changed(classifier, out, with_backbone)
+
+
+def remove(
+    model: Model,
+    out: Annotated[Path, Option(help="The new classifier's file.")],
+    images: Annotated[list[Path] | None, Argument(help="Image files, or folders of them. Or files of texts.")] = None,
+    classes: Annotated[list[str] | None, Option("--class", help="A whole class. Repeatable.")] = None,
+    with_backbone: WithBackbone = False,
+    method: OwnMethod = None,
+    device: Device = None,
+) -> None:
+    """Take examples or classes out of a classifier, with no embedding."""
+    if not images and not classes:
+        raise UserError("Give the examples to remove, or a --class.")
+
+    from url_models.storage.writer import claim
+
+    classifier = _load(model, method=method, device=device)
+    claim(out, _kind(classifier), [model, *(images or ()), *classifier.files])
+    _save_changed(classifier.remove(images or None, classes=classes or None), out, with_backbone)
+
+
+def _save_changed(model: Any, out: Path, with_backbone: bool) -> None:
+    _save(model, out, with_backbone)
+    print(printable(f"Saved {out}, with {len(model.classes_)} classes and {len(model._fitted().keys)} examples"))
+    _print_estimate(model)
 
 
 def score(
     model: Model,
-    labelled: Labelled,
+    labelled: Annotated[Path, Argument(help=_LABELLED_HELP)],
     method: OwnMethod = None,
     device: Device = None,
+    amp: Amp = False,
     skip_unreadable: SkipUnreadable = False,
     literal_labels: LiteralLabels = False,
 ) -> None:
-    """Measure a classifier's accuracy on labelled images that it has not seen."""
-    from url_models.classifier import sources
+    """Measure a classifier's accuracy on labelled examples that it has not seen."""
     from url_models.classifier.estimate import with_interval
-    from url_models.data.images import ImageReader
 
-    classifier = um.FewShotClassifier.load(model, method=method, device=device)
-    reader = ImageReader(classifier.bit_depth, skip_unreadable)
-    images, labels = sources.labelled(labelled, None, reader, classifier.classes_.tolist(), literal_labels)
-    found = with_interval(round(classifier.score(images, labels, literal_labels=True) * len(images)), len(images))
-    print(f"Accuracy: {found.accuracy:.1f}% (95% interval {found.low:.0f}–{found.high:.0f}%; {found.tested} images)")
+    classifier = _load(model, method=method, device=device, amp=amp)
+    right = classifier._right_answers(source := classifier._source(skip_unreadable), labelled, None, literal_labels)
+    found, measure = (
+        with_interval(sum(right), len(right)),
+        "Accuracy" if classifier.thresholds_ is None else "Every label right",
+    )
+    interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
+    print(f"{measure}: {found.accuracy:.1f}% ({interval}; {found.tested} {source.noun}s)")
 
 
 def export(
     model: Model, out: Annotated[Path, Option(help="A name that ends in .onnx or .pt2.")], method: OwnMethod = None
 ) -> None:
     """Write one graph from uint8 pixels to probabilities and familiarity."""
-    note(f"Wrote {um.FewShotClassifier.load(model, method=method, device='cpu').export(out)}")
+    if isinstance(classifier := _load(model, method=method, device="cpu"), um.TextClassifier):
+        raise UserError(f"{model} classifies texts, and a graph can't hold its tokenizer. Load it with TextClassifier.")
+    note(f"Wrote {classifier.export(out)}")

@@ -52,6 +52,7 @@ def evaluate(
     curves: bool = False,
     transform: Transform | None = None,
     batch_size: int = 64,
+    amp: bool = False,
     device: DeviceLike = None,
     skip_unreadable: bool = False,
     bit_depth: int | None = None,
@@ -77,6 +78,7 @@ def evaluate(
         curves: Also record the accuracy after each step.
         transform: Makes your own module's input from a Pillow image.
         batch_size: Images embedded at once.
+        amp: Embed in bfloat16. The heads, and methods that tune the backbone, stay in float32.
         device: By default the best one present.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
@@ -115,7 +117,7 @@ def evaluate(
     ]
 
     names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
-    settings = {"backbone": names, **asdict(request)}
+    settings = {"backbone": names, **asdict(request)} | ({"amp": True} if amp else {})
     results: dict[str, Any] = {"format": ResultsFile.NEWEST, "settings": settings, "domains": {}, "tasks": {}}
     described = [None if transform else describe_backbone(backbone) for backbone in backbones if unfinished.path]
     with process_group(backbones[0].device):
@@ -123,11 +125,11 @@ def evaluate(
         for plan in plans:
             name, task, key = plan.domain.name, describe(plan), ""
             if unfinished.path:
-                key = reuse_key(described, plan, task, request.seeds, bit_depth)
+                key = reuse_key(described, plan, task, request.seeds, bit_depth, *["amp"] * amp)
             if found := unfinished.finished(name, key):
                 note(f"{name}: finished already, in {unfinished.path}")
             else:
-                found = _embed_and_score(plan, task, backbones, batch_size, len(request.seeds))
+                found = _embed_and_score(plan, task, backbones, batch_size, amp, len(request.seeds))
             results["domains"][name], results["tasks"][name] = found
             unfinished.add(results, name, key)
 
@@ -140,7 +142,7 @@ def evaluate(
 
 
 def _embed_and_score(
-    plan: Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, seeds: int
+    plan: Plan, task: dict[str, Any], backbones: list[Backbone], batch_size: int, amp: bool, seeds: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The domain's entry for each method, and its `task` with their times and any diagnostics."""
     domain, test_set = plan.domain, EvaluationSet.of(plan.domain, plan.episodes)
@@ -151,7 +153,7 @@ def _embed_and_score(
 
     tallies = {name: _Tally(ready_for(method, backbones)) for name, method in plan.methods.items()}
     methods = [tally.method for tally in tallies.values()]
-    for part in test_set.embedded_parts(backbones, methods, batch_size):
+    for part in test_set.embedded_parts(backbones, methods, batch_size, amp):
         for embedded in part.embeddings:
             require_finite(embedded.final, f"The features of {domain.name}")
         for name, tally in tallies.items():

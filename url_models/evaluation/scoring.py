@@ -45,7 +45,7 @@ class EvaluationSet:
         return EvaluationSet(domain, *_sampled_images([_with_shuffled_queries(episode) for episode in episodes]))
 
     def embedded_parts(
-        self, backbones: Sequence[Backbone], methods: Sequence[Method], batch_size: int = 64
+        self, backbones: Sequence[Backbone], methods: Sequence[Method], batch_size: int = 64, amp: bool = False
     ) -> Iterator["EvaluationSet"]:
         """Yield runs of episodes with their images embedded, each short enough that its views fit in memory."""
         if all(method.needs_images for method in methods):  # which embed each episode anew
@@ -54,7 +54,7 @@ class EvaluationSet:
         embedder = Embedder(backbones, any(method.uses_views for method in methods))
         for run in self._runs(4 * sum(embedder.view_widths)):
             places, episodes = _sampled_images(self.episodes[run])
-            embeddings = embedder.embed_domain(self.domain, self.numbers[places], batch_size)
+            embeddings = embedder.embed_domain(self.domain, self.numbers[places], batch_size, amp)
             yield EvaluationSet(self.domain, self.numbers[places], episodes, embeddings, run.start)
 
     def _runs(self, bytes_per_image: int) -> Iterator[slice]:

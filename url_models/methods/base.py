@@ -32,6 +32,7 @@ class Task(NamedTuple):
         views: The widths of the last columns, which hold earlier layers for a method that sets `uses_views`.
         unlabelled: (m, d) or None, for a method that sets `uses_unlabelled`.
         groups: (n,) numbers that near-duplicates within a class share, or None if there are none.
+        crops: (n, k, width) final features of k crops of each image, or None. `FewShotClassifier` gives them to `auto`.
 
     Examples:
         >>> import torch, url_models as um
@@ -46,17 +47,18 @@ class Task(NamedTuple):
     views: tuple[int, ...] = ()
     unlabelled: Tensor | None = None
     groups: Tensor | None = None
+    crops: Tensor | None = None
 
     def rows(self, chosen: Tensor) -> "Task":
         """Return the task with only these rows of the support set."""
-        groups = None if self.groups is None else self.groups[chosen]
-        return self._replace(features=self.features[chosen], labels=self.labels[chosen], groups=groups)
+        groups, crops = (None if part is None else part[chosen] for part in (self.groups, self.crops))
+        return self._replace(features=self.features[chosen], labels=self.labels[chosen], groups=groups, crops=crops)
 
     def distinct(self) -> Tensor:
         """Return the first row of each group. Near-duplicates would vouch for each other if one were left out."""
         if self.groups is None:
             return torch.arange(len(self.labels), device=self.labels.device)
-        return self.labels.new_tensor(np.sort(np.unique(self.groups.numpy(force=True), return_index=True)[1]))
+        return self.groups.new_tensor(np.sort(np.unique(self.groups.numpy(force=True), return_index=True)[1]))
 
     def membership(self) -> Tensor:
         """Return (classes, n) ones and zeros. Sums by a product with them have a fixed order on every device."""
@@ -156,7 +158,8 @@ class Scorer:
         A norm overflows long before its entries do, and every cosine is then 0.
         """
         tensors = [value for value in vars(self).values() if isinstance(value, Tensor) and value.is_floating_point()]
-        return torch.stack([tensor.norm().isfinite() for tensor in tensors] or [torch.tensor(True)]).all()
+        inner = [value.is_sound() for value in vars(self).values() if isinstance(value, Scorer)]
+        return torch.stack([tensor.norm().isfinite() for tensor in tensors] + inner or [torch.tensor(True)]).all()
 
     def state(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -61,8 +61,8 @@ class Linear(Scorer, kind="linear"):
 
 
 # A scorer as a field of a stored record.
-StoredScorer = Annotated[
-    InstanceOf[Scorer],
+AS_STATE = (
     BeforeValidator(lambda value: Scorer.from_state(value) if isinstance(value, dict) else value),
     PlainSerializer(lambda scorer: scorer.state()),
-]
+)
+StoredScorer = Annotated[InstanceOf[Scorer], *AS_STATE]

@@ -171,7 +171,7 @@ class ImageOptions(Record):
 
 
 class ClassifierFile(File):
-    KIND, NEWEST, REMEDY = "classifier", 5, "Copy it again, or fit it again."
+    KIND, NEWEST, REMEDY = "classifier", 6, "Copy it again, or fit it again."
     backbones: list[StoredBackbone] = Field(min_length=1)
     images: ImageOptions
     method: StoredMethod
@@ -186,6 +186,14 @@ class PreviewsFile(File):
     KIND, NEWEST, REMEDY = "private", 1, "Fit the classifier again."
     keys: Tensor
     previews: Table
+
+
+class TextClassifierFile(File):
+    KIND, NEWEST, REMEDY = "text classifier", 1, "Copy it again, or fit it again."
+    backbone: str  # a sentence-transformers model's name or folder
+    fingerprint: str
+    method: StoredMethod
+    fitted: Table
 
 
 class FeatureClassifierFile(File):

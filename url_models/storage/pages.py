@@ -1,6 +1,5 @@
 """HTML pages, in which users' text stays text."""
 
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -9,9 +8,10 @@ from url_models.errors import printable
 
 
 def rendered(template: str, **values: Any) -> str:
-    """Fill in a template, which is named by its path within the package."""
-    text = resources.files("url_models").joinpath(template).read_text(encoding="utf-8")
-    return str(jinja2.Template(text, autoescape=True, trim_blocks=True, finalize=_shown).render(**values))
+    """Fill in a template, which is named by its path within the package, as those that it includes are."""
+    loader = jinja2.PackageLoader("url_models", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, finalize=_shown)
+    return environment.get_template(template).render(**values)
 
 
 def _shown(value: Any) -> Any:

@@ -39,7 +39,7 @@ def claim(path: PathLike, kind: str, inputs: Iterable[PathLike] = ()) -> Path:
         raise UserError(f"{path} is one of the {owner}'s own files. Write the {kind} elsewhere.")
     if real.exists():
         _require_no_input(path, inputs, kind)
-        if (found := _file_kind(real)) not in (None, kind):
+        if (found := file_kind(real)) not in (None, kind):
             raise UserError(f"{path} holds a {found} file, which the {kind} would replace. Give another name.")
         if not os.access(real, os.W_OK, effective_ids=True):
             raise UserError(f"Can't write {path}: it is read-only. Give another name, or change its permissions.")
@@ -48,11 +48,11 @@ def claim(path: PathLike, kind: str, inputs: Iterable[PathLike] = ()) -> Path:
 
 
 def claim_folder(path: PathLike, kind: str, inputs: Iterable[PathLike] = ()) -> Path:
-    """Refuse to write a "run" or a "store" in this folder if that would lose something or can't be done."""
+    """Refuse to write a "run", a "store" or "copies" in this folder if that would lose something or can't be done."""
     path = user_path(path)
     real = _real_path(path)
     if real.exists() and not real.is_dir():
-        raise UserError(f"{path} is a file. Give a folder as --out.")
+        raise UserError(f"{path} is a file. Give a folder for the {kind}.")
     if (found := folder_kind(real)) not in (None, kind):
         raise UserError(f"{path} holds a {found}. Give another folder for the {kind}.")
     listed = list(inputs)
@@ -89,7 +89,7 @@ def folder_kind(path: Path) -> str | None:
     """A store that has lost one of its files is still known as one."""
     if (path / "unfinished.json").exists() or sum((path / name).exists() for name in STORE_FILES[:3]) > 1:
         return "store"
-    return "run" if _file_kind(path / "settings.json") == "settings" else None
+    return "run" if file_kind(path / "settings.json") == "settings" else None
 
 
 def _real_path(path: Path) -> Path:
@@ -117,14 +117,16 @@ def _require_writable(folder: Path, path: Path) -> None:
         raise UserError(f"Can't write {path}: {error.strerror}. Give a path in another folder.") from error
 
 
-def _file_kind(path: Path) -> str | None:
+def file_kind(path: Path) -> str | None:
     """Return which of our kinds a file holds, or None. A damaged file has none, so that a new one may replace it."""
     if not path.is_file():
         return None
     with suppress(UserError, OSError), path.open("rb") as file:
         head = file.read(300)
-        if head.startswith(b"path,label,confidence"):
+        if head.startswith((b"path,label,confidence", b"text,label,confidence")):
             return "predictions"
+        if b",label,review_action," in head:
+            return "corrections"
         if b"<title>Few-shot results</title>" in head:
             return "report"
         if b"<title>Classifier review</title>" in head:

@@ -4,13 +4,12 @@
 2. views.py: do that for the final feature and for several of the backbone's earlier stages, and weigh their cosines.
 3. unlabelled.py: spread the labels to any unlabelled rows, and fit again with those too.
 
-`whitened` leaves out the earlier stages.
+`whitened` leaves out the earlier stages. A classifier turns either into names.py's form, where the classes' names
+help, or into multi_label.py's.
 """
 
-import torch
-
 from url_models.methods.auto.unlabelled import Capped, guessed_labels
-from url_models.methods.auto.views import Views, blended
+from url_models.methods.auto.views import Views, blended, heads_for
 from url_models.methods.base import Method, Scorer, Task
 
 
@@ -22,15 +21,10 @@ class Whitening(Method):
     def fit(self, task: Task) -> Scorer:
         """One row of each group of near-duplicates chooses the settings. The heads then learn from all the rows."""
         views = Views(task if task.groups is None else task.rows(task.distinct()))
-        trust = torch.ones_like(task.features[:, 0])
-        if task.groups is not None:  # each group weighs as much as one example
-            trust = trust / task.groups.bincount()[task.groups]
-        labelled = blended(views.heads() if task.groups is None else views.heads_on(task.features, task.labels, trust))
+        labelled = blended(heads_for(task, views))
         if task.unlabelled is None or not len(task.unlabelled):
             return labelled
-        guesses, trust_in_guesses = guessed_labels(views, task.unlabelled)
-        parts = (task.features, task.unlabelled), (task.labels, guesses), (trust, trust_in_guesses)
-        return Capped(blended(views.heads_on(*map(torch.cat, parts))), labelled)
+        return Capped(blended(heads_for(task, views, guessed_labels(views, task.unlabelled))), labelled)
 
 
 class Auto(Whitening):

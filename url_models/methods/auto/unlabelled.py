@@ -51,15 +51,16 @@ class Capped(Scorer, kind="capped"):
         kept = (allowed / wanted).clamp_max(1)
         return (kept * probabilities + (1 - kept) * even).clamp_min(1e-30).log()
 
-    def is_sound(self) -> Tensor:
-        return self.informed.is_sound() & self.labelled.is_sound()
 
+def guessed_labels(views: Views, unlabelled: Tensor, leanings: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return a label for each unlabelled row, and how far to trust it, from 0 to 1.
 
-def guessed_labels(views: Views, unlabelled: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a label for each unlabelled row, and how far to trust it, from 0 to 1."""
+    `leanings` are (m, classes) probabilities from other evidence, such as the classes' names.
+    """
     sources = thinned_by_class(views.task)
     alike = similarities(views, views.split(torch.cat([sources.features, unlabelled])))
-    shares, guesses = _spread_labels(alike, sources).max(1)
+    spread = _spread_labels(alike, sources)
+    shares, guesses = (spread if leanings is None else functional.normalize(spread * leanings, p=1)).max(1)
     return guesses, shares.square()
 
 

@@ -5,18 +5,20 @@ constants were chosen on validation classes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.auto.whitening import Scatter, Whitened
+from url_models.methods.auto.whitening import Scatter, Whitened, unit_rows
 from url_models.methods.base import Scorer, Task
 
 _TOTAL_WEIGHT = 10.0
 _STAGE_WEIGHTS = (0.3, 0.6, 1.0, 1.5, 1.0, 1.5)  # relative: each of three stages' mean and grid, from the earliest
-_LEAST_SHARE, _MOST_SHARE = 0.25, 0.85  # of the total weight, for the stages together
+# The stages' share of the total weight. Its least value rises with the examples, which can then correct it.
+_LEAST_SHARE, _SHARE_FOR_EACH_SHOT, _USUAL_SHARE, _MOST_SHARE = 0.03, 0.055, 0.25, 0.85
+_EVEN_LAYOUT, _LAYOUT_SLOPE = 0.75, 8.0  # the share is halfway at the first, and its log-odds rise by the second
 _SPREAD_OF_EACH, _SPREAD_OF_ALL = 1.5, 0.5  # standard deviations of the weights' logarithms
 _STEPS, _STEP_SIZE = 12, 0.7
 
@@ -71,11 +73,6 @@ class Views:
     def heads(self) -> list[Whitened]:
         return list(map(Scatter.head, self.scatters, self.ridges, self.weights))
 
-    def heads_on(self, rows: Tensor, labels: Tensor, trust: Tensor) -> list[Whitened]:
-        """Fit heads with the same ridges and weights on other rows, each of which counts as much as its `trust`."""
-        scatters = (Scatter(Task(part, labels, self.task.classes), trust) for part in self.split(rows))
-        return list(map(Scatter.head, scatters, self.ridges, self.weights))
-
     def left_out_cosines(self, rows: slice) -> Tensor:
         """Return each row's cosines under heads fitted without it, as (rows, classes, views)."""
         pairs = zip(self.scatters, self.ridges, strict=True)
@@ -89,13 +86,37 @@ class Views:
         return _most_probable_weights(self.left_out_cosines(rows), final.targets(rows), prior)
 
     def _prior_weights(self) -> Tensor:
-        """The more alike the final feature finds the classes, the farther they lie from what the backbone learned."""
-        final = self.scatters[0]
-        means = final.means + final.centre
-        mean_cosine = (means.sum(0).square().sum() - means.square().sum()) / (final.classes * (final.classes - 1))
-        share = mean_cosine.clamp_min(0).square().clamp(_LEAST_SHARE, _MOST_SHARE)
-        stages = means.new_tensor(_STAGE_WEIGHTS).repeat(len(self.task.views) // len(_STAGE_WEIGHTS))  # by backbone
+        """Early stages suit drawings, and on photographs see mostly the background.
+
+        Drawings share their colours and textures, so at the first stage they differ far more in their grids than in
+        their means. That ratio, against the last stage's, sets the stages' share.
+        """
+        final, per_backbone = self.scatters[0], len(_STAGE_WEIGHTS)
+        spreads = torch.stack([scatter.spread() for scatter in self.scatters[1:]]).log().view(-1, per_backbone // 2, 2)
+        ratios = (spreads[:, :, 1] - spreads[:, :, 0]).mean(0)  # of each stage
+        least = min(_LEAST_SHARE + _SHARE_FOR_EACH_SHOT * (len(final.rows) / final.classes - 1), _USUAL_SHARE)
+        share = least + (_MOST_SHARE - least) * (_LAYOUT_SLOPE * (ratios[0] - ratios[-1] - _EVEN_LAYOUT)).sigmoid()
+        stages = share.new_tensor(_STAGE_WEIGHTS).repeat(len(self.task.views) // per_backbone)
         return _TOTAL_WEIGHT * torch.cat([1 - share[None], share * stages / stages.sum()])
+
+
+def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = None) -> list[Whitened]:
+    """Fit each view's head on all of a task's rows, and on its unlabelled ones, given labels and trust for those."""
+    rows, labels, scatters = task.features, task.labels, views.scatters
+    trust = labelled_trust = torch.ones_like(rows[:, 0])
+    if task.groups is not None:  # each group weighs as much as one example
+        trust = labelled_trust = trust / task.groups.bincount()[task.groups]
+    if guesses is not None and task.unlabelled is not None:
+        rows, labels, trust = map(torch.cat, zip((rows, labels, trust), (task.unlabelled, *guesses), strict=True))
+    if task.groups is not None or guesses is not None:
+        scatters = [Scatter(Task(part, labels, task.classes), trust) for part in views.split(rows)]
+    gain = views.scatters[0].gain()
+    final, *stages = map(Scatter.head, scatters, views.ridges, [gain * weight for weight in views.weights])
+    if task.crops is not None:  # they add to the scatter, and not to the centroids: a crop may miss the subject
+        crops = unit_rows(task.crops.flatten(0, 1), final.rooted).view_as(task.crops)
+        shifts = (crops - scatters[0].rows[: len(crops), None]) * labelled_trust[:, None, None].sqrt()
+        final = replace(final, deflation=scatters[0].deflation_with(shifts.flatten(0, 1), views.ridges[0]))
+    return [final, *stages]
 
 
 def _most_probable_weights(cosines: Tensor, targets: Tensor, prior: Tensor) -> Tensor:

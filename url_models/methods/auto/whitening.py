@@ -90,10 +90,29 @@ class Scatter:
 
     def head(self, ridge: Tensor, sharpness: Tensor) -> Whitened:
         """Build the head. `ridge` is in units of the trace, here and below."""
-        ridge = ridge * self.trace
-        stretch = (1 + self.variances / ridge).sqrt()  # 1 − 1/stretch = variance / (ridge · stretch · (1 + stretch))
-        deflation = self.axes * (ridge * stretch * (1 + stretch)).rsqrt()[:, None]
+        deflation = _deflation(self.variances, self.axes, ridge * self.trace)
         return Whitened(self.rooted, self.centre, deflation, self.means, sharpness)
+
+    def deflation_with(self, shifts: Tensor, ridge: Tensor) -> Tensor:
+        """Return the head's deflation, given more (k, d) ways in which a row can move and keep its class.
+
+        They count for no more than the residuals do, as a fixed camera's images vary far less than their crops.
+        """
+        trace = shifts.square().sum(1).mean().clamp_min(_LEAST_TRACE)
+        if not self.is_one_shot:
+            shifts, trace = shifts * (self.trace / trace).clamp_max(1).sqrt(), self.trace
+        return _deflation(*principal_axes(torch.cat([self.axes, shifts])), ridge * trace)
+
+    def gain(self) -> Tensor:
+        """Return how much surer the head may be than leaving out shows, since that takes an example from each class."""
+        has_classmate = self.class_sizes > 1
+        return (1 + (has_classmate / (self.class_sizes - 1).clamp_min(1)).mean()).sqrt()
+
+    def spread(self) -> Tensor:
+        """Return 1 − the mean cosine between rows of different classes."""
+        means = self.means + self.centre
+        mean_cosine = (means.sum(0).square().sum() - means.square().sum()) / (self.classes * (self.classes - 1))
+        return (1 - mean_cosine).clamp_min(_LEAST_TRACE)
 
     def most_probable(self) -> tuple[Tensor, Tensor]:
         """The ridge of greatest posterior probability, and the mean sharpness under it."""
@@ -159,6 +178,11 @@ class Scatter:
             residual_with_means=(residuals @ means.T - residuals_on_axes @ damped_means) / ridges,
             residual_squared=(residuals.square().sum(1)[:, None] - residuals_on_axes.square() @ damping.mT) / ridges,
         )
+
+
+def _deflation(variances: Tensor, axes: Tensor, ridge: Tensor) -> Tensor:
+    stretch = (1 + variances / ridge).sqrt()  # 1 − 1/stretch = variance / (ridge · stretch · (1 + stretch))
+    return axes * (ridge * stretch * (1 + stretch)).rsqrt()[:, None]
 
 
 def _without_row(old: _Products, own: Tensor, weight: Tensor) -> _Products:

@@ -1,0 +1,65 @@
+"""A sentence-transformers model as an embedder of texts."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from url_models.backbones.embedder import Embedding
+from url_models.backbones.text_side import NameFeatures
+from url_models.devices import DeviceLike, choose_device, in_bfloat16
+from url_models.errors import UserError, first_line, is_out_of_memory
+from url_models.storage.reader import PathLike, user_path
+
+_SCALE = 20.0  # of the cosines, in the loss that these models are trained with
+_SPARE_TOKENS = 16  # in each piece of a long text, for special tokens and a word that is cut in two
+
+
+class SentenceEmbedder:
+    def __init__(self, source: PathLike, device: DeviceLike) -> None:
+        try:
+            from sentence_transformers import SentenceTransformer
+        except ImportError as error:
+            raise UserError("Classifying texts needs an extra. In the checkout: pip install '.[text]'") from error
+        folder = user_path(source)
+        self.name = str(folder.resolve()) if folder.is_dir() else os.fspath(source)
+        self.files = [str(file) for file in Path(self.name).rglob("*")]
+        self.device = choose_device(device)
+        try:
+            with torch.random.fork_rng([]):
+                self.network = SentenceTransformer(self.name, device=str(self.device), trust_remote_code=False).float()
+            self.embed(["a"])
+        except Exception as error:  # a model of another kind, or a damaged file, can raise nearly anything
+            if is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{source} did not load as a model of texts: {first_line(error)}. Check the name and the connection."
+            ) from error
+
+    def embed(self, texts: Iterable[str], amp: bool = False) -> list[Embedding]:
+        """Embed one batch. A text that is longer than the model reads gets the mean of its pieces, by their lengths."""
+        pieces = list(map(self._pieces, texts))
+        with in_bfloat16(self.device, amp):
+            rows = self._encoded([piece for own in pieces for piece in own])
+        parts = zip(rows.split(list(map(len, pieces))), pieces, strict=True)
+        sums = [part.new_tensor(list(map(len, own))) @ part for part, own in parts]
+        return [Embedding(functional.normalize(torch.stack(sums)))]
+
+    def read_names(self, names: Sequence[str]) -> NameFeatures:
+        return NameFeatures(_SCALE * self.embed(names)[0].final, None)
+
+    def _encoded(self, texts: list[str]) -> Tensor:
+        return functional.normalize(self.network.encode(texts, convert_to_tensor=True, show_progress_bar=False).float())
+
+    def _pieces(self, text: str) -> list[str]:
+        most = self.network.max_seq_length
+        if len(text.encode()) < most - _SPARE_TOKENS:  # no token is shorter than a byte
+            return [text]
+        tokens = self.network.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        step = max(most - _SPARE_TOKENS, most // 2)
+        cuts = [0, *(start for start, _ in tokens["offset_mapping"][step::step]), len(text)]
+        return [text[start:end] for start, end in pairwise(cuts)]
