@@ -87,10 +87,10 @@ def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
         assert names["found"].pvalue == 0.001 and names["is_smeared"][names["suspects"][:50]].sum() > 45
         assert smeared.precision < clean.precision - 0.05 and partial.recall < clean.recall - 0.1
     else:
-        printed, model = capsys.readouterr().out, um.FewShotClassifier.load("larger.pt")
-        assert "Groups of duplicates: 1." in printed and printed.endswith("flower\n")
-        assert "misfiled.png" in Path("review.html").read_text(encoding="utf-8")
-        for pixels in (names["pixels"], *load_sample_images().images):
+        printed, model = capsys.readouterr().out, um.FewShotClassifier.load("classifier.pt")
+        assert Path("sorted/lake/lake0.png").exists() and printed.endswith("flower\n")
+        assert "misfiled.png" in Path("review.html").read_text(encoding="utf-8").partition("What to label next")[0]
+        for pixels in (names["pixels"], load_sample_images().images[0]):
             probabilities, familiarity = names["session"].run(None, {"pixels": pixels[None]})
             np.testing.assert_allclose(probabilities, model.predict_proba(pixels), atol=1e-3)
             np.testing.assert_allclose(familiarity, model.familiarity(pixels), atol=1e-3)

@@ -5,6 +5,7 @@ import sys
 import zlib
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -13,7 +14,7 @@ from url_models.backbones.text_side import NameFeatures
 
 
 def random_vector(word, width):
-    return torch.randn(width, generator=torch.Generator().manual_seed(zlib.crc32(word.encode())), device="cpu")
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(word.encode())).randn(width)).float()
 
 
 class BagOfWords(nn.Module):
@@ -38,7 +39,7 @@ def use_bag_of_words(monkeypatch):
 
 
 def use_text_side(monkeypatch, pictures):
-    """Give any backbone a text side, which reads a name as its picture if there is one. Return the names that it reads."""
+    """Give any backbone a text side, which reads a name as its picture, if it has one. Return the names read."""
     read = []
 
     def read_names(backbone, names):

@@ -46,7 +46,7 @@ def forbid_embedding(monkeypatch):
 def test_corrections_need_neither_the_files_nor_the_backbone(model, teachers, monkeypatch):
     keys = {example.name: key_cell(example.key) for example in model.review().examples}
     rows = [("support/bee/wrong.png", "cow", "label"), ("support/cow/copy.png", "", "drop")]
-    lines = ["path;label;review_action;review_key", *(";".join([*row, keys[row[0]]]) for row in rows)]
+    lines = ["Path;Label;Review Action;Review Key", *(";".join([*row, keys[row[0]]]) for row in rows)]
     Path("corrections.csv").write_text("\r\n".join(lines), "utf-8-sig")
     shutil.move("support/bee/wrong.png", "support/cow")
     os.remove("support/cow/copy.png")
@@ -192,7 +192,8 @@ def test_the_round_trip_in_a_browser(model, chromium, command):
     assert (
         HOSTILE in page.card("new/0.png").text and chromium.find_element("id", "status").text == "6 changes, not saved"
     )
-    assert "'=<img" in (file := page.saved()).read_text("utf-8-sig")
+    file = page.saved()
+    assert "'=<img" in file.read_text("utf-8-sig")
     assert "holds a corrections file" in command("predict", "model.pt", "new", "--out", file, fails=True)
     command("add", "model.pt", file, "--out", "model.pt")
     del before["cow/copy.png"], before["bee/01.png"]

@@ -125,7 +125,9 @@ def test_the_commands(teachers, table, command):
     assert "or fit with --multi-label" in command("fit", "labels.csv", *common, fails=True)
     assert "every label right: 100%" in command("fit", "labels.csv", "--multi-label", *common)
     command("predict", "model.pt", *table[0][24:28], "--copy-to", "sorted")
-    rows = [(row["path"][-6:-4], row["label"]) for row in csv.DictReader(Path("predictions.csv").open())]
+    rows = [
+        (row["path"][-6:-4], row["label"]) for row in csv.DictReader(Path("predictions.csv").read_text().splitlines())
+    ]
     assert rows == [("24", ""), ("25", "blue"), ("26", "red"), ("27", "blue"), ("27", "red")]
     assert "100.0%" in (printed := command("score", "model.pt", "sorted")) and "; 3 images" in printed
     assert "27 examples" in command("add", "model.pt", "sorted", "--out", "other.pt")

@@ -13,6 +13,7 @@ from torch import nn
 
 import url_models as um
 from tests.helpers import assert_close
+from tests.models.stand_ins import use_bag_of_words
 
 STORED = Path(__file__).parents[1] / "stored/1"
 RUN = {"image_size": 9, "batch_size": 8, "steps": 4, "val_episodes": 2, "device": "cpu"}
@@ -138,6 +139,24 @@ def test_classifiers_of_format_5_and_feature_classifiers_of_format_2():
     assert model.add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
     features = um.FeatureClassifier.load(STORED.with_name("2") / "feature-classifier.pt")
     assert_close(features.predict_proba(np.eye(4)), expected["features"], 1e-4)
+
+
+def test_classifiers_of_format_6_and_text_classifiers_of_format_1(monkeypatch):
+    later, expected = STORED.with_name("6"), json.loads((STORED.with_name("6") / "expected.json").read_text())
+    named, several = (
+        um.FewShotClassifier.load(later / f"classifier-{name}.pt", staged_network())
+        for name in ("names", "multi-label")
+    )
+    assert_close(named.predict_proba(images()), expected["names"], 1e-4)
+    assert_close(named.familiarity(images()), expected["familiarity"], 1e-3)
+    assert named.add(images()[:1], ["d"]).review().counts == [2, 2, 2, 1]
+    assert_close(several.predict_proba(images()), expected["multi-label"], 1e-4)
+    assert_close(several.thresholds_, expected["thresholds"], 1e-4)
+    assert several.remove(classes=["b"]).review().counts == [3]
+    use_bag_of_words(monkeypatch)
+    texts = um.TextClassifier.load(STORED / "text-classifier.pt")
+    assert_close(texts.predict_proba(["red pear", "blue van"]), expected["texts"], 1e-4)
+    assert texts.review().examples[0].name == "red apple"
 
 
 @pytest.mark.parametrize("again", [False, True], ids=["converted", "and pickled again"])

@@ -44,7 +44,8 @@ def test_it_is_the_same_head_as_on_bare_features(offline):
 def test_saving_keeps_the_texts_apart(offline):
     texts, labels = sentences(3)
     (model := um.TextClassifier(names=True).fit(texts, labels)).save("model.pt")
-    assert texts[0].encode() not in Path("model.pt").read_bytes() + (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert texts[0].encode() not in Path("model.pt").read_bytes() + pickled
     assert b"url_models." not in pickled
     for restored in (pickle.loads(pickled), um.TextClassifier.load("model.pt")):
         np.testing.assert_array_equal(restored.predict_proba(texts), model.predict_proba(texts))
@@ -124,7 +125,7 @@ def test_the_commands(offline, command):
         "fit", "table.csv", "--text", "--unlabelled", "new.txt", "--out", "model.pt"
     )
     command("predict", "model.pt", "new.txt")
-    rows = [(row["text"], row["label"]) for row in csv.DictReader(Path("predictions.csv").open())]
+    rows = [(row["text"], row["label"]) for row in csv.DictReader(Path("predictions.csv").read_text().splitlines())]
     assert rows == [("'=pay bill card", "money"), ("late parcel van", "post")]
     assert "To label next: 2" in command("review", "model.pt", "--unlabelled", "new.txt")
     assert "11 examples" in command("add", "model.pt", "predictions.csv", "--out", "model.pt")

@@ -102,7 +102,7 @@ def test_the_support_set_finds_the_useful_view(informative):
     assert scorer.weights.argmax() == informative and accuracy > 0.9 and abs(confidence.mean() - accuracy) < 0.1
 
 
-@pytest.mark.parametrize(("grid_cosine", "least", "most"), [(0.9, 0.03, 0.04), (0.79, 0.35, 0.5), (0.2, 0.84, 0.85)])
+@pytest.mark.parametrize(("grid_cosine", "least", "most"), [(0.9, 0.03, 0.04), (0.8, 0.4, 0.48), (0.2, 0.84, 0.85)])
 def test_at_one_shot_the_stages_gain_weight_as_layouts_differ_more_than_textures(grid_cosine, least, most):
     def rows(cosine):  # of unit length, and each two at that cosine
         return -torch.linalg.cholesky(cosine + (1 - cosine) * torch.eye(5))

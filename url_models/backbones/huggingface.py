@@ -7,6 +7,8 @@ In order of preference, the features are:
 4. the mean of its tokens or of its feature map.
 """
 
+import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -82,6 +84,11 @@ def with_todays_names(network: nn.Module, weights: dict[str, Tensor]) -> dict[st
     return weights
 
 
+def _is_about_the_checkpoint(record: logging.LogRecord) -> bool:
+    """Every SigLIP draws warnings of two token numbers that are transformers' own defaults, and are never used."""
+    return not re.search(r"os_token_id must be .* got 4940[67]", record.getMessage())
+
+
 def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, PillowTransform]:
     try:
         import transformers
@@ -89,6 +96,7 @@ def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, Pillow
         raise UserError(
             f"{name} is not a file here. If it is a Hugging Face model, in the checkout: pip install '.[huggingface]'"
         ) from error
+    logging.getLogger("transformers.configuration_utils").addFilter(_is_about_the_checkpoint)
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     transform = PillowTransform(_Processed(processor))
     model = _load(transformers.AutoModel, name)

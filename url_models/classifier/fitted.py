@@ -57,6 +57,7 @@ class Fitted(Record):
         parts = (
             [*self.support[:2], self.keys, self.sketches, *dict(self.previews or {}).values()] if self.support else []
         )
+        parts += [self.support.crops] if self.support and self.support.crops is not None else []
         if len({-1 if part is None else len(part) for part in parts}) > 1:
             raise ValueError("the parts of its support set differ in length")
         return self

@@ -37,9 +37,10 @@ def key_cell(key: int) -> str:
 
 def entries_of(table: Table, path: Path) -> list[Entry]:
     rows = [(line, list(map(as_written, cells))) for line, cells in filled_rows(table, path)]
+    heading = [re.sub("[ -]", "_", name) for name in table.heading]
 
     def cell(cells: list[str], column: str) -> str:
-        return cells[table.heading.index(column)] if column in table.heading else ""
+        return cells[heading.index(column)] if column in heading else ""
 
     unknown, entries = {clean(cell(cells, UNKNOWN_COLUMN)) for _, cells in rows} - {""}, []
     for line, cells in rows:

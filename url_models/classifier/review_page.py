@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ class _Cards:
     def _original(self, example: "Example") -> Image.Image | None:
         """Return the image at a good size, if it is still at hand and still the same."""
         source = self.context.source
-        item = self.context.originals.get(example.key, example.path if Path(example.path).is_file() else None)
+        item = self.context.originals.get(example.key, example.path if os.path.isfile(example.path) else None)
         with suppress(UserError):
             if item is not None and example.key in source.keys(pixels := source.read(item)):
                 (picture := Image.fromarray(pixels)).thumbnail((_SHARP_SIDE, _SHARP_SIDE))

@@ -45,7 +45,9 @@ class File(Record):
     def parse(cls, content: Any, path: PathLike) -> Self:
         """Upgrade and check a file's content. Refuse another kind of file, a later release's, and a damaged one."""
         if not isinstance(content, dict) or "format" not in content or content.get("kind", cls.KIND) != cls.KIND:
-            raise UserError(f"{path} is not a url-models {cls.KIND} file, or is damaged. {cls.REMEDY}")
+            kind = content.get("kind") if isinstance(content, dict) else None
+            remedy = f"It holds a {kind}." if isinstance(kind, str) and kind != cls.KIND else cls.REMEDY
+            raise UserError(f"{path} is not a url-models {cls.KIND} file, or is damaged. {remedy}")
         if isinstance(content["format"], int) and content["format"] > cls.NEWEST:
             raise UserError(
                 f"{path} has {cls.KIND} format {content['format']}, and this release reads up to {cls.NEWEST}. "

@@ -18,7 +18,7 @@ _TOTAL_WEIGHT = 10.0
 _STAGE_WEIGHTS = (0.3, 0.6, 1.0, 1.5, 1.0, 1.5)  # relative: each of three stages' mean and grid, from the earliest
 # The stages' share of the total weight. Its least value rises with the examples, which can then correct it.
 _LEAST_SHARE, _SHARE_FOR_EACH_SHOT, _USUAL_SHARE, _MOST_SHARE = 0.03, 0.055, 0.25, 0.85
-_EVEN_LAYOUT, _LAYOUT_SLOPE = 0.75, 8.0  # the share is halfway at the first, and its log-odds rise by the second
+_EVEN_LAYOUT, _LAYOUT_SLOPE = 0.7, 8.0  # the share is halfway at the first, and its log-odds rise by the second
 _SPREAD_OF_EACH, _SPREAD_OF_ALL = 1.5, 0.5  # standard deviations of the weights' logarithms
 _STEPS, _STEP_SIZE = 12, 0.7
 
