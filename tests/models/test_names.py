@@ -111,6 +111,7 @@ def test_from_names_to_examples(teachers, read):
     assert restored.remove(classes=["x"]).classes_.tolist() == ["bee", "red_ant"]
 
 
+@pytest.mark.slow
 def test_an_export_has_the_names(teachers, read):
     model = um.FewShotClassifier(teachers[0], names=["doe"]).fit("support", unlabelled="more")
     pixels = np.stack([Image.open(file) for file in sorted(Path().glob("*/*/00.png"))])

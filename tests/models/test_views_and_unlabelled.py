@@ -214,3 +214,13 @@ def test_evaluate_marks_transductive_results(folders, teachers):
     plain, transductive = results["domains"]["beta"].values()
     assert transductive["transductive"] and "transductive" not in plain and transductive["mean"] > plain["mean"]
     assert "whitened:transductive=true is transductive" in um.format_results(results)
+
+
+def test_crops_lengthen_only_the_final_views_deflation():
+    rows = torch.randn(5, 7 * 32)
+    task = um.Task(rows, torch.arange(5), 5, views=(32,) * 6, crops=torch.randn(5, 2, 32))
+    fitted = views.Views(task)
+    expected = sum(head(part) for head, part in zip(views.heads_for(task, fitted), fitted.split(rows), strict=True))
+    scorer = as_method("auto").fit(task)
+    assert_close(scorer(rows), expected, 1e-5)
+    assert scorer.deflation.numel() + scorer.further_deflation.numel() == 10 * 32

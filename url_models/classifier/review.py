@@ -132,7 +132,7 @@ def reviewed(
         duplicates=[group for group in groups.values() if len(group) > 1],
         to_label=to_label,
         examples=everyone,
-        _context=Context(source, method.name, fitted.multi_label, _lacking(examples), inputs, originals),
+        _context=Context(source, fitted.multi_label, _lacking(examples), inputs, originals),
     )
 
 

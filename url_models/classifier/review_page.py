@@ -30,7 +30,6 @@ _MOST_PAIRS, _MOST_IN_MATRIX = 12, 60
 @dataclass
 class Context:
     source: Source
-    judge: str  # the method that judged the examples
     multi_label: bool
     lacking: str  # a warning, if the private file is missing
     inputs: list[str]

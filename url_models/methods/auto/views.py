@@ -33,11 +33,14 @@ class Blend(Scorer, kind="blend"):
     deflation: Tensor  # (k, d), with rows of zeros where a view has fewer
     means: Tensor  # (classes, d)
     weights: Tensor  # (views,)
+    further_deflation: Tensor | None = None  # the first view's rows beyond k, which crops bring
 
     def __call__(self, query: Tensor) -> Tensor:
         queries, centres, deflations, means = (
             tensor.split(list(self.widths), -1) for tensor in (query, self.centre, self.deflation, self.means)
         )
+        if self.further_deflation is not None:
+            deflations = (torch.cat([deflations[0], self.further_deflation]), *deflations[1:])
         heads = map(Whitened, self.rooted.unbind(), centres, deflations, means, self.weights.unbind())
         return torch.stack([head(rows) for head, rows in zip(heads, queries, strict=True)]).sum(0)
 
@@ -45,16 +48,16 @@ class Blend(Scorer, kind="blend"):
 def blended(heads: Sequence[Whitened]) -> Scorer:
     if len(heads) == 1:
         return heads[0]
-    most = max(len(head.deflation) for head in heads)
+    most = max(len(head.deflation) for head in heads[1:])
+    deflations, further = [head.deflation[:most] for head in heads], heads[0].deflation[most:]
     return Blend(
         widths=tuple(len(head.centre) for head in heads),
         rooted=torch.stack([head.rooted for head in heads]),
         centre=torch.cat([head.centre for head in heads]),
-        deflation=torch.cat(
-            [functional.pad(head.deflation, (0, 0, 0, most - len(head.deflation))) for head in heads], 1
-        ),
+        deflation=torch.cat([functional.pad(rows, (0, 0, 0, most - len(rows))) for rows in deflations], 1),
         means=torch.cat([head.means for head in heads], 1),
         weights=torch.stack([head.sharpness for head in heads]),
+        further_deflation=further.clone() if len(further) else None,
     )
 
 
