@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import url_models as um
 from tests.helpers import assert_close
+from url_models.classifier.estimate import cross_validate
 from url_models.methods.auto.multi_label import MultiLabel, Regression, best_thresholds
 
 
@@ -60,6 +61,17 @@ def test_labels_that_cannot_be_foreseen_get_about_their_base_rates():
     assert (probabilities - labels.float().mean(0)).abs().mean() < 0.06
 
 
+def test_a_common_label_that_cannot_be_foreseen_is_not_given_to_everything():
+    rows, labels = torch.randn(1090, 32), torch.rand(90, 6) < 0.33
+    scorer = MultiLabel().fit(um.Task(rows[:90], labels, 6))
+    assert (scorer(rows[90:]).sigmoid() >= scorer.thresholds).float().mean() < 0.2
+
+
+def test_labels_that_come_in_turn_are_spread_over_the_folds():
+    labels = torch.eye(5, dtype=torch.bool).repeat(8, 1)
+    assert cross_validate(MultiLabel(), um.Task(labels + 0.1 * torch.randn(40, 5), labels, 5)).accuracy > 90
+
+
 @given(strategies.lists(strategies.floats(0.01, 0.99), min_size=2, max_size=20))
 def test_no_other_threshold_has_a_greater_expected_f1(values):
     probabilities = torch.tensor(values, dtype=torch.float64)
@@ -68,7 +80,8 @@ def test_no_other_threshold_has_a_greater_expected_f1(values):
         given = probabilities >= threshold
         return 2 * probabilities[given].sum() / (given.sum() + probabilities.sum())
 
-    best = max(f1(value) for value in [0.25, *values] if value >= 0.25)
+    least = np.clip(1.4 * np.mean(values), 0.25, 0.5)
+    best = max(f1(value) for value in [least, *values] if value >= least)
     assert f1(best_thresholds(probabilities[None])) >= best - 1e-9
 
 

@@ -59,6 +59,8 @@ def held_out_sets(method: Method, task: Task) -> tuple[Tensor, Tensor, Tensor]:
     """Do the same for several labels each. Return the rows, and their labels' probabilities, and which are given."""
     testable = task.distinct()
     groups = testable if task.groups is None else task.groups
+    combinations = task.labels[testable].unique(dim=0, return_inverse=True)[1]
+    testable = testable[combinations.argsort(stable=True)]  # so that each is spread over the folds
     folds = [(testable[:0], task.features.new_empty(0, task.classes), task.labels[:0])]
     for fold in range(FOLDS if len(testable) >= LEAST_TESTED else 0):
         rows = testable[fold::FOLDS]

@@ -18,7 +18,8 @@ _RIDGE = 0.3  # in units of the centred rows' mean squared norm
 _TOTAL_SLOPE = 2.0  # the prior's, in log-odds for each standard deviation of a score
 # Standard deviations of (a slope, the bias): of all labels' about the prior, and of each label's about all labels'.
 _SHARED_SPREADS, _OWN_SPREADS = (1.0, 2.0), (0.3, 0.7)
-_LEAST_SLOPE, _LEAST_THRESHOLD, _STEPS = 0.01, 0.25, 25
+_LEAST_THRESHOLD, _ABOVE_BASE_RATE = 0.25, 1.4
+_LEAST_SLOPE, _STEPS = 0.01, 25
 
 
 @dataclass
@@ -155,8 +156,9 @@ def _logistic(data: Sequence[Tensor], prior: Tensor, spreads: Tensor) -> Tensor:
 def best_thresholds(probabilities: Tensor) -> Tensor:
     """Half of the best F1 is its threshold, if the (labels, n) probabilities are calibrated (Lipton et al. 2014).
 
-    A label that can't be foreseen would so be given to everything, which the least threshold prevents.
+    A label that can't be foreseen would then be given to everything, so a threshold stays above its base rate.
     """
     found = probabilities.sort(descending=True).values.cumsum(1)
     given = torch.arange(1, found.shape[1] + 1).to(found)
-    return (found / (given + found[:, -1:])).amax(1).clamp_min(_LEAST_THRESHOLD)
+    least = (_ABOVE_BASE_RATE * probabilities.mean(1)).clamp(_LEAST_THRESHOLD, 0.5)
+    return torch.maximum((found / (given + found[:, -1:])).amax(1), least)
