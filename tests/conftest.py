@@ -26,7 +26,7 @@ TARGETS = [
     *GPUS,
     *(f"{gpu}-panels" for gpu in GPUS),
 ]
-# Software models are slow, so these files' second pass over the emulation, and theirs over AMX, wait for --slow.
+# Software models are slow, so these files' second pass over the emulation waits for --slow, as the CPU's models do.
 MANY_CASES = {"test_golden.py", "test_statistics.py", "test_edge_cases.py"}
 
 
@@ -37,8 +37,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by these marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        is_further_pass = "emulated-panels" in item.name or "software-amx" in item.name
-        if (item.path.name in MANY_CASES and is_further_pass) or "software-pairs" in item.name:
+        is_second_pass = item.path.name in MANY_CASES and "emulated-panels" in item.name
+        if is_second_pass or any(path in item.name for path in native_builds.SOFTWARE_PATHS):
             item.add_marker(pytest.mark.slow)
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="runs with --slow"))

@@ -141,6 +141,7 @@ def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkey
     assert um.write_predictions(model, [folders[0]], tmp_path / "out.csv") == len(alive) == 200
 
 
+@pytest.mark.slow
 def test_amp_runs_only_the_network_in_bfloat16(folders, teachers, tmp_path, command):
     backbone, seen, support = um.load_backbone(teachers[0]), set(), folders[0] / "val"
     exact, half = (um.FewShotClassifier(backbone, amp=amp).fit(support) for amp in (False, True))

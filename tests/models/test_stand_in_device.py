@@ -140,6 +140,7 @@ def test_retrieve(folders, teachers, tmp_path, gpu):
     assert found["domains"] == um.retrieve(teachers[0], folders[1], device="cpu")["domains"]
 
 
+@pytest.mark.slow
 def test_names_several_labels_and_texts(folders, teachers, tmp_path, monkeypatch, gpu):
     use_text_side(monkeypatch, {})
     use_bag_of_words(monkeypatch)
