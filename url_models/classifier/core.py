@@ -1,7 +1,7 @@
 """What the classifiers of images and of texts share: an embedder in front of a head, and examples that can change."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,12 @@ from url_models.classifier.fitted import Fitted
 from url_models.classifier.head import require_use_for_unlabelled
 from url_models.classifier.label_table import Held
 from url_models.classifier.labels import has_several
-from url_models.classifier.naming import ClassNames, Declared, class_names
+from url_models.classifier.naming import ClassNames, Declared, NamesLike, class_names, declared_classes
 from url_models.classifier.numbering import numbered
 from url_models.classifier.previews import private_path, read_previews
 from url_models.classifier.review import Review, reviewed
 from url_models.classifier.saving import require_storable
-from url_models.classifier.sources import Source, labelled
+from url_models.classifier.sources import Labelled, Source, labelled
 from url_models.errors import UserError, some_of, warn
 from url_models.methods.auto import Whitening
 from url_models.methods.base import Method, Task
@@ -47,6 +47,11 @@ class Core:
         self._state: Fitted | None = None
         self._model_files, self._input_files = list(files), list[str]()
         self._changing = threading.Lock()  # without it, one of two threads' changes would be lost
+
+    def _declare(self, names: NamesLike, method: Method) -> None:
+        self._declared = declared_classes(names)
+        if self._declared is not None:
+            _require_own_head(method, "Names")
 
     def _source(self, skip_unreadable: bool = False) -> Source:
         raise NotImplementedError
@@ -89,7 +94,7 @@ class Core:
             require_use_for_unlabelled(self.method)
         given = labelled(source, inputs, labels, list(self._declared or ()), literal, multi_label)
         if given.multi_label:
-            require_own_head(self.method, "Several labels for an example")
+            _require_own_head(self.method, "Several labels for an example")
             if self._declared is not None or unlabelled is not None:
                 raise UserError(
                     "With several labels each, it learns from the examples alone. Give no names or unlabelled."
@@ -115,12 +120,7 @@ class Core:
     def _add(self, source: Source, inputs: Any, labels: Any, literal: bool) -> None:
         with self._changing:
             fitted, old = self._changeable("take more examples")
-            if has_several(labels) and not fitted.multi_label:
-                raise UserError(
-                    "This classifier gives one label to each example. For several, fit it again with lists."
-                )
-            known, held = fitted.classes.tolist(), set(old.keys.tolist())
-            given = labelled(source, inputs, labels, known, literal, fitted.multi_label, held)
+            given = _labelled_for(fitted, source, inputs, labels, literal, held=set(old.keys.tolist()))
             if not given.items and not given.dropped:
                 return
             examples = old.corrected(given)
@@ -216,9 +216,7 @@ class Core:
     def _right_answers(self, source: Source, inputs: Any, labels: Any, literal: bool) -> list[bool]:
         """Say whether each item gets its label, or all its labels and no other."""
         fitted, plural = self._fitted(), f"{source.noun}s"
-        if has_several(labels) and not fitted.multi_label:
-            raise UserError("This classifier gives one label to each example, so give one for each.")
-        given = labelled(source, inputs, labels, fitted.classes.tolist(), literal, fitted.multi_label)
+        given = _labelled_for(fitted, source, inputs, labels, literal)
         if not given.items:
             raise UserError(f"There are no {plural} to score.")
         held, keys = set([] if fitted.keys is None else fitted.keys.tolist()), []
@@ -265,9 +263,18 @@ class Core:
             self._state = fitted.model_copy(update={"previews": read_previews(path, fitted.keys)})
 
 
-def require_own_head(method: Method, feature: str) -> None:
+def _require_own_head(method: Method, feature: str) -> None:
     if not isinstance(method, Whitening):
         raise UserError(f"{feature} need the method auto or whitened, but it is {method.name}.")
+
+
+def _labelled_for(
+    fitted: Fitted, source: Source, inputs: Any, labels: Any, literal: bool, held: Container[int] = ()
+) -> Labelled:
+    """Return examples whose labels are of the fit's own kind, and are spelled as its classes are."""
+    if has_several(labels) and not fitted.multi_label:
+        raise UserError("This classifier gives one label to each example. For several, fit it again with lists.")
+    return labelled(source, inputs, labels, fitted.classes.tolist(), literal, fitted.multi_label, held)
 
 
 def _files_of(source: Source, inputs: Any, labels: Any, items: Iterable[Any]) -> list[str]:

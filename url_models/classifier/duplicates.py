@@ -43,7 +43,7 @@ def sketches_of(thumbnails: Tensor) -> Tensor:
 
 def example_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     """Return a number for each example, which near-duplicates share."""
-    task = task._replace(labels=_kinds(task.labels))
+    task = task._replace(labels=label_numbers(task.labels))
     if len(keys) < 2:
         return torch.zeros_like(task.labels)
     if sketches.shape[1]:
@@ -52,7 +52,7 @@ def example_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     return feature_groups(on_host, keys.numpy(force=True)).to(task.labels.device)
 
 
-def _kinds(labels: Tensor) -> Tensor:
+def label_numbers(labels: Tensor) -> Tensor:
     """Where examples have several labels, as (n, classes), each combination counts as one class here."""
     return labels if labels.ndim == 1 else labels.unique(dim=0, return_inverse=True)[1]
 
@@ -92,7 +92,7 @@ def feature_groups(task: Task, keys: np.ndarray | None = None) -> Tensor:
 
 def with_groups(task: Task, groups: Tensor) -> Task:
     """Return the task with these groups, split by label: a copy under another label doesn't vouch for its original."""
-    kinds, numbers = (groups * max(task.classes, len(groups)) + _kinds(task.labels)).unique(return_inverse=True)
+    kinds, numbers = (groups * max(task.classes, len(groups)) + label_numbers(task.labels)).unique(return_inverse=True)
     return task._replace(groups=numbers if len(kinds) < len(groups) else None)
 
 

@@ -55,21 +55,19 @@ class Batcher:
 
     def with_previews(self, items: Sequence[Any], with_crops: bool = False, first: int = 0) -> Embedded:
         """Read each item once, for its features, keys and preview. Those with no name are numbered from `first`."""
-        previews, keys, each = list[Preview](), [], 1 + CROPS * with_crops
+        previews, each = list[Preview](), 1 + CROPS * with_crops
 
         def contents() -> Iterator[Any]:
             for item in self._shown(items):
                 content = self.source.read(item)
                 previews.append(self.source.preview(item, content, first + len(previews)))
-                keys.append(self.source.keys(content))
                 yield from [content, *(crops_of(content) if with_crops else ())]
 
         found = _joined(self.batches(contents()))
         crops = [embedding.final.unflatten(0, (-1, each))[:, 1:].flatten(0, 1) for embedding in found if with_crops]
         wholes = [embedding.rows(slice(None, None, each)) for embedding in found]
-        return Embedded(
-            wholes, [part.clone() for part in crops], torch.tensor(keys, device="cpu"), Previews.of(previews)
-        )
+        keys = torch.tensor([preview.keys for preview in previews], device="cpu")
+        return Embedded(wholes, [part.clone() for part in crops], keys, Previews.of(previews))
 
     def _shown(self, items: Sequence[Any]) -> Any:
         return progress(items, "embedding", unit=self.source.noun)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from url_models.classifier.duplicates import label_numbers
 from url_models.methods.base import Method, Task
 from url_models.methods.fitting import diverged, fit_scorer
 
@@ -36,16 +37,21 @@ def _testable(task: Task) -> Tensor:
     return rows[task.labels[rows].bincount()[task.labels[rows]] > 1]
 
 
+def _without(task: Task, rows: Tensor) -> Task:
+    """Return the task without these rows and their near-duplicates."""
+    groups = task.distinct() if task.groups is None else task.groups
+    return task.rows(~torch.isin(groups, groups[rows]))
+
+
 def held_out(method: Method, task: Task) -> HeldOut:
     """Predict each row from the other folds. Each class is spread evenly over them, and each group lies in one."""
     testable, folds = _testable(task), []
-    groups = task.distinct() if task.groups is None else task.groups
     for fold in range(FOLDS):  # one at a time, as a head may be large
         rows = testable[fold::FOLDS]
         if not len(rows):
             folds.append((rows, rows, *task.features.new_empty(2, 0)))
             continue
-        scorer = fit_scorer(method, task.rows(~torch.isin(groups, groups[rows])))
+        scorer = fit_scorer(method, _without(task, rows))
         if not scorer.is_sound():
             raise diverged(method)
         logits = scorer.logits(task.features[rows])
@@ -58,13 +64,11 @@ def held_out(method: Method, task: Task) -> HeldOut:
 def held_out_sets(method: Method, task: Task) -> tuple[Tensor, Tensor, Tensor]:
     """Do the same for several labels each. Return the rows, and their labels' probabilities, and which are given."""
     testable = task.distinct()
-    groups = testable if task.groups is None else task.groups
-    combinations = task.labels[testable].unique(dim=0, return_inverse=True)[1]
-    testable = testable[combinations.argsort(stable=True)]  # so that each is spread over the folds
+    testable = testable[label_numbers(task.labels[testable]).argsort(stable=True)]  # to spread each over the folds
     folds = [(testable[:0], task.features.new_empty(0, task.classes), task.labels[:0])]
     for fold in range(FOLDS if len(testable) >= LEAST_TESTED else 0):
         rows = testable[fold::FOLDS]
-        scorer: Any = fit_scorer(method, task.rows(~torch.isin(groups, groups[rows])))
+        scorer: Any = fit_scorer(method, _without(task, rows))
         probabilities = scorer.logits(task.features[rows]).sigmoid()
         folds.append((rows, probabilities, probabilities >= scorer.thresholds))
     rows, probabilities, given = map(torch.cat, zip(*folds, strict=True))

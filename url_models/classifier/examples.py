@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from url_models.classifier.label_table import Entry, Held
-from url_models.classifier.labels import label_sets
+from url_models.classifier.labels import as_in_a_csv, label_sets
 from url_models.classifier.previews import Previews
 from url_models.classifier.sources import Labelled, Source
 from url_models.errors import UserError, some_of
@@ -73,13 +73,12 @@ class Examples:
 
     def _dropped(self, entries: Sequence[Entry]) -> set[int]:
         """True copies share a key, and their names tell which of them is to go."""
-        rows, names = set[int](), self.previews.names
+        rows, names, paths = set[int](), self.previews.names, self.previews.paths
         for entry in entries:
             same = [row for row in self.rows_with([entry.key or 0]) if row not in rows]
-            named = [
-                row for row in same if _spelled(entry.name) in map(_spelled, (names[row], self.previews.paths[row]))
-            ]
-            rows.update((named or [row for row in same if not (names[row] and self.previews.paths[row])])[:1])
+            named = [row for row in same if entry.name in (as_in_a_csv(own[row]).strip() for own in (names, paths))]
+            nameless = [row for row in same if not (names[row] and paths[row])]
+            rows.update((named or nameless)[:1])
         if len(rows) < len(entries):
             note(f"{len(entries) - len(rows)} of the examples to drop are not in the classifier.")
         return rows
@@ -107,8 +106,3 @@ class Examples:
                 self, labels=label_sets([label for label in own if label not in classes] for own in self.labels)
             )
         return self.without(row for row, label in enumerate(self.labels.tolist()) if label in classes)
-
-
-def _spelled(name: str) -> str:
-    """Return a name as it comes back from a CSV."""
-    return name.encode(errors="backslashreplace").decode().strip()

@@ -63,13 +63,12 @@ class ImageSource(Source):
     def sample(self) -> Pixels:
         return probe_image()
 
-    def keys(self, content: Pixels) -> list[int]:
-        return [key_of(content), key_of(_thumbnail(content))]  # format 4 has only thumbnails to go by
-
     def preview(self, item: Any, content: Pixels, number: int) -> Preview:
         """An image that has no path is named by its number."""
         name, aspect = self.path_of(item), content.shape[1] / content.shape[0]
-        return Preview(name or f"image {number}", name and os.path.abspath(name), _thumbnail(content), aspect)
+        thumbnail = np.array(Image.fromarray(content).resize((SIDE, SIDE), reducing_gap=3))
+        keys = [key_of(content), key_of(thumbnail)]  # format 4 has only thumbnails to go by
+        return Preview(name or f"image {number}", name and os.path.abspath(name), thumbnail, aspect, keys)
 
     def table(self, path: Path) -> Table:
         return image_table(path)
@@ -98,7 +97,3 @@ class ImageSource(Source):
         if lost := {label for _, label in pairs if label} - {label for _, label in kept}:
             raise UserError(f"No image of {some_of(sorted(lost))} is readable. Add one, or remove the class.")
         return kept
-
-
-def _thumbnail(pixels: Pixels) -> np.ndarray:
-    return np.array(Image.fromarray(pixels).resize((SIDE, SIDE), reducing_gap=3))

@@ -27,6 +27,16 @@ def clean(text: str) -> str:
     return re.sub(r"[^\S\n\r]+", " ", text).strip()
 
 
+def on_one_line(text: str) -> str:
+    """Return a text as a model is given it: cleaned, with no line breaks, and valid as UTF-8."""
+    return " ".join(clean(text).split()).encode(errors="replace").decode()
+
+
+def as_in_a_csv(value: Any) -> str:
+    """Return a name or label as our files spell it, with any bytes that are not UTF-8 escaped."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
 def require_present(labels: Any) -> None:
     """Refuse labels of which any is None, NaN, pandas' NA or blank."""
     if places := [place for place, label in enumerate(np.asarray(labels, object).flat) if _is_missing(label)]:
@@ -131,7 +141,7 @@ def written_labels(texts: list[str], known: Sequence[Any], literal: bool, source
 
 
 def _as_known(texts: list[str], known: Sequence[Any]) -> list[Any]:
-    spellings = {clean(str(label).encode(errors="backslashreplace").decode()): label for label in known}  # as in a CSV
+    spellings = {clean(as_in_a_csv(label)): label for label in known}
     spellings |= {clean(str(label)): label for label in known} | {str(label): label for label in known}
     return [spellings.get(text, spellings.get(clean(text), clean(text))) for text in texts]
 

@@ -12,10 +12,9 @@ from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.loading import listed as listed_backbones
 from url_models.backbones.text_side import NameFeatures, read_names, require_text_side
 from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE, RESIZES, THRESHOLD, export
-from url_models.classifier.core import require_own_head
 from url_models.classifier.head import require_no_hindsight
 from url_models.classifier.image_source import ImagesLike, ImageSource
-from url_models.classifier.naming import NamesLike, declared_classes
+from url_models.classifier.naming import NamesLike
 from url_models.classifier.parts import Parts
 from url_models.classifier.review import Review
 from url_models.data.framing import Framing
@@ -89,9 +88,7 @@ class FewShotClassifier(Parts):
         if resize == "backbone" and image_size:
             raise UserError("The backbone's own preprocessing has its own size. Give another resize, or no image_size.")
         require_no_hindsight(chosen := as_method(method, **options))
-        self._declared = declared_classes(names)
-        if self._declared is not None:
-            require_own_head(chosen, "Names")
+        self._declare(names, chosen)
         default = DEFAULT_BACKBONE if self._declared is None else DEFAULT_NAMES_BACKBONE
         sources = listed_backbones(default if backbone is None else backbone)
         has_own_preprocessing = transform or any(

@@ -9,7 +9,7 @@ from pydantic import InstanceOf
 from torch.nn import functional
 
 from url_models.backbones.text_side import NameFeatures
-from url_models.classifier.labels import clean, given_labels
+from url_models.classifier.labels import clean, given_labels, on_one_line
 from url_models.errors import UserError
 from url_models.methods.auto.names import NameLogits
 from url_models.methods.scorers import AS_STATE
@@ -49,7 +49,7 @@ def declared_classes(names: NamesLike | None) -> Declared | None:
 
 
 def _words_of(name: Any) -> str:
-    return " ".join(clean(str(name).replace("_", " ")).split()).encode(errors="replace").decode()
+    return on_one_line(str(name).replace("_", " "))
 
 
 def class_names(

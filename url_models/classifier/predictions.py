@@ -84,7 +84,8 @@ def write_predictions(
     with atomic(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer, more = csv.writer(file), [] if unknown is None else ["familiarity", UNKNOWN_COLUMN]
         writer.writerow([source.column, "label", "confidence", *more])
-        for probabilities, familiarity in model._answers(fitted, contents(), with_familiarity=unknown is not None):
+        answers = model._answers(fitted, contents(), with_familiarity=unknown is not None, read=lambda content: content)
+        for probabilities, familiarity in answers:
             for row, labels in enumerate(fitted.labels(probabilities, familiarity, unknown, threshold)):
                 item, more = waiting.popleft(), [] if unknown is None else [f"{familiarity[row]:.6f}", as_text(unknown)]
                 for label, confidence in _with_confidence(fitted, labels, probabilities[row]):

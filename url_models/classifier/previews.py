@@ -22,6 +22,7 @@ class Preview(NamedTuple):
     path: str
     thumbnail: np.ndarray
     aspect: float
+    keys: list[int]  # the numbers under which a classifier may hold it, with today's first
 
 
 class Previews(Record):
@@ -37,7 +38,7 @@ class Previews(Record):
 
     @staticmethod
     def of(previews: Sequence[Preview]) -> "Previews":
-        names, paths, thumbnails, aspects = map(list, zip(*previews, strict=True))
+        names, paths, thumbnails, aspects, _ = map(list, zip(*previews, strict=True))
         return Previews(names=names, paths=paths, thumbnails=torch.from_numpy(np.stack(thumbnails)), aspects=aspects)
 
     @staticmethod

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from url_models.classifier.label_table import ACTION_COLUMN, KEY_COLUMN, key_cell
+from url_models.classifier.labels import as_in_a_csv
 from url_models.classifier.sources import Source
 from url_models.data.images import IMAGE_SUFFIXES
 from url_models.errors import UserError
@@ -48,12 +49,12 @@ class _Cards:
         """An example may be on several cards, which share its number."""
         if (identity := (example.key, example.name)) not in self.numbers:
             self.numbers[identity] = len(self.items)
-            name, key = _spelled(example.path or example.name), key_cell(example.key)
+            name, key = as_in_a_csv(example.path or example.name), key_cell(example.key)
             self.items.append({"name": name, "key": key, "labels": self.listed(example.label)})
         return self.numbers[identity]
 
     def listed(self, label: Any) -> list[str] | None:
-        return None if label is None else list(map(_spelled, label if self.context.multi_label else [label]))
+        return None if label is None else list(map(as_in_a_csv, label if self.context.multi_label else [label]))
 
     def picture(self, example: "Example") -> str:
         picture = self._original(example) if self.sharp < _MOST_SHARP else None
@@ -81,7 +82,7 @@ def write_page(path: PathLike, review: "Review", context: Context) -> Path:
     cards = _Cards(context)
     state = {
         "heading": [context.source.column, "label", ACTION_COLUMN, KEY_COLUMN],
-        "classes": list(map(_spelled, review.classes)),
+        "classes": list(map(as_in_a_csv, review.classes)),
         "multiLabel": context.multi_label,
         "items": cards.items,  # filled by the time that the template reaches its end
     }
@@ -110,7 +111,3 @@ def _confused_pairs(confusion: np.ndarray) -> list[tuple[int, int]]:
             is_leading = (confusion[row, column], column) > (confusion[column, row], row)
             totals[(row, column) if is_leading else (column, row)] += int(confusion[row, column])
     return [pair for pair, _ in totals.most_common(_MOST_PAIRS if len(confusion) <= _MOST_IN_MATRIX else 100)]
-
-
-def _spelled(value: Any) -> str:
-    return str(value).encode(errors="backslashreplace").decode()

@@ -52,12 +52,12 @@ class Source:
         """Return any one item."""
         raise NotImplementedError
 
-    def keys(self, content: Any) -> list[int]:
-        """Return the numbers under which a classifier may hold what `read` gave, with today's first."""
+    def preview(self, item: Any, content: Any, number: int) -> Preview:
+        """Describe an item, given what `read` made of it."""
         raise NotImplementedError
 
-    def preview(self, item: Any, content: Any, number: int) -> Preview:
-        raise NotImplementedError
+    def keys(self, content: Any) -> list[int]:
+        return self.preview(None, content, 0).keys
 
     def table(self, path: Path) -> Table:
         raise NotImplementedError

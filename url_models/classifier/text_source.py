@@ -9,7 +9,7 @@ import numpy as np
 
 from url_models.classifier.duplicates import key_of
 from url_models.classifier.label_table import Entry, as_written
-from url_models.classifier.labels import clean
+from url_models.classifier.labels import clean, on_one_line
 from url_models.classifier.previews import Preview
 from url_models.classifier.sources import Source
 from url_models.classifier.tables import Table, decoded, filled_rows, text_column, text_table
@@ -43,16 +43,14 @@ class TextSource(Source):
         return os.fspath(item) if isinstance(item, os.PathLike) else ""
 
     def read(self, item: str) -> str:
-        return " ".join(clean(item).split()).encode(errors="replace").decode()
+        return on_one_line(item)
 
     def sample(self) -> str:
         return "a"
 
-    def keys(self, content: str) -> list[int]:
-        return [key_of(np.frombuffer(content.encode(), np.uint8))]
-
     def preview(self, item: str, content: str, number: int) -> Preview:
-        return Preview(content, "", np.empty((0, 0, 3), np.uint8), 1.0)
+        key = key_of(np.frombuffer(content.encode(), np.uint8))
+        return Preview(content, "", np.empty((0, 0, 3), np.uint8), 1.0, [key])
 
     def table(self, path: Path) -> Table:
         return text_table(path)

@@ -9,10 +9,10 @@ from url_models.backbones.backbone import fingerprint
 from url_models.backbones.sentences import SentenceEmbedder
 from url_models.backbones.text_side import NameFeatures
 from url_models.classifier import DEFAULT_TEXT_BACKBONE, THRESHOLD
-from url_models.classifier.core import Core, require_own_head
+from url_models.classifier.core import Core
 from url_models.classifier.fitted import Fitted
 from url_models.classifier.head import require_no_hindsight
-from url_models.classifier.naming import NamesLike, declared_classes
+from url_models.classifier.naming import NamesLike
 from url_models.classifier.review import Review
 from url_models.classifier.saving import described, for_pickle, pickled_method, rebuilding, restored_method
 from url_models.classifier.text_source import TextsLike, TextSource
@@ -70,9 +70,7 @@ class TextClassifier(Core):
         require_no_hindsight(chosen := as_method(method, **options))
         if chosen.needs_images or chosen.needs_teachers or needs_state(chosen):
             raise UserError(f"{chosen.name} works only with backbones of images. Use another method, such as auto.")
-        self._declared = declared_classes(names)
-        if self._declared is not None:
-            require_own_head(chosen, "Names")
+        self._declare(names, chosen)
         self._assemble(backbone, chosen, device)
         self.batch_size, self.amp = batch_size, amp
 

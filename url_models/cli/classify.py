@@ -107,8 +107,12 @@ def _load(path: Path, **options: Any) -> Any:
     from url_models.storage.reader import user_path
     from url_models.storage.writer import file_kind
 
-    is_of_texts = file_kind(user_path(path)) == "text classifier"
-    return (um.TextClassifier if is_of_texts else um.FewShotClassifier).load(path, **options)
+    try:
+        return um.FewShotClassifier.load(path, **options)
+    except UserError:  # asking the kind first would read every file twice, and one with a backbone is large
+        if file_kind(user_path(path)) != "text classifier":
+            raise
+    return um.TextClassifier.load(path, **options)
 
 
 def _save(model: Any, out: Path, with_backbone: bool) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from url_models.backbones.embedder import GRID, STAGES
-from url_models.methods.auto.whitening import unit_rows
+from url_models.methods.auto.whitening import trust_in, unit_rows
 from url_models.methods.base import Method, Scorer, Task
 
 _RIDGE = 0.3  # in units of the centred rows' mean squared norm
@@ -60,9 +60,7 @@ class Regression:
 
     def __init__(self, task: Task, start: int, width: int, cells: int) -> None:
         self.place, self.rooted = (start, width, cells), task.features[:, start : start + width].min() >= 0
-        trust = torch.ones_like(task.features[:, :1]).double()
-        if task.groups is not None:  # each group of near-duplicates weighs as much as one example
-            trust = trust / task.groups.bincount()[task.groups, None]
+        trust = trust_in(task)[:, None].double()
         units, targets = _unit_cells(task.features, *self.place, self.rooted).double(), task.labels.double()
         self.centre = (trust * units.mean(1)).sum(0) / trust.sum()
         self.cells = units - self.centre

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.auto.whitening import Scatter, Whitened, unit_rows
+from url_models.methods.auto.whitening import Scatter, Whitened, trust_in, unit_rows
 from url_models.methods.base import Scorer, Task
 
 _TOTAL_WEIGHT = 10.0
@@ -106,9 +106,7 @@ class Views:
 def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = None) -> list[Whitened]:
     """Fit each view's head on all of a task's rows, and on its unlabelled ones, given labels and trust for those."""
     rows, labels, scatters = task.features, task.labels, views.scatters
-    trust = labelled_trust = torch.ones_like(rows[:, 0])
-    if task.groups is not None:  # each group weighs as much as one example
-        trust = labelled_trust = trust / task.groups.bincount()[task.groups]
+    trust = labelled_trust = trust_in(task)
     if guesses is not None and task.unlabelled is not None:
         rows, labels, trust = map(torch.cat, zip((rows, labels, trust), (task.unlabelled, *guesses), strict=True))
     if task.groups is not None or guesses is not None:

@@ -41,6 +41,12 @@ def unit_rows(features: Tensor, rooted: Tensor) -> Tensor:
     return functional.normalize(torch.where(rooted, features.sign() * features.abs().sqrt(), features))
 
 
+def trust_in(task: Task) -> Tensor:
+    """Return (n,) weights, by which each group of near-duplicates counts as one example."""
+    ones = torch.ones_like(task.features[:, 0])
+    return ones if task.groups is None else ones / task.groups.bincount()[task.groups]
+
+
 @dataclass
 class Whitened(Scorer, kind="whitened"):
     rooted: Tensor  # whether no support feature is negative, as after a ReLU. A square root then evens out their skew
