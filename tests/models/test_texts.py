@@ -117,6 +117,14 @@ def test_bad_texts_and_a_missing_extra(offline, monkeypatch):
         um.TextClassifier()
 
 
+def test_no_output_replaces_one_of_several_files_of_texts(offline):
+    Path("new.txt").write_text("late parcel van")
+    with pytest.raises(um.UserError, match="is an input"):
+        um.TextClassifier().fit(*sentences(1)).review([Path("new.txt")]).save("new.txt")
+    with pytest.raises(um.UserError, match="is an input"):
+        um.TextClassifier().fit(*sentences(1), unlabelled=[Path("new.txt")]).save("new.txt")
+
+
 def test_the_commands(offline, command):
     pd.DataFrame(dict(zip(("text", "label"), sentences(3), strict=True))).to_csv("table.csv", index=False)
     Path("new.txt").write_text("=pay bill card\n\nlate parcel van\n")

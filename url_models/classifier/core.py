@@ -279,4 +279,6 @@ def _labelled_for(
 
 def _files_of(source: Source, inputs: Any, labels: Any, items: Iterable[Any]) -> list[str]:
     """With no labels beside them, a string of `inputs` names a file, even where other strings are texts."""
-    return source.files_among([Path(inputs) if labels is None and isinstance(inputs, str) else inputs, *items])
+    if labels is None and isinstance(inputs, str):
+        inputs = Path(inputs)
+    return source.files_among([*(inputs if isinstance(inputs, list | tuple) else [inputs]), *items])

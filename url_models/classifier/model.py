@@ -41,7 +41,7 @@ class FewShotClassifier(Parts):
             even if they have no example. The backbone must have a text side, as CLIP and SigLIP do.
         device: By default the best one present.
         batch_size: Images embedded at once.
-        amp: Embed in bfloat16, which is faster where the hardware has it, and slower elsewhere.
+        amp: Embed in bfloat16, which is meant for hardware that has it, and is slower elsewhere.
         bit_depth: How many bits of 16-bit files are in use.
         resize: How an image goes into the backbone's square. `"squash"` and `"pad"` keep all of it, and `"crop"` keeps
             its middle. `"backbone"` is the backbone's own preprocessing, or your `transform`. The default is

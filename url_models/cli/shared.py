@@ -10,7 +10,7 @@ from url_models.methods.registry import METHODS
 Data = Annotated[list[str], Option(help="An image folder, a store or a folder of stores, or NAME=PATH. Repeatable.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="the best present")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Count and pass over images that can't be read.")]
-Amp = Annotated[bool, Option("--amp", help="Embed in bfloat16. It is faster only on hardware that has it.")]
+Amp = Annotated[bool, Option("--amp", help="Embed in bfloat16. It is slower on hardware that lacks it.")]
 BitDepth = Annotated[int | None, Option(help="How many bits of 16-bit images are in use, such as 10 or 12.")]
 Preset = Annotated[str | None, Option(help="`paper` gives the papers' settings, by Meta-Dataset's domain names.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings, for all domains or for each.")]
