@@ -1,26 +1,26 @@
 """Fused kernels for CKA and HSIC, as PyTorch autograd operations."""
 
-from fastkernels.analysis.independence import IndependenceTest, independence_test
-from fastkernels.analysis.meter import CKA
-from fastkernels.analysis.models import ModelComparison, compare_models
-from fastkernels.analysis.mutual_neighbours import mutual_knn
-from fastkernels.analysis.same_distribution import TwoSampleTest, two_sample_test, witness
-from fastkernels.analysis.selection import FeatureSelection, select_features
-from fastkernels.analysis.sets import PrecisionRecall, cmmd, kid, precision_recall
-from fastkernels.analysis.similarity import cka_matrix
 from fastkernels.backend import use_backend
+from fastkernels.compare.meter import CKA
+from fastkernels.compare.models import ModelComparison, compare_models
+from fastkernels.compare.mutual_neighbours import mutual_knn
+from fastkernels.compare.similarity import cka_matrix
 from fastkernels.functional import (
     DEFAULT_SCALES,
     BandwidthSearch,
     cka,
     hsic,
     hsic_with_variance,
+    mmd,
     mokd_loss,
     search_bandwidth,
 )
-from fastkernels.loss import CKALoss, HSICLoss
+from fastkernels.losses import CKALoss, HSICLoss, MMDLoss
 from fastkernels.projection import ProjectionFit, copa_loss, fit_copa, fit_projection
-from fastkernels.two_samples import MMDLoss, mmd
+from fastkernels.stats.independence import IndependenceTest, independence_test
+from fastkernels.stats.selection import FeatureSelection, select_features
+from fastkernels.stats.sets import PrecisionRecall, cmmd, kid, precision_recall
+from fastkernels.stats.two_samples import TwoSampleTest, two_sample_test, witness
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,18 +1,22 @@
-"""CKA, HSIC, its variance, the bandwidth search and the MOKD loss."""
+"""CKA, HSIC, its variance, MMD, the bandwidth search and the MOKD loss."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastkernels import backend, reference
-from fastkernels._inputs.arguments import Number, Problem, Sigma, Sizes, make_problem, positive_number, result_dtype
+from fastkernels import reference
+from fastkernels._inputs.arguments import Number, Sigma, Sizes, make_problem, positive_number, result_dtype
 from fastkernels._inputs.columns import Data
-from fastkernels._native import autograd, feature_space, ops, torch_state
+from fastkernels._inputs.samples import pooled_samples
+from fastkernels._native.contracts import MAX_TERMS
+from fastkernels._native.paths import solve
 
 DEFAULT_SCALES = (0.001, 0.01, 0.1, 0.2, 0.25, 0.5, 0.75, 0.8, 0.9, 1.0, 1.25, 1.5, 2.0, 5.0, 10.0)
 VANISHING_SIGMA = 1e-15  # under it, the kernel of labels is 1 within a class and 0 between two
+_MOST_IMBALANCE = 32  # of two samples' sizes, in float32. The larger one's weights cancel by the square of it
 
 
 class BandwidthSearch(NamedTuple):
@@ -36,18 +40,6 @@ class BandwidthSearch(NamedTuple):
     power: Tensor
     hsic: Tensor
     variance: Tensor
-
-
-def solve(problem: Problem) -> Tensor:
-    if (wide := reference.in_precision_needed(problem)) is not problem:
-        return solve(wide).to(result_dtype(problem.x))
-    if not backend.is_native(problem.x.device):
-        return reference.dependence(problem)
-    if feature_space.applies(problem):
-        return feature_space.dependence(problem)
-    return (
-        reference.dependence(problem, widens=False) if torch_state.in_forward_mode() else autograd.dependence(problem)
-    )
 
 
 def cka(
@@ -239,8 +231,8 @@ def search_bandwidth(
         raise ValueError(f"scales: expected a list of at least one number, but got {scales!r}")
     grid = scales.tolist() if isinstance(scales, Tensor) else [positive_number("scales", scale) for scale in scales]
     parts = []
-    for start in range(0, len(grid), ops.MAX_TERMS):
-        some = grid[start : start + ops.MAX_TERMS]
+    for start in range(0, len(grid), MAX_TERMS):
+        some = grid[start : start + MAX_TERMS]
         problem = make_problem(
             "variance",
             x,
@@ -317,3 +309,82 @@ def distinct_scales(first: Number, second: Number) -> list[Number]:
     """Return one scale where both are known to be the same, so that one kernel serves both terms."""
     same = first is second if isinstance(first, Tensor) or isinstance(second, Tensor) else first == second
     return [first] if same else [first, second]
+
+
+def mmd(
+    x: Data,
+    y: Data,
+    *,
+    kernel: str = "rbf",
+    sigma: Number | None = None,
+    scale: Number = 1.0,
+    unbiased: bool = True,
+    median_grad: bool = False,
+) -> Tensor:
+    """The squared maximum mean discrepancy (Gretton et al. 2012): how far two samples' distributions differ.
+
+    Args:
+        x: (m, d) rows, or (batch, m, d). Arrays and data frames will do.
+        y: (n, d), or (batch, n, d).
+        kernel: Its name, as in `cka`.
+        sigma: The bandwidth, with s = scale · sigma². By default sigma² is the pooled rows' median squared distance.
+        scale: Multiplies sigma²: a number, or a tensor with one value for each result.
+        unbiased: Use the unbiased estimate, which needs 2 rows in each sample and may be negative.
+        median_grad: Differentiate through the median, which is otherwise a constant.
+
+    Returns:
+        A differentiable scalar, or one value for each batch item.
+
+    Examples:
+        >>> import torch, fastkernels as fk
+        >>> round(fk.mmd(torch.zeros(3, 2), torch.ones(5, 2), kernel="linear").item(), 4)
+        2.0
+    """
+    return summed_mmd(x, y, kernel, sigma, [scale], unbiased, median_grad)
+
+
+def summed_mmd(
+    x: Data,
+    y: Data,
+    kernel: str,
+    sigma: Number | None,
+    scales: Sequence[Number],
+    unbiased: bool,
+    median_grad: bool | None,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """Return MMD², summed over the scales. `keep` has a flag for each of x's rows and then y's.
+
+    It is a multiple of HSIC between the pooled rows and the sample that each came from: see docs/derivations.md.
+    """
+    least = 2 if unbiased else 1
+    rows, is_y, m, n = pooled_samples(x, y, least)
+    dtype = result_dtype(rows)
+    if max(m, n) > _MOST_IMBALANCE * min(m, n):
+        rows = reference.widened(rows)
+    labels, gain = is_y, 1
+    if kernel == "linear":  # one column of 0 and 1 has half the centred kernel of two classes, and serves feature space
+        labels, gain = is_y[:, None].to(rows.dtype).expand(*rows.shape[:-1], 1), 2
+    problem = make_problem(
+        "hsic",
+        rows,
+        labels,
+        kernel=kernel,
+        sigma=(sigma, VANISHING_SIGMA),
+        scales=scales,
+        unbiased=unbiased,
+        median_grad=median_grad,
+    )
+    if keep is None:
+        return (solve(problem) * (gain * mmd_over_hsic(m, n, unbiased, kernel))).to(dtype)
+    sizes = torch.stack([keep[:m].sum(), keep[m:].sum()])
+    first, second = sizes.clamp_min(least).to(reference.widest(rows.device))
+    factor = gain * mmd_over_hsic(first, second, unbiased, kernel) * (sizes.min() >= least)
+    return solve(problem._replace(keep=keep)).to(dtype) * factor.to(dtype)
+
+
+def mmd_over_hsic(m: Any, n: Any, unbiased: bool, kernel: str) -> Any:
+    gap = math.sqrt(2) if kernel == "energy" else 1  # of the labels' kernel, within a sample and between two
+    total = m + n
+    factor = total * (total - 1) / (m * n)
+    return factor * ((total - 2) * (total - 3) / ((m - 1) * (n - 1)) if unbiased else factor) / (2 * gap)

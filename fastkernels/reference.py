@@ -1,12 +1,18 @@
 """The formulas in plain PyTorch. They work in float64 where the device has it, and hold whole n×n matrices."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels._inputs.arguments import Problem, Request, result_dtype
+from fastkernels._inputs.arguments import Problem, Request, least_rows, result_dtype
+from fastkernels._inputs.sequences import TokenRule
+
+# A 32nd of the coordinates holds nearly all of a massive token of GPT-2, T5 or ViT-B.
+_COORDINATES_FOR_ONE_MASSIVE = 32
+_HEAVY_ROWS = 8  # of each side, which the linear kernel's formula in feature space sets apart
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -149,29 +155,71 @@ def split(problem: Problem) -> list[Problem]:
     ]
 
 
-def rows_in_use(problem: Problem) -> list[Problem]:
-    """Split a batch into problems of only the rows that `used` counts. This reads the device."""
-    x, y, factors, request, used = problem
-    assert used is not None
-    counts = used.clamp_min(4 if request.unbiased else 2).tolist()
-    return [
-        Problem(x[number, :count], y[number, :count], None if factors is None else factors[number], request)
-        for number, count in enumerate(counts)
-    ]
+def kept_rows(problem: Problem) -> Problem:
+    """Return one problem's kept rows alone or, if they are too few, rows of zeros. This reads the device."""
+    x, y, factors, request, keep = problem
+    assert keep is not None
+    least = least_rows(request.unbiased)
+    if int(keep.sum()) >= least:
+        return Problem(x[keep], y[keep], factors, request)
+    nothing = keep.new_zeros(())
+    return Problem(x[:least].where(nothing, 0), y[:least].where(nothing, 0), factors, request)
 
 
-def dependence(problem: Problem, widens: bool = True) -> Tensor:
-    """Compute what the native operation of this name does. Without `widens`, it works in that result's precision."""
-    if problem.used is not None:
-        return torch.stack([dependence(part, widens) for part in rows_in_use(problem)])
-    if problem.request.sizes is not None:
-        return torch.stack([dependence(part, widens) for part in split(problem)])
-    x, y, factors, request, _ = problem
-    dtype = widest(x.device) if widens else result_dtype(x)
+def dependence(problem: Problem, for_derivatives: bool = False) -> Tensor:
+    """Compute what the native operation of this name does.
+
+    `for_derivatives` of that operation, it saves memory: it works in the result's precision, or in feature space.
+    """
+    x, y, factors, request, keep = problem
+    if keep is not None and keep.ndim > 1:
+        parts = map(Problem, x, y, [None] * len(x) if factors is None else factors, [request] * len(x), keep)
+        return torch.stack([dependence(part, for_derivatives) for part in parts])
+    if keep is not None:
+        return dependence(kept_rows(problem), for_derivatives)
+    if request.sizes is not None:
+        return torch.stack([dependence(part, for_derivatives) for part in split(problem)])
+    is_linear = request.kernel == "linear" and request.statistic in ("cka", "hsic") and y.is_floating_point()
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        return _statistic(x.to(dtype), y.to(dtype) if y.is_floating_point() else y, factors, request).to(
-            result_dtype(x)
-        )
+        if for_derivatives and is_linear and factors is None and x.shape[-2] > 128 + x.shape[-1] + y.shape[-1]:
+            return _linear_statistic(widened(x), widened(y), request).to(result_dtype(x))
+        dtype = result_dtype(x) if for_derivatives else widest(x.device)
+        value = _statistic(x.to(dtype), y.to(dtype) if y.is_floating_point() else y, factors, request)
+    return value.to(result_dtype(x))
+
+
+def hsic_from_sums(entries: Tensor, totals: Tensor, rows: Tensor, n: int, unbiased: bool) -> Tensor:
+    """HSIC from Σ K∘L, 1ᵀK1 · 1ᵀL1 and (K1)·(L1). The unbiased estimate's leave out the diagonals."""
+    if unbiased:
+        return (entries + totals / ((n - 1) * (n - 2)) - 2 * rows / (n - 2)) / (n * (n - 3))
+    return (entries + totals / n**2 - 2 * rows / n) / (n - 1) ** 2
+
+
+def _linear_statistic(x: Tensor, y: Tensor, request: Request) -> Tensor:
+    """Linear CKA or HSIC with no n×n matrix. The longest rows' entries are formed one by one, or they would cancel."""
+    n, diagonal = x.shape[-2], float(request.unbiased)
+    x, y = (rows - rows.detach().median(-2, keepdim=True).values for rows in (x, y))
+    first = x.detach().norm(dim=-1).topk(_HEAVY_ROWS).indices
+    second = y.detach().norm(dim=-1).scatter(-1, first, -1.0).topk(_HEAVY_ROWS).indices
+    places = torch.cat([first, second], -1)[..., None]
+    is_own = (places == torch.arange(n, device=x.device)).to(x.dtype)  # (..., heavy, n)
+    is_light = 1 - is_own.sum(-2, keepdim=True)
+
+    def parts(rows: Tensor) -> tuple[Tensor, ...]:
+        """The light rows, the diagonal that they leave out, the kernel's heavy rows, and all of its row sums."""
+        light, heavy = rows * is_light.mT, rows.take_along_dim(places, -2) @ rows.mT * (1 - diagonal * is_own)
+        norms = diagonal * light.square().sum(-1, keepdim=True)
+        sums = light @ light.sum(-2, keepdim=True).mT - norms + (heavy.sum(-2, keepdim=True) * is_light).mT
+        return light, norms, heavy, sums + is_own.mT @ heavy.sum(-1, keepdim=True)
+
+    def hsic(p: tuple[Tensor, ...], q: tuple[Tensor, ...]) -> Tensor:
+        entries = (p[0].mT @ q[0]).square().sum((-2, -1)) - dot(p[1], q[1]) + dot(p[2] * (1 + is_light), q[2])
+        return hsic_from_sums(entries, p[3].sum((-2, -1)) * q[3].sum((-2, -1)), dot(p[3], q[3]), n, request.unbiased)
+
+    of_x, of_y = parts(x), parts(y)
+    if request.statistic == "hsic":
+        return len(request.scales) * hsic(of_x, of_y)
+    return normalised(hsic(of_x, of_y), hsic(of_x, of_x).clamp_min(0), hsic(of_y, of_y).clamp_min(0))
 
 
 def _statistic(x: Tensor, y: Tensor, factors: Tensor | None, request: Request) -> Tensor:
@@ -223,6 +271,75 @@ def neighbours(x: Tensor, count: int, split: int) -> tuple[Tensor, Tensor]:
     nearest = distances.masked_fill(across, math.inf).fill_diagonal_(math.inf).sort(dim=1, stable=True)
     inside = across & (distances < nearest.values[:, count - 1, None])
     return nearest.indices[:, :count], torch.stack([inside.sum(1), inside.sum(0)], 1)
+
+
+def resamples(n: int, count: int, chosen: int | None, seed: int, first: int) -> Tensor:
+    """Draw what csrc/common/resamples.h does. int64 wraps round as its unsigned numbers do."""
+
+    def scrambled(bits: Tensor) -> Tensor:
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
+            bits = (bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)) * factor
+        return bits
+
+    step = 0x9E3779B97F4A7C15 - 2**64
+    starts = scrambled(seed + torch.arange(first, first + count, device="cpu") * step)
+    uniforms = scrambled(starts + torch.arange(n, device="cpu")[:, None] * step) >> 32 & (2**32 - 1)
+    if chosen is None:
+        return (2 * (uniforms >> 31) - 1).bfloat16()
+    taken, wanted = torch.empty_like(uniforms, dtype=torch.bfloat16), torch.full_like(starts, chosen)
+    for i, uniform in enumerate(uniforms):
+        taken[i] = is_taken = uniform * (n - i) >> 32 < wanted
+        wanted -= is_taken.long()
+    return taken
+
+
+def kept_tokens(targets: Sequence[Tensor], rule: TokenRule) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return each pair of layers' flags of x's tokens, of y's and of its rows, and the masks' soundness."""
+    everything, reals = targets[0].new_ones((), dtype=torch.bool), []
+    for mask, length in zip((rule.x_mask, rule.y_mask), rule.lengths, strict=True):
+        real = everything.expand(rule.samples, length) if mask is None else mask != 0
+        rank = real.cumsum(1) - rule.skip_first
+        is_chosen = rank == 1 if rule.pool == "first" else rank == rank[:, -1:] if rule.pool == "last" else everything
+        reals.append((real & (rank > 0) & is_chosen).expand(len(targets), -1, -1))
+    if rule.outliers:
+        massive = torch.stack([massive_tokens(target, reals[1][0], rule.outliers) for target in targets])
+        reals[1] = reals[1] & ~massive
+        if rule.lengths[0] == rule.lengths[1]:  # x loses them too, if it has the same tokens
+            if rule.x_mask is not None and rule.y_mask is not None:
+                massive = massive & ((rule.x_mask != 0) == (rule.y_mask != 0)).all()
+            reals[0] = reals[0] & ~massive
+    rows = [real.flatten(1) if rule.pool == "tokens" else real.any(2) for real in reals if real.shape[2]]
+    is_sound = torch.stack([everything, *(holds for holds, _ in rule.mask_checks())]).all()
+    return reals[0], reals[1], rows[0] & rows[-1], torch.where(is_sound, 1.0, math.nan)
+
+
+def massive_tokens(tokens: Tensor, real: Tensor, outliers: float) -> Tensor:
+    """Return a (samples, tokens) mask of the real tokens that hold a massive activation.
+
+    Such a token is loud: its norm is over `outliers` times its sample's median. But so is an event among quiet tokens.
+    What sets it apart is that most of its squared norm lies in a few coordinates, the same in every sample.
+    Tokens that are all zeros, as padding without a mask is, are not counted in the median. Infinity stays, to be seen.
+    """
+    tokens, dtype = tokens.detach(), result_dtype(tokens)
+    norms = torch.linalg.vector_norm(tokens, dim=2, dtype=dtype)
+    counted = real & (norms > 0) & (norms < torch.inf)
+    middle = ((counted.sum(1, keepdim=True) - 1) // 2).clamp_min(0)
+    is_loud = counted & (norms > outliers * norms.where(counted, torch.inf).sort(1).values.gather(1, middle))
+
+    # Each sample's loudest token, if it has a loud one, votes with each coordinate's share of its squared norm.
+    largest, place = norms.where(is_loud, 0).max(1, keepdim=True)
+    loudest = tokens.gather(1, place[..., None].expand(-1, -1, tokens.shape[2]))[:, 0]
+    votes = (loudest / largest).where(largest > 0, 0).square().sum(0)
+    most_votes, few = votes.topk(tokens.shape[2] // _COORDINATES_FOR_ONE_MASSIVE)
+    in_few = torch.linalg.vector_norm(tokens.index_select(2, few), dim=2, dtype=dtype)
+    return is_loud & (in_few > 0.5**0.5 * norms) & (most_votes.sum() > votes.sum() / 2)
+
+
+def token_means(tokens: Tensor, flags: Tensor) -> Tensor:
+    """Return each sample's mean over its flagged tokens. Nothing at another position reaches it."""
+    return tokens.where(flags[..., None], 0).sum(1, dtype=result_dtype(tokens)) / flags.sum(1, keepdim=True).clamp_min(
+        1
+    )
 
 
 def centroid_loss(z: Tensor, labels: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def poisoned(monkeypatch):
 
     def poisoned_empty(self, *shape, **options):
         tensor = new_empty(self, *shape, **options)
-        return tensor.fill_(float("nan") if tensor.is_floating_point() else -(1 << 40))
+        return tensor.fill_(math.nan if tensor.is_floating_point() else -(1 << 5 * tensor.itemsize))
 
     monkeypatch.setattr(engine, "workspace", lambda size, on: torch.full((size,), 255, dtype=torch.uint8, device=on))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned_empty)

@@ -22,6 +22,25 @@ FK_INLINE int bytes_of(Format format) { return is_half(format) ? 2 : format == F
 // A float16 gradient stays in float32 until the caller has applied the loss scale, or it would underflow.
 FK_INLINE Format gradient_format(Format input) { return input == Format::float16 ? Format::float32 : input; }
 
+// body(an element of this format), among those whose arithmetic is in T.
+template <class T, class Body>
+FK_DEVICE auto with_format([[maybe_unused]] Format format, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (format == Format::bfloat16) return body(BFloat16{});
+    if (format == Format::float16) return body(Float16{});
+  }
+  return body(T{});
+}
+
+// The same for the gradient of an input of this format.
+template <class T, class Body>
+FK_DEVICE auto with_gradient_format([[maybe_unused]] Format input, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (input == Format::bfloat16) return body(BFloat16{});
+  }
+  return body(T{});
+}
+
 // Where `elements` further on lies in an array of this format. Null stays null.
 template <class Void>
 FK_INLINE Void* advanced(Void* array, Format format, Index elements) {

@@ -10,6 +10,13 @@
 #include <functional>
 #include <vector>
 
+#define FK_PRAGMA(text) _Pragma(#text)
+#ifdef __CUDA_ARCH__
+#define FK_UNROLL(times) FK_PRAGMA(unroll times)
+#else
+#define FK_UNROLL(times)
+#endif
+
 #ifdef __CUDACC__
 #define FK_INLINE __host__ __device__ __forceinline__
 #define FK_DEVICE __device__ __forceinline__
@@ -59,6 +66,21 @@ struct Options {
   double scales[kMaxTerms];
 };
 
+// A matrix of the caller's, and where to write what comes of it: usually its gradient, in `gradient_format`.
+struct Layer {
+  const void* input;
+  void* output;  // or null
+  Index width;
+  Format format;
+};
+
+// Layers that travel by value, in a CUDA kernel's arguments.
+struct LayerList {
+  static constexpr int kMost = 40;  // equals MOST_LAYERS in fastkernels/_inputs/sequences.py
+  Index count;
+  Layer of[kMost];
+};
+
 // A matrix M of one problem, times vectors. It is zero on the diagonal.
 // - For `forms` it is x's centred kernel over its norm, times the same of y's, entry by entry, if there is a y.
 // - For `products` it is x's kernel less a constant.
@@ -89,8 +111,10 @@ struct Dependence {
   const void* input[2];  // (N, width), or null for a y that is labels
   Format format[2];      // of the inputs: both float64, or neither
   Index width[2];
+  // (P), in the host's memory, where each problem has arrays of its own. The fields for that side are then the first's.
+  const Layer* layers[2];
   const Index* labels;       // (N); null for the centred kernel, which has no y
-  const Index* used;         // (P): how many of each problem's rows count, or null for all. The others hold zeros
+  const bool* keep;          // (N): the rows that count, or null for all. The others are never read
   const void* factors;       // (P, S, 2): further factors of the squared bandwidths, or null
   const void* weights;       // the cotangent of `result`, or null for ones
   void* result;              // (P), or (P, S, 3) for the variance: HSIC, variance and the scale
@@ -98,18 +122,16 @@ struct Dependence {
   void* bandwidth_gradient;  // (P, S, 2), with respect to the logarithm of the squared bandwidth
   void* centred;             // (P, n, n), to be multiplied by `result`
   Index* owner;              // (N): each row's problem
-  Index* median_pairs;       // (P, 2): i·n + j of the first pair at the side's median distance, or -1
+  Index* median_pairs;       // (P, 2, 2): the rows, of all N, of the first pair at each side's median distance
   Vectors vectors;
   Neighbours neighbours;
+
+  void set_side(int side, const Layer& layer) {
+    input[side] = layer.input, gradient[side] = layer.output, width[side] = layer.width, format[side] = layer.format;
+  }
 };
 
-// `used` is read where the rows are, so nobody has checked it.
-FK_INLINE Index rows_in_use(Index used, Index room, bool unbiased) {
-  const Index least = unbiased ? 4 : 2;
-  return used < least ? least : used > room ? room : used;
-}
-
-enum class FitLoss { kDependence, kCentroid, kCopa };  // as _FIT_LOSSES in fastkernels/_native/ops.py
+enum class FitLoss : int { dependence, centroid, copa };
 
 // Adadelta on a d×d projection of each problem's rows. CoPA runs Adam on two: one for rows, one for class centroids.
 struct Projection {
@@ -121,8 +143,41 @@ struct Projection {
   void* weight;  // (P, matrices, d, d), or (P, steps + 1, matrices, d, d) with history
   void* losses;  // (P, steps), each before its update
 
-  int matrices() const { return fit_loss == FitLoss::kCopa ? 2 : 1; }
-  bool has_centroids() const { return fit_loss != FitLoss::kDependence; }
+  int matrices() const { return fit_loss == FitLoss::copa ? 2 : 1; }
+  bool has_centroids() const { return fit_loss != FitLoss::dependence; }
+};
+
+enum class Pool : int { tokens, mean, first, last };
+
+// Which tokens count, in each of P pairs of layers.
+struct TokenChoice {
+  LayerList targets;          // each pair's y, (samples, lengths[1], width). They are read only with `outliers`
+  const float* masks[2];      // (samples, length), or null for ones
+  Index samples, lengths[2];  // a side without tokens has the length 0
+  Pool pool;
+  Index skip_first;
+  double outliers;   // 0 keeps the massive tokens
+  bool* flags[2];    // (P, samples, length): the tokens that make up a side's rows
+  bool* keep;        // (P, rows), where a row is a token or, with another pool, a sample
+  float* soundness;  // 1, or NaN where the masks' values are not what they must be
+};
+
+// Each sample's mean over its flagged tokens. A Layer's input is (samples, length, width), and its output the means.
+// With `backward`, its input is the means' cotangent, and its output the tokens' gradient. Its format is the tokens'.
+struct TokenMeans {
+  LayerList layers;
+  const bool* flags;  // (layers, samples, length)
+  Index samples, length;
+  bool backward;
+};
+
+// Random vectors, of which the first has this number in the seed's sequence.
+struct Resamples {
+  void* out;  // (n, count), in bfloat16
+  Index n, count;
+  Index chosen;  // each has so many ones among zeros or, if this is negative, independent signs
+  std::uint64_t seed;
+  Index first;
 };
 
 // Problems lie one after another, with these sizes repeated.
@@ -152,6 +207,14 @@ struct Runtime {
   void* cublas_gemm;    // cublasGemmStridedBatchedEx in the handle's own library, or null to use our product alone
   double library_work;  // multiply-adds from which a product goes there
   bool tf32;            // the caller allows float products to keep only 11 significant bits
+};
+
+struct Entries {
+  void (*dependence)(const Dependence&, const Batch&, const Runtime&);
+  void (*projection)(const Projection&, const Batch&, const Runtime&);
+  void (*choose_tokens)(const TokenChoice&, const Runtime&);
+  void (*pool_tokens)(const TokenMeans&, const Runtime&);
+  void (*draw_resamples)(const Resamples&, const Runtime&);
 };
 
 }  // namespace fk

@@ -20,7 +20,7 @@ struct Optimiser {
   // Adam's two bias corrections go into the rate and ε.
   static Optimiser at(const Projection& call, int step) {
     const T decay = static_cast<T>(call.weight_decay);
-    if (call.fit_loss != FitLoss::kCopa) return {false, static_cast<T>(call.rate), decay, kAdadeltaEpsilon};
+    if (call.fit_loss != FitLoss::copa) return {false, static_cast<T>(call.rate), decay, kAdadeltaEpsilon};
     const double first = 1 - std::pow(kAdamFirst, step + 1), second = std::sqrt(1 - std::pow(kAdamSecond, step + 1));
     return {true, static_cast<T>(call.rate * second / first), decay, static_cast<T>(kAdamEpsilon * second)};
   }

@@ -139,16 +139,15 @@ FK_INLINE Radial<T> radial_for(Kernel kernel, double squared_bandwidth, double t
   return radial;
 }
 
-// Calls `body` with the kernel as a compile-time constant. The polynomial can't be centred, so it is only ever double.
-template <class T, class Body>
+// Calls `body` with the kernel as a compile-time constant.
+template <class Body>
 FK_DEVICE void with_kernel(Kernel kernel, Body body) {
   switch (kernel) {
     case Kernel::rbf: return body(std::integral_constant<Kernel, Kernel::rbf>{});
     case Kernel::imq: return body(std::integral_constant<Kernel, Kernel::imq>{});
     case Kernel::linear: return body(std::integral_constant<Kernel, Kernel::linear>{});
     case Kernel::energy: return body(std::integral_constant<Kernel, Kernel::energy>{});
-    case Kernel::polynomial:
-      if constexpr (std::is_same_v<T, double>) body(std::integral_constant<Kernel, Kernel::polynomial>{});
+    case Kernel::polynomial: return body(std::integral_constant<Kernel, Kernel::polynomial>{});
   }
 }
 

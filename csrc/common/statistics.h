@@ -32,11 +32,11 @@ struct Reduction {
   double value, by_cross, by_self[2];
 };
 
-template <class T>
-FK_INLINE Reduction reduce(const Options& options, const Term<T>& term, int number, double n, double hsic,
+// Each side's true kernel is its `unit` times K'.
+FK_INLINE Reduction reduce(const Options& options, const double* unit, int number, double n, double hsic,
                            const double* self) {
   const bool silent = self[0] == 0 || self[1] == 0;
-  const double units = silent ? 0 : term.unit[0] * term.unit[1];
+  const double units = silent ? 0 : unit[0] * unit[1];
   if (options.statistic == Statistic::cka) {
     if (silent) return {};
     const double inverse = 1 / (sqrt(self[0]) * sqrt(self[1])), value = hsic * inverse;
@@ -45,11 +45,11 @@ FK_INLINE Reduction reduce(const Options& options, const Term<T>& term, int numb
   if (options.statistic == Statistic::mokd) {  // the first term carries HSIC(Z, Y), and the last HSIC(Z, Z)
     const double by_cross = number == 0 ? -n * units : 0;
     const bool penalised = number == options.terms - 1 && self[0] > 0;
-    const double by_self = penalised ? n * options.gamma * term.unit[0] * term.unit[0] : 0;
+    const double by_self = penalised ? n * options.gamma * unit[0] * unit[0] : 0;
     return {by_cross * hsic + by_self * self[0], by_cross, {by_self, 0}};
   }
   if (options.statistic == Statistic::ssl_hsic) {
-    const double root = sqrt(self[0]), penalty = n * options.gamma * term.unit[0];
+    const double root = sqrt(self[0]), penalty = n * options.gamma * unit[0];
     return {penalty * root - n * units * hsic, -n * units, {root > 0 ? penalty / (2 * root) : 0, 0}};
   }
   return {units * hsic, units, {0, 0}};
@@ -97,7 +97,7 @@ FK_DEVICE void statistics_from_sums(Group group, const Dependence& call, Index p
   }
   const double hsic = estimator.hsic(group.sum(cross), total[0] * total[1], group.sum(dot));
 
-  const Reduction f = reduce(options, term, number, n, hsic, self);
+  const Reduction f = reduce(options, term.unit, number, n, hsic, self);
   const double weight = cotangent<T>(call, problem, number, 0);
   double value = f.value, alpha = weight * f.by_cross / estimator.m0;
   double beta[2] = {2 * weight * f.by_self[0] / estimator.m0, 2 * weight * f.by_self[1] / estimator.m0};

@@ -20,15 +20,17 @@ void prepare_side(Team team, Workspace<T>& space, int number) {
     side.spread.median = space.median.find(team, side, space.scratch(team, 0), space.scratch(team, 1));
     if (call.median_pairs && side.spread.median > 0) pair = space.median.first_pair(team, side, space.scratch(team, 0));
   }
-  if (call.median_pairs && team.rank == 0) call.median_pairs[2 * space.slice.problem + number] = pair;
+  if (!call.median_pairs || team.rank != 0) return;
+  const Slice& slice = space.slice;
+  write_median_pair(call.median_pairs + 4 * slice.problem + 2 * number, pair, slice.n, slice.places, slice.start);
 }
 
 template <class T>
 void fill_with_nan(const Workspace<T>& space) {
   const Index n = space.slice.n;
-  const auto fill = [n](auto matrix, Index width) {
+  const auto fill = [n, places = space.slice.places](auto matrix, Index width) {
     for (Index i = 0; i < n && matrix.data; ++i) {
-      for (Index k = 0; k < width; k += kLanes<T>) store(matrix.at(i, k), filled<Vector<T>>(T{NAN}), width - k);
+      for (Index k = 0; k < width; k += kLanes<T>) store(matrix.at(place_of(places, i), k), filled<Vector<T>>(T{NAN}), width - k);
     }
   };
   for (int side = 0; side < 2; ++side) {
@@ -40,7 +42,7 @@ void fill_with_nan(const Workspace<T>& space) {
 template <class T>
 void solve_dependence(Team team, Workspace<T>& space) {
   const Dependence& call = space.call;
-  const Slice slice = space.slice;
+  const Slice& slice = space.slice;
   const int terms = call.options.terms;
   for (int side = 0; side < 2; ++side) prepare_side(team, space, side);
   if (call.options.statistic == Statistic::neighbours) return find_neighbours(team, space);
@@ -53,6 +55,7 @@ void solve_dependence(Team team, Workspace<T>& space) {
     }
     std::fill_n(space.slopes, space.slots * terms * 2, 0.0);
   });
+  clear_unkept_rows(team, space);
   const bool finite = all_finite(space.terms, terms);
   if (finite) {
     compute_statistics(team, space);
@@ -63,17 +66,19 @@ void solve_dependence(Team team, Workspace<T>& space) {
   team.once([&] {
     write_results(OneThread{}, call, slice.problem, space.terms, space.slopes, space.slots);
     if (!finite) fill_with_nan(space);
-    if (call.owner) std::fill_n(call.owner + slice.start, slice.n, slice.problem);
+    if (call.owner) std::fill_n(call.owner + slice.start, slice.room, slice.problem);
   });
 }
 
 template <class T>
-void run_dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
-  const double per_pair = call.width[0] + call.width[1] + (64.0 + call.vectors.count) * call.options.terms;
+void run_dependence(const Dependence& call, const Slices& slices, const Runtime& runtime) {
+  const auto work = [&](const Slice& slice) {
+    const Index widths = slice.layers[0].width + slice.layers[1].width;
+    return (slice.n + 32.0) * (slice.n + 32) * (widths + (64.0 + call.vectors.count) * call.options.terms);
+  };
   run_batch(
-      batch, runtime, [&](double n) { return (n + 32) * (n + 32) * per_pair; },
-      [&](Slice slice, Arena& arena, int threads) {
-        if (call.used) slice.n = rows_in_use(call.used[slice.problem], slice.n, call.options.unbiased);
+      slices.all, runtime, work,
+      [&](const Slice& slice, Arena& arena, int threads) {
         return Workspace<T>(arena, call, slice, threads, runtime.tile_budget);
       },
       [](Workspace<T>& space, Team team) { solve_dependence(team, space); });

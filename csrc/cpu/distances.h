@@ -18,8 +18,8 @@ class Side : public Gram<T> {
   const Index* labels;  // used where the width is zero
   Spread spread;
 
-  Side(Arena& arena, AnyMatrix<T> matrix, Index n, Index width, const Index* labels, Kernel kernel, bool keep)
-      : Gram<T>(arena, matrix, n, width, kernel, keep), labels(labels), has_close_rows_(arena.take<bool>(1)) {}
+  Side(Arena& arena, Rows<T> input, const Index* labels, Kernel kernel, bool keep)
+      : Gram<T>(arena, input, kernel, keep), labels(labels), has_close_rows_(arena.take<bool>(1)) {}
 
   void prepare(Team team) {
     spread = {};

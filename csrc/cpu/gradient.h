@@ -94,7 +94,7 @@ void write_gradient(const Workspace<T>& space, int side, Tile tile, const T* cen
                           : diagonal_weight(
                                 space.call, space.terms, [&](int term) { return space.rows(term); },
                                 space.sides[side].norms, space.sides[1 - side].norms, side, tile.row + r);
-      auto* to = out.at(tile.row + r, tile.column);
+      auto* to = out.at(place_of(space.slice.places, tile.row + r), tile.column);
       for (int c = 0; c < tile.columns; c += kLanes<T>) {
         const Vector<T> own = load(centred + r * kTile + c);
         Vector<T> gradient = total * own - load(pulled + r * kTile + c);
@@ -161,6 +161,18 @@ void multiply_recomputed_weights(Team team, const Workspace<T>& space, int side)
   each_tile(team, n, width, [&](Tile tile) {
     own.rows.write_centred(tile.row, tile.column, space.scratch(team, 0));
     write_gradient(space, side, tile, space.scratch(team, 0), pulled.at(tile.row, tile.column), by_variance);
+  });
+}
+
+template <class T>
+void clear_unkept_rows(Team team, const Workspace<T>& space) {
+  const Slice& slice = space.slice;
+  if (slice.n == slice.room) return;
+  team.each(slice.room - slice.n, [&](Index number) {
+    for (const Layer& layer : slice.layers) {
+      const Index bytes = layer.width * bytes_of(gradient_format(layer.format));
+      if (layer.output) std::fill_n(static_cast<char*>(layer.output) + place_of(slice.places, slice.n + number) * bytes, bytes, 0);
+    }
   });
 }
 

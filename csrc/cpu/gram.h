@@ -44,15 +44,17 @@ class Gram {
   T *norms, *kept;
   T* packed;  // set by the owner to packed_elements() of room, which is free again once tiles are kept
 
-  Gram(Arena& arena, AnyMatrix<T> matrix, Index n, Index width, Kernel kernel, bool keep)
-      : rows{matrix, n, width, arena.take<T>(round_up(width, kTile))},
-        tiles{n},
+  Gram(Arena& arena, Rows<T> input, Kernel kernel, bool keep)
+      : rows(input),
+        tiles{rows.n},
         kernel(kernel),
         // With few rows and many columns, a copy would cost as much as the product and leave the cache.
-        streamed(keep && width >= 2048 && n <= 6 * kTile),
-        splits(kHasMatrixUnit<T> && is_worth_splitting(lesser(n, width))),
-        norms(arena.take<T>(round_up(n, kTile))),
-        kept(keep ? arena.take<T>(tiles.count() * kTileArea) : nullptr) {}
+        streamed(keep && rows.width >= 2048 && rows.n <= 6 * kTile),
+        splits(kHasMatrixUnit<T> && is_worth_splitting(lesser(rows.n, rows.width))),
+        norms(arena.take<T>(round_up(rows.n, kTile))),
+        kept(keep ? arena.take<T>(tiles.count() * kTileArea) : nullptr) {
+    rows.centre = arena.take<T>(round_up(rows.width, kTile));
+  }
 
   Index packed_elements(int threads) const {
     if (streamed) return threads * stream_elements();
@@ -150,9 +152,10 @@ class Gram {
     if constexpr (kHasPairs<T>) {
       if (uncentred) {
         const BFloat16* top = rows.matrix.template as<BFloat16>().data + 2 * panel;
-        const Index stride = rows.matrix.row_stride, columns = rows.width - 2 * panel;
+        const RowOffsets offset = rows.offsets();
+const Index columns = rows.width - 2 * panel;
         return transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
-          return load_pairs(top + i * stride + 2 * c, whole ? 2 * lanes : columns - 2 * c);
+          return load_pairs(top + offset(i) + 2 * c, whole ? 2 * lanes : columns - 2 * c);
         });
       }
     }
@@ -160,9 +163,10 @@ class Gram {
     rows.matrix.visit([&](auto x) {
       const auto* top = x.at(0, panel);
       const T prescale = rows.prescale, *centre = rows.centre + panel;
-      const Index stride = x.row_stride, columns = rows.width - panel;
+      const RowOffsets offset = rows.offsets();
+const Index columns = rows.width - panel;
       transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
-        return (load(top + i * stride + c, whole ? lanes : columns - c) - load(centre + c)) * prescale;
+        return (load(top + offset(i) + c, whole ? lanes : columns - c) - load(centre + c)) * prescale;
       });
     });
   }
@@ -171,9 +175,10 @@ class Gram {
     if constexpr (std::is_same_v<T, float>) {
       rows.find_centre(panel, kernel);
       const HalfBits* top = rows.matrix.template as<HalfBits>().at(0, panel);
-      const Index stride = rows.matrix.row_stride, columns = rows.width - panel;
+      const RowOffsets offset = rows.offsets();
+const Index columns = rows.width - panel;
       transpose_panel(panel, narrow_copy<HalfBits>(), panel, [=](Index i, int c, auto whole) {
-        return load(top + i * stride + c, whole ? lanes : columns - c);
+        return load(top + offset(i) + c, whole ? lanes : columns - c);
       });
     }
   }

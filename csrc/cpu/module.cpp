@@ -21,7 +21,7 @@ namespace {
 
 struct Path {
   std::string name;
-  fk::Entries entries;
+  const fk::Entries* entries;
 };
 
 #ifdef FK_AMX_PATH
@@ -42,43 +42,49 @@ std::vector<Path> find_paths() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all of these have F16C
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
-    paths.push_back({"avx512", {fk::avx512::dependence, fk::avx512::projection}});
+    paths.push_back({"avx512", &fk::avx512::entries});
     if (__builtin_cpu_supports("avx512bf16")) {
       // On Intel's cores the bfloat16 dot product is slower than the float one (libxsmm/tpp-mlir, pull request 1025).
       const auto place = __builtin_cpu_is("amd") ? paths.begin() : paths.end();
-      paths.insert(place, {"avx512bf16", {fk::avx512bf16::dependence, fk::avx512bf16::projection}});
+      paths.insert(place, {"avx512bf16", &fk::avx512bf16::entries});
     }
 #ifdef FK_AMX_PATH
-    // It has run only against the software model of its instructions, so it is not first.
-    if (has_matrix_unit()) paths.push_back({"amx", {fk::amx::dependence, fk::amx::projection}});
+    if (has_matrix_unit()) paths.insert(paths.begin(), {"amx", &fk::amx::entries});
 #endif
   }
-  if (avx2) paths.push_back({"avx2", {fk::avx2::dependence, fk::avx2::projection}});
+  if (avx2) paths.push_back({"avx2", &fk::avx2::entries});
 #endif
-  paths.push_back({"baseline", {fk::baseline::dependence, fk::baseline::projection}});
+  paths.push_back({"baseline", &fk::baseline::entries});
   return paths;
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_fastkernels_cpu, module) {
+  using namespace fk;
   static const std::vector<Path> paths = find_paths();
-  pybind11::list names;
+  py::list names;
   for (const Path& path : paths) names.append(path.name);
-  module.attr("PATHS") = pybind11::tuple(names);
+  module.attr("PATHS") = py::tuple(names);
 #ifdef _OPENMP
   module.attr("THREADED") = true;
 #else
   module.attr("THREADED") = false;
 #endif
-  fk::define_operations(module, [](const fk::Fields& fields) { return paths.at(fields.get<int>("path")).entries; });
-  module.def("permutations", [](const pybind11::dict& dict) {
-    const fk::Fields fields(dict);
-    const fk::Permutations call{
-        fields.get<const float*>("k"), fields.get<const float*>("l"), fields.get<const std::int16_t*>("orders"),
-        fields.get<double*>("sums"),   fields.get<std::int64_t>("n"), fields.get<std::int64_t>("count")};
-    const int threads = fields.get<int>("threads");
-    const pybind11::gil_scoped_release released;
-    fk::sum_permutations(call, threads);
-  });
+  define_operations(module).def(
+      py::init([](py::object host, Index tile_budget, int threads, const std::string& path) {
+        const auto found = std::find_if(paths.begin(), paths.end(), [&](const Path& own) { return own.name == path; });
+        if (found == paths.end()) throw std::invalid_argument("this processor has no path " + path);
+        Machine machine{found->entries, {}, host};
+        machine.runtime.tile_budget = tile_budget, machine.runtime.threads = threads;
+        return machine;
+      }),
+      py::kw_only(), "host"_a, "tile_budget"_a, "threads"_a, "path"_a);
+  module.def(
+      "permutations",
+      [](Address k, Address l, Address orders, Address sums, Index n, Index count, int threads) {
+        const py::gil_scoped_release released;
+        sum_permutations({at<float>(k), at<float>(l), at<std::int16_t>(orders), at<double>(sums), n, count}, threads);
+      },
+      py::kw_only(), "k"_a, "l"_a, "orders"_a, "sums"_a, "n"_a, "count"_a, "threads"_a);
 }

@@ -60,7 +60,7 @@ template <class T>
 class ProjectionFit {
  public:
   // `call.loss.labels` number each problem's classes from zero.
-  ProjectionFit(Arena& arena, const Projection& call, Slice slice, int threads, Index tile_budget)
+  ProjectionFit(Arena& arena, const Projection& call, const Slice& slice, int threads, Index tile_budget)
       : call_(call),
         slice_(slice),
         width_(call.loss.width[0]),
@@ -68,8 +68,8 @@ class ProjectionFit {
         of_rows_(arena, slice.n, width_),
         z_(arena, slice.n, width_),
         scratch_(arena.take<T>(threads * kTileArea)) {
-    if (call.has_centroids()) centroid_loss_.emplace(arena, call.loss.labels + slice.start, slice.n, width_);
-    if (call.fit_loss == FitLoss::kCopa) of_centroids_.emplace(arena, centroid_loss_->centroids.count, width_);
+    if (call.has_centroids()) centroid_loss_.emplace(arena, slice.labels, slice.n, width_);
+    if (call.fit_loss == FitLoss::copa) of_centroids_.emplace(arena, centroid_loss_->centroids.count, width_);
     end_ = arena.take<char>(0);
     if (call.has_centroids()) return;
     mokd_loss_.emplace(arena, call.loss, slice, threads, tile_budget);
@@ -158,8 +158,8 @@ void run_projection(Projection call, const Batch& batch, const Runtime& runtime)
   call.loss.gradient[0] = const_cast<void*>(call.loss.input[0]);  // asks for one; each fit redirects it to its own
   const double width = call.loss.width[0];
   run_batch(
-      batch, runtime, [&](double n) { return (n + 32) * width * (2 * width + (call.has_centroids() ? 0 : 1.5 * n)); },
-      [&](Slice slice, Arena& arena, int threads) {
+      Slices(call.loss, batch).all, runtime, [&](const Slice& slice) { return (slice.n + 32) * width * (2 * width + (call.has_centroids() ? 0 : 1.5 * slice.n)); },
+      [&](const Slice& slice, Arena& arena, int threads) {
         return ProjectionFit<T>(arena, call, slice, threads, runtime.tile_budget);
       },
       [](ProjectionFit<T>& fit, Team team) { fit.run(team); });

@@ -13,8 +13,8 @@ struct AnyMatrix {
   Index row_stride, panel_stride;
   Format format;
 
-  static AnyMatrix row_major(const void* data, Format format, Index first_row, Index width) {
-    return {advanced(const_cast<void*>(data), format, first_row * width), width, kTile, format};
+  static AnyMatrix row_major(const void* data, Format format, Index width) {
+    return {const_cast<void*>(data), width, kTile, format};
   }
   static AnyMatrix of(Matrix<T> matrix) { return {matrix.data, matrix.row_stride, matrix.panel_stride, kFormatOf<T>}; }
 
@@ -26,14 +26,18 @@ struct AnyMatrix {
   // body(the Matrix of the right type). A gradient is never float16.
   template <bool kGradient = false, class Body>
   FK_INLINE void visit(Body body) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (format == Format::bfloat16) return body(as<BFloat16>());
-      if constexpr (!kGradient) {
-        if (format == Format::float16) return body(as<Float16>());
-      }
-    }
-    body(as<T>());
+    const auto typed = [&](auto element) { body(as<decltype(element)>()); };
+    if constexpr (kGradient) return with_gradient_format<T>(format, typed);
+    if constexpr (!kGradient) return with_format<T>(format, typed);
   }
+};
+
+// How many elements below the top of a matrix each of a problem's rows lies.
+struct RowOffsets {
+  const int* places;
+  Index stride;
+
+  FK_INLINE Index operator()(Index i) const { return place_of(places, i) * stride; }
 };
 
 // The products see (x − centre) · prescale.
@@ -43,24 +47,27 @@ struct Rows {
   static constexpr int lanes = kLanes<T>;
 
   AnyMatrix<T> matrix;
+  const int* places;  // as in Placement
   Index n, width;
   T* centre;  // padded with zeros to whole vectors
   T prescale = 1;
+
+  RowOffsets offsets() const { return {places, matrix.row_stride}; }
 
   void find_centre(Index panel, Kernel kernel) const {
     const int columns = tile_extent(width, panel);
     if (!kind_of(kernel).shifts) return std::fill(centre + panel, centre + panel + kTile, T{0});
     const bool refine = !kind_of(kernel).of_distances;
-    matrix.visit([&](auto x) {
+    matrix.visit([&, offset = offsets()](auto x) {
       const auto* top = x.at(0, panel);
       V origin[kTile / lanes];
       for (int c = 0; c < columns; c += lanes) {
-        origin[c / lanes] = robust_centre(n, [&](Index i) { return load(top + i * x.row_stride + c, columns - c); });
+        origin[c / lanes] = robust_centre(n, [&](Index i) { return load(top + offset(i) + c, columns - c); });
       }
       TrimmedSum<V> deviations[kTile / lanes] = {};
       for (Index i = 0; i < n && refine; ++i) {
         for (int c = 0; c < columns; c += lanes) {
-          deviations[c / lanes].add(load(top + i * x.row_stride + c, columns - c) - origin[c / lanes]);
+          deviations[c / lanes].add(load(top + offset(i) + c, columns - c) - origin[c / lanes]);
         }
       }
       for (int c = 0; c < columns; c += lanes) {
@@ -74,13 +81,13 @@ struct Rows {
   void write_mean(Index panel, T* out) const {
     const int columns = tile_extent(width, panel);
     std::fill_n(out, kTile, T{0});
-    matrix.visit([&](auto x) {
+    matrix.visit([&, offset = offsets()](auto x) {
       for (Index row = 0; row < n; row += kTile) {
         for (int c = 0; c < columns; c += lanes) {
           const V middle = load(centre + panel + c);
-          const auto* from = x.at(row, panel) + c;
+          const auto* from = x.at(0, panel) + c;
           V sum{};
-          for (int r = tile_extent(n, row); r--; from += x.row_stride) sum += load(from, columns - c) - middle;
+          for (Index i = row; i < lesser(n, row + kTile); ++i) sum += load(from + offset(i), columns - c) - middle;
           store(out + c, load(out + c) + sum * (prescale / static_cast<T>(n)));
         }
       }
@@ -91,9 +98,9 @@ struct Rows {
   void write_centred(Index row, Index panel, T* out) const {
     const int rows = tile_extent(n, row), columns = tile_extent(width, panel);
     const T scale = prescale, *middle = centre + panel;
-    matrix.visit([&](auto x) {
-      const auto* from = x.at(row, panel);
-      for (int r = 0; r < rows; ++r, from += x.row_stride) {
+    matrix.visit([&, offset = offsets()](auto x) {
+      for (int r = 0; r < rows; ++r) {
+        const auto* from = x.at(0, panel) + offset(row + r);
         for (int c = 0; c < columns; c += lanes) {
           store(out + r * kTile + c, (load(from + c, columns - c) - load(middle + c)) * scale);
         }
@@ -104,16 +111,16 @@ struct Rows {
   // The sum over all columns of `term(row i's vector, row j's, the centre's)`, for kCount rows j at once.
   template <int kCount, class Term>
   FK_INLINE void sum_columns(Index i, const Index* others, T* totals, Term term) const {
-    matrix.visit([&](auto x) {
+    matrix.visit([&, offset = offsets()](auto x) {
       V sums[kCount] = {};
       for (Index panel = 0; panel < width; panel += kTile) {
         const auto* top = x.at(0, panel);
         const int columns = tile_extent(width, panel);
         for (int c = 0; c < columns; c += lanes) {
-          const V own = load(top + i * x.row_stride + c, columns - c), middle = load(centre + panel + c);
+          const V own = load(top + offset(i) + c, columns - c), middle = load(centre + panel + c);
 #pragma GCC unroll 4
           for (int k = 0; k < kCount; ++k) {
-            sums[k] += term(own, load(top + others[k] * x.row_stride + c, columns - c), middle);
+            sums[k] += term(own, load(top + offset(others[k]) + c, columns - c), middle);
           }
         }
       }
@@ -139,10 +146,10 @@ struct Rows {
   // From the first row. Infinite if any element is not finite.
   double largest_deviation() const {
     V largest{}, poison{};
-    matrix.visit([&](auto x) {
+    matrix.visit([&, offset = offsets()](auto x) {
       for (Index i = 0; i < n; ++i) {
         for (Index k = 0; k < width; k += lanes) {
-          const V deviation = load(x.at(i, k), width - k) - load(x.at(0, k), width - k);
+          const V deviation = load(x.at(0, k) + offset(i), width - k) - load(x.at(0, k) + offset(0), width - k);
           largest = greater(largest, greater(deviation, -deviation));
           poison += deviation * T{0};
         }

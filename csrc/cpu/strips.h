@@ -64,7 +64,7 @@ struct StripBuffer {
 template <class T>
 __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, Strip<T> strip, const T* entries,
                                               StripBuffer<T>& values) {
-  with_kernel<T>(kernel, [&](auto constant) {
+  with_kernel(kernel, [&](auto constant) {
     strip.each_vector([&](int r, int c) {
       store(values.data + r * kTile + c, evaluate<constant.value>(radial, strip.read(entries, r, c)).value);
     });
@@ -76,7 +76,7 @@ __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, S
 template <class T>
 __attribute__((noinline)) void evaluate_strip(Kernel kernel, Radial<T> radial, Strip<T> strip, const T* entries,
                                               StripBuffer<T>& values, StripBuffer<T>& slopes) {
-  with_kernel<T>(kernel, [&](auto constant) {
+  with_kernel(kernel, [&](auto constant) {
     strip.each_vector([&](int r, int c) {
       const int at = r * kTile + c;
       const Vector<T> entry = strip.read(entries, r, c);

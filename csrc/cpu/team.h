@@ -2,11 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 #include <thread>
 
 #include "cpu/interruption.h"
 #include "cpu/matrix_unit.h"
+#include "cpu/slices.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -71,40 +71,23 @@ struct Team {
   }
 };
 
-// The Group of common/statistics.h.
-struct OneThread {
-  template <class Body>
-  FK_INLINE void each(Index count, Body body) const {
-    for (Index i = 0; i < count; ++i) body(i);
-  }
-  double sum(double value) const { return value; }
-  bool leads() const { return true; }
-};
-
-struct Slice {
-  Index problem, start, n;
-};
-
 constexpr double kLeastSharedWork = 1e6;  // multiply-adds below which waking a thread costs more than it saves
 constexpr Index kMostRowsAlone = 1024;    // each lone thread keeps its own tiles
 
-// `make(slice, arena, threads)` lays out a solver, which `solve(solver, team)` runs. `work(n)` counts multiply-adds.
+// `make(slice, arena, threads)` lays out a solver, which `solve(solver, team)` runs. `work(slice)` counts multiply-adds.
 template <class Work, class Make, class Solve>
-void run_batch(const Batch& batch, const Runtime& runtime, Work work, Make make, Solve solve) {
-  std::vector<Slice> slices;
+void run_batch(std::vector<Slice> slices, const Runtime& runtime, Work work, Make make, Solve solve) {
   double remaining = 0;
-  for (Index problem = 0, start = 0; problem < batch.count(); start += batch.size(problem++)) {
-    slices.push_back({problem, start, batch.size(problem)});
-    remaining += work(batch.size(problem));
-  }
-  std::stable_sort(slices.begin(), slices.end(), [](const Slice& a, const Slice& b) { return a.n > b.n; });
+  for (const Slice& slice : slices) remaining += work(slice);
+  std::stable_sort(slices.begin(), slices.end(), [&](const Slice& a, const Slice& b) { return work(a) > work(b); });
   const int threads = remaining < kLeastSharedWork ? 1 : runtime.threads;
-  const Index count = batch.count();
-  Index shared = 0, shared_bytes = 0, lone_bytes = 0;
+  const Index count = slices.size();
+  Index shared = 0, shared_bytes = 0, lone_bytes = 0, last_large = count - 1;
+  while (last_large >= 0 && slices[last_large].n <= kMostRowsAlone) --last_large;
   for (Index at = 0; at < count; ++at) {
-    const double cost = work(slices[at].n);
+    const double cost = work(slices[at]);
     const bool unbalances = cost * threads > remaining && cost >= kLeastSharedWork;
-    const bool share = at == shared && (unbalances || slices[at].n > kMostRowsAlone);
+    const bool share = at <= last_large || (at == shared && unbalances);
     Arena measure;
     make(slices[at], measure, share ? threads : 1);
     Index& bytes = share ? shared_bytes : lone_bytes;

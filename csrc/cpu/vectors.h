@@ -28,7 +28,7 @@ void write_entries(const Workspace<T>& space, int number, Tile tile, const T* co
 template <class T>
 void read_vectors(const Vectors& vectors, Index row, int rows, Index panel, T* out) {
   const int columns = tile_extent(vectors.count, panel);
-  AnyMatrix<T>::row_major(vectors.data, vectors.format, 0, vectors.count).template visit<true>([&](auto from) {
+  AnyMatrix<T>::row_major(vectors.data, vectors.format, vectors.count).template visit<true>([&](auto from) {
     for (int r = 0; r < rows; ++r) {
       const auto* line = from.at(row + r, panel);
       for (int c = 0; c < columns; c += kLanes<T>) store(out + r * kTile + c, load(line + c, columns - c));

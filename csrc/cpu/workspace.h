@@ -3,6 +3,7 @@
 
 #include "common/variance.h"
 #include "cpu/median.h"
+#include "cpu/stages.h"
 
 namespace fk::FK_PATH {
 
@@ -31,7 +32,7 @@ void each_tile_apart(Team team, Triangle tiles, Body body) {
 
 template <class T>
 struct Workspace {
-  const Dependence& call;
+  const Dependence call;
   Slice slice;
   Triangle tiles;
   bool keeps;
@@ -47,8 +48,8 @@ struct Workspace {
   T* mean;          // of one side's centred rows
   Index* by_class;  // the rows in the order of their labels
 
-  Workspace(Arena& arena, const Dependence& call, Slice slice, int threads, Index tile_budget)
-      : call(call),
+  Workspace(Arena& arena, const Dependence& whole, const Slice& slice, int threads, Index tile_budget)
+      : call(call_for(whole, slice)),
         slice(slice),
         tiles{slice.n},
         keeps(2 * tiles.count() * kTileArea * static_cast<Index>(sizeof(T)) <= tile_budget),
@@ -57,8 +58,7 @@ struct Workspace {
     const Index count = call.options.terms;
     Index widest = 0;  // of the sides with a gradient
     for (int side = 0; side < 2; ++side) {
-      gradients[side] = AnyMatrix<T>::row_major(call.gradient[side], gradient_format(call.format[side]), slice.start,
-                                                call.width[side]);
+      gradients[side] = AnyMatrix<T>::row_major(call.gradient[side], gradient_format(call.format[side]), call.width[side]);
       if (call.gradient[side]) widest = greater(widest, call.width[side]);
     }
     const Index room[2] = {sides[0].packed_elements(threads), sides[1].packed_elements(threads)};
@@ -109,8 +109,8 @@ struct Workspace {
 
  private:
   Side<T> make_side(Arena& arena, int side) const {
-    const auto input = AnyMatrix<T>::row_major(call.input[side], call.format[side], slice.start, call.width[side]);
-    return Side<T>(arena, input, slice.n, call.width[side], call.labels ? call.labels + slice.start : nullptr,
+    const auto input = AnyMatrix<T>::row_major(call.input[side], call.format[side], call.width[side]);
+    return Side<T>(arena, {input, slice.places, slice.n, call.width[side], nullptr}, slice.labels,
                    call.options.kernel, keeps);
   }
 };

@@ -8,7 +8,7 @@ namespace fk::FK_PATH {
 // A strip is 64 rows of one problem. Each `first_` field counts what the problems before this one hold.
 struct Slice {
   Index problem, n, first_row, first_strip, first_entry;
-  Index room;  // the rows that it has, and that the host lays out. It is more than n where some are not in use
+  Index room;  // the rows that it has, and that the host lays out. It is more than n where some are not kept
 
   FK_INLINE Index strips() const { return blocks_of(room, kPatch); }
   FK_INLINE Slice next(Index size) const {
@@ -60,13 +60,7 @@ struct Cleared {
   Index count;
 };
 
-// As in Dependence.
-struct RowsInUse {
-  const Index* used;
-  bool unbiased;
-};
-
-static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cleared, RowsInUse rows) {
+static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cleared) {
   const Index task = block() * kThreads + thread(), repeat = task / given.count;
   for (Index word = task; word < cleared.count; word += Index{gridDim.x} * kThreads) cleared.words[word] = 0;
   if (repeat >= given.repeats) return;
@@ -76,7 +70,6 @@ static FK_KERNEL start_batch(FK_ARGUMENT Sizes given, Slice* slices, Cleared cle
   slice.first_row += repeat * given.period.first_row;
   slice.first_strip += repeat * given.period.first_strip;
   slice.first_entry += repeat * given.period.first_entry;
-  if (rows.used) slice.n = rows_in_use(rows.used[slice.problem], slice.room, rows.unbiased);
   slices[slice.problem] = slice;
 }
 
@@ -90,8 +83,7 @@ inline Table take_table(Arena& arena, const Batch& batch) {
   return {arena.take<Slice>(batch.count()), totals_of(batch, batch.count())};
 }
 
-inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table, Cleared cleared = {},
-                        RowsInUse rows = {}) {
+inline void write_table(const Runtime& runtime, const Batch& batch, const Table& table, Cleared cleared = {}) {
   const Index count = static_cast<Index>(batch.sizes.size());
   for (Index first = 0; first < count; first += Sizes::kMost) {
     Sizes given{totals_of(batch, first),
@@ -101,7 +93,7 @@ inline void write_table(const Runtime& runtime, const Batch& batch, const Table&
                 {}};
     for (int at = 0; at < given.count; ++at) given.sizes[at] = static_cast<int>(batch.sizes[first + at]);
     const Index threads = greater(given.count * batch.repeats, cleared.count / 8);
-    launch(runtime, start_batch, blocks_of(threads, kThreads), given, table.slices, cleared, rows);
+    launch(runtime, start_batch, blocks_of(threads, kThreads), given, table.slices, cleared);
     cleared = {};
   }
 }

@@ -28,18 +28,33 @@ FK_KERNEL number_classes(FK_ARGUMENT Fit<T> fit, const Index* all_labels) {
   });
 }
 
-// A warp for each class.
+// A warp for each class, and each panel of columns along y. It looks for its rows 32 at a time.
+constexpr int kSummedColumns = kQuad * kWarp;
+
 template <class T>
 FK_KERNEL sum_classes(FK_ARGUMENT Fit<T> fit, const T* rows, T* sums) {
   const Strip strip(fit.table, kRowWays);
-  const Index label = strip.warp_row(), width = fit.width;
+  const Index label = strip.warp_row(), width = fit.width, first = Index{blockIdx.y} * kSummedColumns + lane();
   if (label >= fit.classes[strip.problem]) return;
-  T* sum = sums + (strip.first_row + label) * width;
-  for (Index k = lane(); k < width; k += kWarp) sum[k] = 0;
-  for (Index i = strip.first_row; i < strip.first_row + strip.n; ++i) {
-    if (fit.labels[i] != label) continue;
-    for (Index k = lane(); k < width; k += kWarp) sum[k] += rows[i * width + k];
+  Quad<T> sum{};
+  for (Index start = strip.first_row, end = start + strip.n; start < end; start += kWarp) {
+    const bool is_member = start + lane() < end && fit.labels[start + lane()] == label;
+    for (unsigned members = __ballot_sync(kWholeWarp, is_member); members; members &= members - 1) {
+      const T* row = rows + (start + __ffs(members) - 1) * width;
+#pragma unroll
+      for (int c = 0; c < kQuad; ++c) sum.at[c] += first + c * kWarp < width ? row[first + c * kWarp] : T{0};
+    }
   }
+#pragma unroll
+  for (int c = 0; c < kQuad; ++c) {
+    if (first + c * kWarp < width) sums[(strip.first_row + label) * width + first + c * kWarp] = sum.at[c];
+  }
+}
+
+template <class T>
+void queue_class_sums(const Runtime& runtime, const Fit<T>& fit, const T* rows, T* sums) {
+  launch(runtime, sum_classes<T>, {fit.table.total.first_strip * kRowWays, blocks_of(fit.width, kSummedColumns)}, fit,
+         rows, sums);
 }
 
 // A strip's cosines, or CoPA's exponentials of them.
@@ -137,7 +152,7 @@ template <class T>
 void evaluate_centroid_loss(const Runtime& runtime, const Fit<T>& fit, bool copa) {
   const Index strips = fit.table.total.first_strip;
   if (!copa)
-    launch(runtime, sum_classes<T>, strips * kRowWays, fit, static_cast<const T*>(fit.z.rows), fit.centroids.rows);
+    queue_class_sums(runtime, fit, fit.z.rows, fit.centroids.rows);
   launch(runtime, normalise_rows<T>, strips * kRowWays, fit, fit.z);
   launch(runtime, normalise_rows<T>, strips * kRowWays, fit, fit.centroids);
   if (copa) {

@@ -60,9 +60,9 @@ void multiply(const Runtime& runtime, ProductShape shape, Matrices<const Element
 
 // Tensor cores round their sums towards zero, by about 2⁻²⁵ for each 16 terms. So a long sum is cut into several of
 // `most_depth`, which are added in float. The first also takes the `small_terms`, which lose nothing that matters.
-template <class Element>
+template <class Element, class T>
 void multiply_in_chunks(const Runtime& runtime, ProductShape shape, Matrices<const Element> a,
-                        Matrices<const Element> b, Matrices<float> out, bool adds, Index most_depth,
+                        Matrices<const Element> b, Matrices<T> out, bool adds, Index most_depth,
                         Index small_terms = 0) {
   for (Index begin = 0, end = small_terms; begin < shape.depth; begin = end) {
     end = lesser(shape.depth, end + most_depth);

@@ -4,9 +4,9 @@
 
 #include "cuda/centred.cuh"
 #include "cuda/gradient.cuh"
+#include "cuda/library_forms.cuh"
 #include "cuda/mending.cuh"
 #include "cuda/neighbours.cuh"
-#include "cuda/vectors.cuh"
 
 namespace fk::FK_PATH {
 
@@ -17,7 +17,9 @@ class GroupRun {
       : runtime_(runtime), space_(space), group_(group), call_(space.call) {}
 
   void run() const {
-    write_table(runtime_, group_.batch, space_.table, space_.cleared, {call_.used, call_.options.unbiased});
+    write_table(runtime_, group_.batch, space_.table, space_.cleared);
+    if (space_.placed.table)
+      write_placements(runtime_, group_.call, space_.placed, space_.problems, group_.origin.room, space_.table.slices);
     prepare_sides(runtime_, space_);
     if (space_.keeps) multiply_tiles(runtime_, space_, space_.whole());
     group_.each_slab([&](Slab slab) { take_norms(runtime_, space_, slab); });
@@ -28,7 +30,7 @@ class GroupRun {
     find_statistics();
     if (call_.centred)
       pass([&](Slab slab) { launch(runtime_, write_centred<T>, space_.tile_grid(slab), space_, slab); });
-    if (multiplies_vectors(call_)) pass([&](Slab slab) { multiply_slab(runtime_, space_, slab); });
+    if (multiplies_vectors(call_)) pass([&](Slab slab) { multiply_vectors_in(slab); });
     if (call_.gradient[0] || call_.gradient[1]) find_gradients();
   }
 
@@ -47,10 +49,17 @@ class GroupRun {
     });
   }
 
+  void multiply_vectors_in(Slab slab) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (space_.has_library_forms()) return multiply_forms(runtime_, space_, slab);
+    }
+    multiply_slab(runtime_, space_, slab);
+  }
+
   void find_neighbours() const {
     const auto meet = [&](NeighbourPass kind) {
       pass([&](Slab slab) {
-        launch(runtime_, meet_neighbours<T>, blocks_of(space_.table.total.first_row, kWarps), space_, slab, kind);
+        launch(runtime_, meet_neighbours<T>, blocks_of(space_.table.total.first_row, kMeetingRows), space_, slab, kind);
       });
     };
     meet(NeighbourPass::nearest);
@@ -97,11 +106,11 @@ template <class T>
 class Pipeline {
  public:
   Pipeline(Arena& arena, const Dependence& call, const Batch& batch, const Runtime& runtime)
-      : call_(call), groups_(Planner(call, runtime).groups(batch)) {
+      : groups_(Planner(call, runtime).groups(batch)) {
     Index bytes = 0;
     for (const Group& group : groups_) {
       Arena measure;
-      Workspace<T>(measure, call, group, runtime);
+      Workspace<T>(measure, group, runtime);
       bytes = greater(bytes, measure.bytes());
     }
     memory_ = arena.take<char>(bytes);
@@ -110,12 +119,11 @@ class Pipeline {
   void run(const Runtime& runtime) const {
     for (const Group& group : groups_) {
       Arena arena(memory_);
-      GroupRun<T>(runtime, Workspace<T>(arena, call_, group, runtime), group).run();
+      GroupRun<T>(runtime, Workspace<T>(arena, group, runtime), group).run();
     }
   }
 
  private:
-  Dependence call_;
   std::vector<Group> groups_;
   char* memory_;
 };

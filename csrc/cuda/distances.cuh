@@ -23,7 +23,7 @@ inline void multiply_gram(const Runtime& runtime, const Workspace<float>& space,
                                        batched.operand};
     multiply_in_chunks(runtime, {batched.count, height, columns, small_terms + own.width}, rows,
                        rows.from_column(small_terms / 2).transposed(),
-                       {own.tiles + at * looped.tiles, cover.window(), batched.tiles}, false, own.most_depth,
+                       Matrices<float>{own.tiles + at * looped.tiles, cover.window(), batched.tiles}, false, own.most_depth,
                        small_terms);
   }
 }
@@ -55,11 +55,12 @@ FK_DEVICE Fragment<T> sum_in_chunks(const Source& rows, const Source& columns, I
   return total;
 }
 
-// A patch of distances, or with kGram of the Gram matrix, over the columns from `begin` to `end`. Distances come from
+// A patch of distances, or with kGram of the Gram matrix, over so many columns from `begin` on. Distances come from
 // the rows' differences, so no pair is too near for them.
 template <bool kGram, class T>
-FK_DEVICE Fragment<T> own_product(const Workspace<T>& space, const Patch& patch, int side, Index begin, Index end) {
+FK_DEVICE Fragment<T> own_product(const Workspace<T>& space, const Patch& patch, int side, Index begin = 0, Index count = INT32_MAX) {
   return space.with_input(side, [&](auto x) {
+    const Index end = lesser(x.width, begin + count);
     if constexpr (kGram) {
       return sum_in_chunks<T>(CentredRows(x, patch.row), CentredRows(x, patch.column), begin, end, Times{});
     } else {
@@ -124,7 +125,7 @@ store_own_tiles(FK_ARGUMENT Workspace<T> space, Slab slab, SideRange sides) {
   __syncthreads();
   const Index width = space.call.width[task.side], depth = round_up(blocks_of(width, space.splits), kLayerDepth<T>);
   const Fragment<T> entries =
-      own_product<kGram>(space, task.patch, task.side, task.split * depth, lesser(width, (task.split + 1) * depth));
+      own_product<kGram>(space, task.patch, task.side, task.split * depth, depth);
   store_own_patch(space, parked, entries);
 }
 

@@ -2,19 +2,27 @@
 //
 // Each entry selects its device and leaves it selected. Selecting the caller's again would make a context there, of
 // several hundred megabytes, so that is left to torch, which knows whether one exists.
+#include "cuda/linear.cuh"
 #include "cuda/projection.cuh"
+// This one needs the device's stages.
+#include "common/entries.h"
 
 namespace fk::FK_PATH {
 
-void dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
+static void dependence(const Dependence& call, const Batch& batch, const Runtime& runtime) {
   check(cudaSetDevice(runtime.device));
-  (call.format[0] == Format::float64 ? run_dependence<double> : run_dependence<float>)(call, batch, runtime);
+  with_real(call.format[0], [&](auto zero) {
+    using T = decltype(zero);
+    (takes_feature_space(call, batch, runtime) ? run_linear<T> : run_dependence<T>)(call, batch, runtime);
+  });
 }
 
-void projection(const Projection& call, const Batch& batch, const Runtime& runtime) {
+static void projection(const Projection& call, const Batch& batch, const Runtime& runtime) {
   check(cudaSetDevice(runtime.device));
-  (call.loss.format[0] == Format::float64 ? run_projection<double> : run_projection<float>)(call, batch, runtime);
+  with_real(call.loss.format[0], [&](auto zero) { run_projection<decltype(zero)>(call, batch, runtime); });
 }
+
+extern const fk::Entries entries{dependence, projection, choose_tokens, pool_tokens, draw_resamples};
 
 // Throws if the driver is too old for this runtime, or if the build has no code for the GPU.
 void probe(int device) {

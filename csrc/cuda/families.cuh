@@ -71,7 +71,7 @@ struct General {
       if (space.is_median_rbf && side < space.sides) return MedianRbf::evaluate(space, side, radial, entries);
     }
     KernelRow<T> kernel{};
-    with_kernel<T>(side < space.sides ? space.call.options.kernel : Kernel::linear,
+    with_kernel(side < space.sides ? space.call.options.kernel : Kernel::linear,
                    [&](auto constant) { kernel = evaluate_row<decltype(constant)::value>(radial, entries); });
     return kernel;
   }

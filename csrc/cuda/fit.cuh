@@ -37,7 +37,7 @@ struct Fit {
         x(static_cast<const T*>(call.loss.input[0])),
         weight(static_cast<T*>(call.weight)) {
     const Index problems = table.total.problem, rows = table.total.first_row;
-    const Index centroid_rows = call.has_centroids() * rows, copa_rows = (call.fit_loss == FitLoss::kCopa) * rows;
+    const Index centroid_rows = call.has_centroids() * rows, copa_rows = (call.fit_loss == FitLoss::copa) * rows;
     gradient_squares = arena.take<T>(call.matrices() * problems * width * width);
     histories = arena.take<T>(call.matrices() * problems * width * width);
     values = arena.take<T>(problems);

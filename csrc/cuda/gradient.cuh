@@ -43,7 +43,7 @@ template <class Source>
 struct Deeper : Source {
   Index start;
 
-  FK_DEVICE typename Source::Raw fetch(int line, Index k) const { return Source::fetch(line, start + k); }
+  FK_DEVICE typename Source::Raw fetch(int located, Index k) const { return Source::fetch(located, start + k); }
 };
 
 // Adds a tile of `own_operand`, or its mirror image, times the lines of `right`, for the patch's rows from `row` on.
@@ -93,7 +93,7 @@ template <class T>
 FK_LARGE_KERNEL(T)
 pull_exact_tiles(FK_ARGUMENT Workspace<T> space, Slab slab, int side) {
   if (space.side[side].library && !space.state(side).has_exact_tiles) return;
-  const int across = static_cast<int>(blocks_of(space.call.width[side], kPatch));
+  const int across = static_cast<int>(blocks_of(space.layer(side).width, kPatch));
 #pragma unroll 1
   for (Index patch = block(); patch < blocks_of(space.n(), kPatch) * across; patch += gridDim.x) {
     space.with_input(side, [&](auto x) {
@@ -153,14 +153,21 @@ FK_DEVICE Columns<T> gradient_pack(const Workspace<T>& space, int side, int i, I
   return sums;
 }
 
-// A team for each row.
+// A team for each row. One that is not kept gets zeros.
 template <class T, class Element>
 FK_KERNEL finish_gradient(FK_ARGUMENT Workspace<T> space, int side) {
   const Dependence& call = space.call;
-  const Index width = call.width[side];
-  const RowTeam team(width);
+  const RowTeam team(call.width[side]);
   const int i = team.row;
-  if (i >= space.n()) return;
+  if (i >= space.slice().room) return;
+  const Layer layer = space.layer(side);
+  const Index width = layer.width;
+  Element* out = static_cast<Element*>(layer.output) + place_of(space.places(), i) * width;
+  if (i >= space.n()) {
+    return team.each_pack(width, has_whole_packs(out, width), [&](Index k, auto whole) {
+      store_columns<decltype(whole)::value>(out + k, Columns<T>{}, width - k);
+    });
+  }
   T weight_sum =
       space.side[side].library ? static_cast<T>(space.side[side].weight_sums[space.first_padded_row() + i]) : T{0};
   if constexpr (std::is_same_v<T, double>) {
@@ -174,20 +181,11 @@ FK_KERNEL finish_gradient(FK_ARGUMENT Workspace<T> space, int side) {
   const T unscale = 4 / kOperandScale / space.state(side).weight_scale;
   const T prescale = all_finite(&space.term(0), call.options.terms) ? space.state(side).prescale : T{NAN};
   const T* pulled = space.pulled_row(side, i);
-  Element* out = static_cast<Element*>(call.gradient[side]) + (space.slice().first_row + i) * width;
   team.each_pack(width, has_whole_packs(out, width), [&](Index k, auto whole) {
-    const Columns<T> sums = gradient_pack(space, side, i, k, pulled, weight_sum);
-    Columns<Element> gradient;
+    Columns<T> gradient = gradient_pack(space, side, i, k, pulled, weight_sum);
 #pragma unroll
-    for (int c = 0; c < kColumnPack; ++c) {
-      const T value = sums.at[c] * unscale * prescale;
-      if constexpr (std::is_same_v<Element, BFloat16>)
-        gradient.at[c] = nearest_bfloat16(value);
-      else
-        gradient.at[c] = value;
-      if (!decltype(whole)::value && k + c < width) out[k + c] = gradient.at[c];
-    }
-    if (decltype(whole)::value) gradient.store(out + k);
+    for (T& value : gradient.at) value = value * unscale * prescale;
+    store_columns<decltype(whole)::value>(out + k, gradient, width - k);
   });
 }
 

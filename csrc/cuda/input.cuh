@@ -19,11 +19,13 @@ FK_DEVICE bool has_whole_packs(const Element* matrix, Index width) {
 template <class T, class Element>
 struct Input {
   const Element* data;
+  const int* places;  // as in Placement
   const T* centre;  // padded with zeros to whole packs
   Index n, width;
   T prescale;
 
-  FK_DEVICE T at(Index i, Index k) const { return widened(data[i * width + k]); }
+  FK_DEVICE const Element* row(Index i) const { return data + place_of(places, i) * width; }
+  FK_DEVICE T at(Index i, Index k) const { return widened(row(i)[k]); }
   FK_DEVICE T centred(Index i, Index k) const { return (at(i, k) - centre[k]) * prescale; }
 
   // x · prescale, which is exact. Deviations are of order one, so only a constant column can reach the limit.
@@ -33,11 +35,12 @@ struct Input {
   template <bool kWholePacks>
   FK_DEVICE Columns<T> columns(Index i, Index k) const {
     Columns<Element> raw{};
-    if constexpr (kWholePacks) raw = Columns<Element>::from(data + i * width + k);
+    const Element* from = row(i) + k;
+    if constexpr (kWholePacks) raw = Columns<Element>::from(from);
     Columns<T> values;
 #pragma unroll
     for (int c = 0; c < kColumnPack; ++c) {
-      if (!kWholePacks && k + c < width) raw.at[c] = data[i * width + k + c];
+      if (!kWholePacks && k + c < width) raw.at[c] = from[c];
       values.at[c] = widened(raw.at[c]);
     }
     return values;
@@ -45,9 +48,10 @@ struct Input {
 
   // These two are for a whole warp. The distance comes from the rows' difference, so it loses no digits.
   FK_DEVICE T distance(Pair pair) const {
+    const Element *first = row(pair.i), *second = row(pair.j);
     T sum = 0;
     for (Index k = lane(); k < width; k += kWarp) {
-      const T difference = (at(pair.i, k) - at(pair.j, k)) * prescale;
+      const T difference = (widened(first[k]) - widened(second[k])) * prescale;
       sum += difference * difference;
     }
     return sum_lanes(sum);
@@ -58,6 +62,21 @@ struct Input {
     return sum_lanes(sum);
   }
 };
+
+// Stores a pack in a caller's format. Unless kWholePacks, only `count` of its columns exist.
+template <bool kWholePacks, class Element, class T>
+FK_DEVICE void store_columns(Element* to, Columns<T> values, Index count) {
+  Columns<Element> narrow;
+#pragma unroll
+  for (int c = 0; c < kColumnPack; ++c) {
+    if constexpr (std::is_same_v<Element, BFloat16>)
+      narrow.at[c] = nearest_bfloat16(values.at[c]);
+    else
+      narrow.at[c] = values.at[c];
+    if (!kWholePacks && c < count) to[c] = narrow.at[c];
+  }
+  if (kWholePacks) narrow.store(to);
+}
 
 // The threads that go along one row together: a warp, or for a very wide row the whole block.
 struct RowTeam {
@@ -89,34 +108,47 @@ struct RowTeam {
   }
 };
 
-// A Source of 64 rows of (x − centre) · prescale.
+// Part of a Source: 64 of an input's rows if kByRow, and otherwise 64 of its columns. Those past the end repeat the last.
+template <bool kByRow, class T, class Element>
+struct InputLines {
+  static constexpr bool kAlongDepth = kByRow;
+  Input<T, Element> x;
+  int first, last;
+
+  FK_DEVICE InputLines(const Input<T, Element>& x, Index first)
+      : x(x), first(static_cast<int>(first)), last(last_line(first, kByRow ? x.n : x.width)) {}
+
+  FK_DEVICE int locate(int line) const {
+    const int number = first + lesser(line, last);
+    return kByRow ? static_cast<int>(place_of(x.places, number)) : number;
+  }
+  FK_DEVICE Element element(int located, Index k) const {
+    return kByRow ? x.data[located * x.width + k] : x.row(k)[located];
+  }
+};
+
+// A Source of rows of (x − centre) · prescale.
 template <class T, class Element>
-struct CentredRows {
+struct CentredRows : InputLines<true, T, Element> {
   struct Raw {
     Element element;
     T centre;
   };
-  static constexpr bool kAlongDepth = true;
-  Lines<Element, true> lines;
-  const T* centre;
-  T prescale;
 
-  FK_DEVICE CentredRows(const Input<T, Element>& x, Index first)
-      : lines(x.data, x.width, first, x.n), centre(x.centre), prescale(x.prescale) {}
+  FK_DEVICE CentredRows(const Input<T, Element>& x, Index first) : InputLines<true, T, Element>(x, first) {}
 
-  FK_DEVICE Raw fetch(int line, Index k) const { return {lines.fetch(line, k), centre[k]}; }
-  FK_DEVICE T decode(Raw raw) const { return (widened(raw.element) - raw.centre) * prescale; }
+  FK_DEVICE Raw fetch(int located, Index k) const { return {this->element(located, k), this->x.centre[k]}; }
+  FK_DEVICE T decode(Raw raw) const { return (widened(raw.element) - raw.centre) * this->x.prescale; }
 };
 
-// A Source of x · prescale, for differences: 64 of its rows if kByRow, and otherwise 64 of its columns.
+// A Source of x · prescale, for differences.
 template <bool kByRow, class T, class Element>
-struct ScaledLines : Lines<Element, kByRow> {
-  Input<T, Element> x;
+struct ScaledLines : InputLines<kByRow, T, Element> {
+  using Raw = Element;
+  using InputLines<kByRow, T, Element>::InputLines;
 
-  FK_DEVICE ScaledLines(const Input<T, Element>& x, Index first)
-      : Lines<Element, kByRow>(x.data, x.width, first, kByRow ? x.n : x.width), x(x) {}
-
-  FK_DEVICE T decode(Element raw) const { return x.scaled(widened(raw)); }
+  FK_DEVICE Raw fetch(int located, Index k) const { return this->element(located, k); }
+  FK_DEVICE T decode(Raw raw) const { return this->x.scaled(widened(raw)); }
 };
 
 template <bool kByRow, class T, class Element>

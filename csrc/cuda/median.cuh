@@ -87,7 +87,7 @@ FK_DEVICE void count_by_own_product(const Workspace<T>& space, const Tile& tile,
   for (int number = 0; number < kTilePatches; ++number) {
     const Patch patch(space.cover, tile, number);
     if (!patch.has_pairs) continue;
-    const Fragment<T> distances = own_product<false>(space, patch, side, 0, space.call.width[side]);
+    const Fragment<T> distances = own_product<false>(space, patch, side);
     each_inside(patch.row, patch.column, tile.n, tile.n, [&](int r, int c, Index i, Index j) {
       counter.add(distances(r, c), distances(r, c) > 0 && (!tile.is_diagonal() || i < j));
     });

@@ -91,7 +91,7 @@ FK_DEVICE bool mend_patch(const Workspace<float>& space, const Tile& tile, const
   __syncthreads();
   const unsigned count = pairs.count;
   float* corner = own.tiles + patch.place;
-  if (count > pairs.kMost) distances = own_product<false>(space, patch, side, 0, space.call.width[side]);
+  if (count > pairs.kMost) distances = own_product<false>(space, patch, side);
   store_patch(corner, space.cover.window(), distances);
   __syncthreads();  // the patch is stored, and its near pairs can be written over
   for (unsigned number = warp(); number < count && count <= pairs.kMost; number += kWarps) {
@@ -140,7 +140,7 @@ static FK_LONE_KERNEL mend_gram(FK_ARGUMENT Workspace<float> space, Slab slab, S
       const Patch patch(space.cover, tile, number);
       if (!patch.has_pairs) continue;
       store_patch(space.side[side].tiles + patch.place, space.cover.window(),
-                  own_product<true>(space, patch, side, 0, space.call.width[side]));
+                  own_product<true>(space, patch, side));
     }
     flag_tile(space, tile, side, Holds::exact);
   });

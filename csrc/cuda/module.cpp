@@ -9,14 +9,25 @@ bool check_cublas(const Runtime& runtime);
 }  // namespace fk::gpu
 
 PYBIND11_MODULE(_fastkernels_cuda, module) {
+  using namespace fk;
   module.attr("ARCHITECTURES") = FK_ARCHITECTURES;
   module.attr("TOOLKIT") = FK_TOOLKIT;
-  module.def("probe", fk::gpu::probe);
-  module.def("check_cublas", [](const pybind11::dict& fields, const pybind11::object& host) {
-    const fk::Runtime runtime = fk::Fields(fields).runtime(host);
-    pybind11::gil_scoped_release unlock;
-    return fk::gpu::check_cublas(runtime);
-  });
-  fk::define_operations(module,
-                        [](const fk::Fields&) { return fk::Entries{fk::gpu::dependence, fk::gpu::projection}; });
+  module.def("probe", gpu::probe);
+  define_operations(module)
+      .def(py::init([](py::object host, Index tile_budget, int device, Address stream, Address cublas_handle,
+                       Address cublas_gemm, double library_work, bool tf32) {
+             Machine machine{&gpu::entries, {}, host};
+             Runtime& runtime = machine.runtime;
+             runtime.tile_budget = tile_budget, runtime.device = device, runtime.stream = at(stream);
+             runtime.cublas_handle = at(cublas_handle), runtime.cublas_gemm = at(cublas_gemm);
+             runtime.library_work = library_work, runtime.tf32 = tf32;
+             return machine;
+           }),
+           py::kw_only(), "host"_a, "tile_budget"_a, "device"_a, "stream"_a, "cublas_handle"_a, "cublas_gemm"_a,
+           "library_work"_a, "tf32"_a)
+      .def("check_cublas", [](const Machine& machine) {
+        bool is_right = false;
+        machine.run([&](const Runtime& runtime) { is_right = gpu::check_cublas(runtime); });
+        return is_right;
+      });
 }

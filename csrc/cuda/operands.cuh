@@ -19,7 +19,7 @@ FK_DEVICE T number_of(Count key) {
 // So with `prefers_zero`, a column whose centre is small beside its spread is left where it is.
 template <class T, class Element>
 FK_DEVICE T find_centre(const Input<T, Element>& x, Index column, KernelKind kind, bool prefers_zero, T& dropped) {
-  if (!kind.shifts) return 0;
+  if (!kind.shifts) return dropped = std::abs(x.at(0, column)), 0;
   const T centre = robust_centre(x.n, [&](Index i) { return x.at(i, column); });
   if (prefers_zero &&
       std::abs(centre) <= 2 * robust_centre(x.n, [&](Index i) { return std::abs(x.at(i, column) - centre); })) {
@@ -50,7 +50,7 @@ FK_KERNEL find_extents(FK_ARGUMENT Workspace<T> space) {
           column < x.width ? find_centre(x, column, kind, own.library && own.row_pieces == 1, dropped) : T{0};
       own.centre[space.problem() * own.width + column] = centre_in<T>(space.call.format[side], centre);
     }
-    const RowTeam team(x.width);
+    const RowTeam team(space.call.width[side]);
     auto largest = bits_as<typename Real<T>::Bits>(dropped);
     team.each_pack(team.row < x.n ? x.width : 0, has_whole_packs(x.data, x.width), [&](Index k, auto whole) {
       constexpr bool kWhole = decltype(whole)::value;
@@ -105,13 +105,13 @@ FK_KERNEL pack_rows(FK_ARGUMENT Workspace<T> space) {
   const bool is_padding = team.row >= space.n();
   if (team.row >= space.cover.padded() || (is_padding && !own.library)) return;
   const bool shifts = kind_of(space.call.options.kernel).shifts;
-  const T prescale = shifts ? static_cast<T>(prescale_for(number_of<T>(state.largest_deviation))) : T{1};
+  const T prescale = shifts || own.library ? static_cast<T>(prescale_for(number_of<T>(state.largest_deviation))) : T{1};
   T norm = 0;
   Count hash = 0;
   space.with_input(side, [&](auto x) {
-    team.each_pack(x.width, has_whole_packs(x.data, x.width), [&](Index k, auto whole) {
+    team.each_pack(own.width, has_whole_packs(x.data, x.width), [&](Index k, auto whole) {
       const Columns<T> centre = Columns<T>::from(x.centre + k);
-      const Columns<T> values = is_padding ? centre : x.template columns<decltype(whole)::value>(team.row, k);
+      const Columns<T> values = is_padding || k >= x.width ? centre : x.template columns<decltype(whole)::value>(team.row, k);
       Columns<T> centred;
 #pragma unroll
       for (int c = 0; c < kColumnPack; ++c) centred.at[c] = (values.at[c] - centre.at[c]) * prescale;

@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "common/statistics.h"
-#include "cuda/batch.cuh"
 #include "cuda/cover.cuh"
+#include "cuda/placement.cuh"
 
 namespace fk::FK_PATH {
 
@@ -38,7 +38,50 @@ struct Products {
   }
 };
 
+// The same call, for so many problems from `origin` on. Listed layers give it their widest width.
+inline Dependence call_from(Dependence call, const Slice& origin, Index count) {
+  const Format real = call.format[0] == Format::float64 ? Format::float64 : Format::float32;
+  const Index terms = origin.problem * call.options.terms;
+  const Index results = call.options.statistic == Statistic::variance ? 3 * terms : origin.problem;
+  for (int side = 0; side < 2; ++side) {
+    call.set_side(side, layer_of(call, side, origin.problem, origin.first_row));
+    if (!call.layers[side]) continue;
+    call.layers[side] += origin.problem;
+    for (Index at = 0; at < count; ++at) call.width[side] = greater(call.width[side], call.layers[side][at].width);
+  }
+  call.factors = advanced(call.factors, real, 2 * terms);
+  call.bandwidth_gradient = advanced(call.bandwidth_gradient, real, 2 * terms);
+  call.weights = advanced(call.weights, real, results);
+  call.result = advanced(call.result, real, results);
+  call.centred = advanced(call.centred, real, origin.first_entry);
+  if (call.labels) call.labels += origin.first_row;
+  if (call.keep) call.keep += origin.first_row;
+  if (call.owner) call.owner += origin.first_row;
+  if (call.median_pairs) call.median_pairs += 4 * origin.problem;
+  return call;
+}
+
+// How many problems from `first` on may share launches. Listed layers need the same formats, and are padded to the
+// widest, which the polynomial kernel would notice.
+inline Index count_alike(const Dependence& call, const Batch& batch, Index first) {
+  constexpr Index kFreeElements = Index{1} << 26;  // of padding, which cost about as much as another group's launches
+  const Index left = batch.count() - first, n = batch.size(first);
+  if (!call.layers[0]) return lesser(left, Grid::kMostDeep);
+  Index count = 0, widest[2] = {}, total = 0;
+  for (; count < lesser<Index>(left, LayerList::kMost); ++count) {
+    for (int side = 0; side < 2 && call.layers[side]; ++side) {
+      const Layer &layer = call.layers[side][first + count], &leader = call.layers[side][first];
+      if (layer.format != leader.format || (!kind_of(call.options.kernel).shifts && layer.width != leader.width))
+        return count;
+      widest[side] = greater(widest[side], layer.width), total += layer.width;
+    }
+    if ((count + 1) * (widest[0] + widest[1]) > 2 * total + kFreeElements / n) break;
+  }
+  return count;
+}
+
 struct Group {
+  Dependence call;
   Batch batch;
   Slice origin;  // in the whole batch
   Cover cover;
@@ -75,6 +118,7 @@ class Planner {
  private:
   // In a prototype on an H100, bands of 128 to 512 rows were equally fast, and so were slabs of 1,024 to 4,096.
   static constexpr int kMostSlabBand = 16;
+  static constexpr Index kMostWidth = 1 << 30;  // since our own product counts columns in 32 bits
   static constexpr Index kFreeTiles = 512;  // of padding, which cost less than another group's launches
 
   const Dependence& call_;
@@ -90,7 +134,7 @@ class Planner {
   std::vector<Index> sizes_from(const Batch& batch, Index first) const {
     std::vector<Index> sizes;
     Index largest = 0, tiles = 0;
-    for (Index count = 1; first + count <= batch.count() && count <= Grid::kMostDeep; ++count) {
+    for (Index count = 1, most = count_alike(call_, batch, first); count <= most; ++count) {
       const Index n = batch.size(first + count - 1);
       const Cover cover = kept_cover(largest = greater(largest, n));
       tiles += kept_cover(n).held_tiles();
@@ -103,7 +147,9 @@ class Planner {
   Group group_of(std::vector<Index> sizes, const Slice& origin) const {
     const auto [least, most] = std::minmax_element(sizes.begin(), sizes.end());
     const Index count = sizes.size(), n = *most;
-    Group group{*least == n ? Batch{{n}, count} : Batch{sizes, 1}, origin, kept_cover(n), false, {}};
+    const Dependence call = call_from(call_, origin, count);
+    if (greater(call.width[0], call.width[1]) > kMostWidth) throw std::invalid_argument("a GPU takes rows of at most 2^30 columns");
+    Group group{call, *least == n ? Batch{{n}, count} : Batch{sizes, 1}, origin, kept_cover(n), false, {}};
     group.keeps = fits(group.cover, count);
     for (int band = kMostSlabBand; !group.keeps && band > 0; band /= 2) {
       group.cover = Cover::of(n, band, false);
@@ -113,35 +159,13 @@ class Planner {
     double pairs = -static_cast<double>(count) * group.cover.padded() * group.cover.padded() / 16;
     for (const Index size : sizes) pairs += static_cast<double>(size) * size;
     for (int side = 0; side < 2; ++side) {
-      Products& products = group.products[side] = Products::of(call_, side, runtime_);
+      Products& products = group.products[side] = Products::of(call, side, runtime_);
       // It is one call's work that counts, so few, very wide rows stay with our product, whose blocks share the depth.
-      products.library = runtime_.cublas_gemm && call_.input[side] && call_.format[side] != Format::float64 &&
-                         pairs * lesser(call_.width[side], products.most_depth) >= runtime_.library_work;
+      products.library = runtime_.cublas_gemm && call.input[side] && call.format[side] != Format::float64 &&
+                         pairs * lesser(call.width[side], products.most_depth) >= runtime_.library_work;
     }
     return group;
   }
 };
-
-// The same call, for the problems from `origin` on.
-inline Dependence call_from(Dependence call, const Slice& origin) {
-  const Format real = call.format[0] == Format::float64 ? Format::float64 : Format::float32;
-  const Index terms = origin.problem * call.options.terms;
-  const Index results = call.options.statistic == Statistic::variance ? 3 * terms : origin.problem;
-  for (int side = 0; side < 2; ++side) {
-    const Index elements = origin.first_row * call.width[side];
-    call.input[side] = advanced(call.input[side], call.format[side], elements);
-    call.gradient[side] = advanced(call.gradient[side], gradient_format(call.format[side]), elements);
-  }
-  call.factors = advanced(call.factors, real, 2 * terms);
-  call.bandwidth_gradient = advanced(call.bandwidth_gradient, real, 2 * terms);
-  call.weights = advanced(call.weights, real, results);
-  call.result = advanced(call.result, real, results);
-  call.centred = advanced(call.centred, real, origin.first_entry);
-  if (call.labels) call.labels += origin.first_row;
-  if (call.used) call.used += origin.problem;
-  if (call.owner) call.owner += origin.first_row;
-  if (call.median_pairs) call.median_pairs += 2 * origin.problem;
-  return call;
-}
 
 }  // namespace fk::FK_PATH

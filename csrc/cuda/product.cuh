@@ -94,7 +94,8 @@ struct Layers {
 };
 
 // One operand of a product: 64 lines, each `depth` deep. A Source has
-//     Raw fetch(line, k), which only loads, so that it can be in flight during the layer before;
+//     int locate(line), which is asked once for each line;
+//     Raw fetch(what that gave, k), which only loads, so that it can be in flight during the layer before;
 //     T decode(Raw), which gives zero for Raw{}; and
 //     kAlongDepth, whether a line's elements are neighbours in memory.
 template <class T, class Source>
@@ -102,6 +103,12 @@ struct Operand {
   static constexpr int kDepth = kLayerDepth<T>, kLoads = kPatch * kDepth / kThreads;
   const Source& source;
   typename Source::Raw next[kLoads];
+  int located[kLoads];
+
+  FK_DEVICE explicit Operand(const Source& source) : source(source), next{} {
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) located[load] = source.locate(line(load));
+  }
 
   // Neighbouring threads read neighbouring addresses either way.
   static FK_DEVICE int line(int load) {
@@ -111,11 +118,11 @@ struct Operand {
     return Source::kAlongDepth ? thread() % kDepth : thread() / kPatch + load * (kThreads / kPatch);
   }
 
-  FK_DEVICE void fetch(Index start, Index end) {
+  FK_DEVICE void fetch(int start, int end) {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      const Index k = start + step(load);
-      next[load] = k < end ? source.fetch(line(load), k) : typename Source::Raw{};
+      const int k = start + step(load);
+      next[load] = k < end ? source.fetch(located[load], k) : typename Source::Raw{};
     }
   }
 
@@ -139,9 +146,8 @@ struct Lines {
   FK_DEVICE Lines(const T* matrix, Index width, Index first, Index end)
       : data(matrix + (kByRow ? first * width : first)), stride(width), last(last_line(first, end)) {}
 
-  FK_DEVICE Raw fetch(int line, Index k) const {
-    return data[kByRow ? lesser(line, last) * stride + k : k * stride + lesser(line, last)];
-  }
+  FK_DEVICE int locate(int line) const { return lesser(line, last); }
+  FK_DEVICE Raw fetch(int located, Index k) const { return data[kByRow ? located * stride + k : k * stride + located]; }
   FK_DEVICE T decode(Raw raw) const { return raw; }
 };
 
@@ -163,13 +169,13 @@ struct SquaredDifference {
 // Adds the sums of `term` for a's lines with b's, over the depths from `begin` to `end`. The next layer is fetched into
 // registers while this one is multiplied. Ends with a barrier after the last read of a and b.
 template <class T, class A, class B, class Summand = Times>
-FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, Index begin, Index end, Summand term = {}) {
+FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, int begin, int end, Summand term = {}) {
   Layers<T>& layers = shared<Layers<T>>();
-  Operand<T, A> left_operand{a, {}};
-  Operand<T, B> right_operand{b, {}};
+  Operand<T, A> left_operand(a);
+  Operand<T, B> right_operand(b);
   left_operand.fetch(begin, end);
   right_operand.fetch(begin, end);
-  for (Index start = begin; start < end; start += kLayerDepth<T>) {
+  for (int start = begin; start < end; start += kLayerDepth<T>) {
     left_operand.stage(layers.of[0]);
     right_operand.stage(layers.of[1]);
     __syncthreads();  // the layers are whole

@@ -47,6 +47,7 @@ FK_KERNEL project_rows(FK_ARGUMENT Fit<T> fit) {
 template <class T>
 struct Update {
   const T* gradient;  // from the library, or null for our own product
+  const Count* largest;  // of a split product's operand, which was scaled by it. Otherwise null
   T* updated;         // the same as `fit.weight`, or the next step of the history
   T* losses;          // this step's, for the first problem
   Optimiser<T> optimiser;
@@ -68,9 +69,10 @@ update_weights(FK_ARGUMENT Fit<T> fit, FK_ARGUMENT Update<T> update) {
     gradient = multiply_patch(Lines<T, false>(fit.z.gradient + first, width, patch.row, width),
                               Lines<T, false>(fit.x + first, width, patch.column, width), fit.z.count(patch));
   }
+  const T unit = update.largest ? SplitFit::gradient_unit(update.largest[patch.problem]) : 1;
   // All loads come before any store, which the compiler would have to assume changes them.
   each_element([&](int r, int c, Index at) {
-    if (update.gradient) gradient(r, c) = update.gradient[state_at + at];
+    if (update.gradient) gradient(r, c) = update.gradient[state_at + at] * unit;
     weight(r, c) = fit.weight[weights_at + at];
     gradient_squares(r, c) = fit.gradient_squares[state_at + at];
     histories(r, c) = fit.histories[state_at + at];
@@ -95,7 +97,7 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
     loss.gradient[0] = state.z.gradient;
     loss.result = state.values;
     if (!call.has_centroids()) mokd.emplace(arena, loss, batch, runtime);
-    if (LibraryFit<T>::suits(state, batch, runtime)) library.emplace(arena, state, batch);
+    if (LibraryFit<T>::suits(state, batch, runtime)) library.emplace(arena, state, batch, runtime);
     return state;
   });
   const Index problems = batch.count(), strips = fit.table.total.first_strip,
@@ -104,10 +106,10 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
   launch(runtime, start_weights<T>, patches, fit);
   if (library) library->start(runtime, fit);
   if (!mokd) launch(runtime, number_classes<T>, problems, fit, call.loss.labels);
-  const bool copa = call.fit_loss == FitLoss::kCopa;
+  const bool copa = call.fit_loss == FitLoss::copa;
   if (copa) {
     launch(runtime, start_weights<T>, patches, fit.of_centroids());
-    launch(runtime, sum_classes<T>, strips * kRowWays, fit, fit.x, fit.class_sums);
+    queue_class_sums(runtime, fit, fit.x, fit.class_sums);
   }
   for (int step = 0; step < call.steps; ++step) {
     library ? library->project(runtime, fit) : launch(runtime, project_rows<T>, strips * fit.panels, fit);
@@ -121,12 +123,12 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
     }
     if (library) library->find_gradient(runtime, fit);
     const Index area = fit.width * fit.width;
-    const Update<T> update{library ? library->weight_gradient : nullptr,
+    const Update<T> update{library ? library->weight_gradient : nullptr, library ? library->largest_gradients : nullptr,
                            fit.weight + (call.history ? call.matrices() * area : 0),
                            static_cast<T*>(call.losses) + step, Optimiser<T>::at(call, step), call.steps};
     launch(runtime, update_weights<T>, patches, fit, update);
     if (copa) {
-      const Update<T> second{nullptr, update.updated + area, update.losses, update.optimiser, update.steps};
+      const Update<T> second{nullptr, nullptr, update.updated + area, update.losses, update.optimiser, update.steps};
       launch(runtime, update_weights<T>, patches, fit.of_centroids(), second);
     }
     fit.weight = update.updated;

@@ -126,6 +126,21 @@ FK_DEVICE void measure_weights(const Workspace<T>& space, int number, int side) 
                                                       2 * largest_e * (space.n() * l + largest_b));
 }
 
+// Each side's factor of M is β k + u_i + u_j. Without a y, the second is 1.
+template <class T>
+FK_DEVICE void bound_entries(const Workspace<T>& space, int number) {
+  const TileTotals<double> totals = problem_totals(space, number, 0);
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const T* u = space.rows(number).vector(kOffsetX + side);
+    T largest = 0;
+    WholeBlock{}.each(space.n(), [&](Index i) { largest = std::fmax(largest, std::abs(u[i])); });
+    const double k = sqrt(totals.bounds.at[side ? kOtherBound : kOwnBound] + Real<T>::kLeast);
+    const double bound = space.term(number).self[side] * k + 2 * join_block<Larger>(largest);
+    if (thread() == 0) space.weight_bounds[2 * number + side] = side < space.sides || space.call.labels ? bound : 1;
+  }
+}
+
 // The median's default gradient is a constant added to W: the one that makes Σ W∘D zero. The scale is the power of two
 // that keeps the library's W under 2¹⁵.
 template <class T>
@@ -150,9 +165,11 @@ FK_DEVICE void finish_problem(const Workspace<T>& space) {
   const WholeBlock group;
   const Index problem = space.problem(), first_row = space.slice().first_row;
   write_results(group, call, problem, &space.term(0), space.slopes + space.term_place(0) * 2, 1);
-  if (call.owner) group.each(space.n(), [&](Index i) { call.owner[first_row + i] = space.first_problem + problem; });
+  if (call.owner) group.each(space.slice().room, [&](Index i) { call.owner[first_row + i] = space.first_problem + problem; });
   if (call.median_pairs && thread() < 2) {
-    call.median_pairs[2 * problem + thread()] = thread() < space.sides ? median_pair(space.state(thread()).search) : -1;
+    const Index pair = thread() < space.sides ? median_pair(space.state(thread()).search) : -1;
+    write_median_pair(call.median_pairs + 4 * problem + 2 * thread(), pair, space.n(), space.places(),
+                      space.first_row + first_row);
   }
 #pragma unroll 1
   for (int side = 0; side < space.sides; ++side) {
@@ -179,6 +196,7 @@ FK_DEVICE void conclude_pass(const Workspace<T>& space, int number, Sweep sweep)
   for (int side = 0; side < space.sides; ++side) {
     if (wants_weights(space.call, side)) measure_weights(space, number, side);
   }
+  if (space.has_library_forms()) bound_entries(space, number);
   if (arrives_last(space.problem_tickets[space.problem()], space.call.options.terms)) finish_problem(space);
 }
 

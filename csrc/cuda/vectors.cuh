@@ -1,20 +1,37 @@
-// The last stage of `forms` and `products`: one term at a time, the tiles of M, times vectors.
+// The last stage of `forms` and `products`: one term at a time, the tiles of M, times vectors, by our own product.
 #pragma once
 
 #include "cuda/gradient.cuh"
 
 namespace fk::FK_PATH {
 
-// For the forms, tiles off the diagonal are doubled, and stand for their mirror images too.
-template <class T>
+template <int kRun>
+FK_DEVICE void store_pieces(const Workspace<float>& space, const Tile& tile, int first, const Fragment<float, kRun>& run) {
+#pragma unroll
+  for (int r = 0; r < kRun; ++r) {
+    Quad<Float16> high, low;
+#pragma unroll
+    for (int c = 0; c < kQuad; ++c) {
+      const Pieces pieces(run(r, c));
+      high.at[c] = pieces.high, low.at[c] = pieces.low;
+    }
+    Float16* to = space.entry_pieces() + tile.place + Index{first + r} * space.cover.window() + lane_column();
+    high.store(to), low.store(to + space.cover.area());
+  }
+}
+
+// For the forms, tiles off the diagonal are doubled, and stand for their mirror images too. With kInPieces, they go
+// to the library, which multiplies a twin tile too.
+template <bool kInPieces, class T>
 FK_LARGE_KERNEL(T)
 write_entries(FK_ARGUMENT Workspace<T> space, Slab slab, int number) {
   constexpr int kRun = General<T>::kRun;
   const Tile tile = space.tile_in_grid(slab);
-  if (tile.is_empty()) return;
+  if (!kInPieces && tile.is_empty()) return;
   const Term<T> term = space.term(number);
   const bool has_y = space.sides == 2 || space.call.labels;
-  const T weight = space.call.options.statistic == Statistic::forms && !tile.is_diagonal() ? 2 : 1;
+  const bool is_doubled = space.call.options.statistic == Statistic::forms && !tile.is_diagonal();
+  const T weight = (is_doubled ? 2 : 1) * (kInPieces ? space.entry_scale(number) : 1);
   const BothSides<General<T>> sides(space, tile, 0);
   const TileLines<T> u = staged_lines<2>(space.rows(number).vector(kOffsetX), tile);
   const TileLines<T> v = staged_lines<3>(space.rows(number).vector(kOffsetY), tile);
@@ -28,7 +45,10 @@ write_entries(FK_ARGUMENT Workspace<T> space, Slab slab, int number) {
       entries(r, c) = mask.has(first + r, c) ? weight * centred_x * centred_y : T{0};
     };
     each_kernel_pair<General<T>>(space, 0, term.radial[0], term.radial[1], sides.run(first), write);
-    store_run(space, tile, first, entries);
+    if constexpr (kInPieces)
+ store_pieces(space, tile, first, entries);
+else
+ store_run(space, tile, first, entries);
   });
 }
 
@@ -86,7 +106,7 @@ void multiply_slab(const Runtime& runtime, const Workspace<T>& space, Slab slab)
   }
   const Index blocks = space.table.total.first_strip * blocks_of(space.call.vectors.count, kPatch);
   for (int number = 0; number < space.call.options.terms; ++number) {
-    launch(runtime, write_entries<T>, space.tile_grid(slab), space, slab, number);
+    launch(runtime, write_entries<false, T>, space.tile_grid(slab), space, slab, number);
     launch(runtime, multiply, blocks, space, slab, number);
   }
 }

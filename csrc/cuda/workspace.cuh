@@ -92,7 +92,8 @@ struct Workspace {
   Dependence call;
   Table table;
   Cover cover;
-  Index first_problem;  // in the whole batch
+  Placements placed;  // all null, unless the call lists layers or leaves out rows
+  Index first_problem, first_row;  // in the whole batch
   int problems;
   int sides;  // 1 where y is labels
   bool keeps;
@@ -114,21 +115,28 @@ struct Workspace {
   TileTotals<double>* row_totals;  // (problems, S, 2, cover.rows)
   double* sums;                    // (problems, S, kRowSums, rows)
   T* vectors;                      // (problems, S, kRowVectors, rows)
-  double *slopes, *weight_bounds;  // (problems, S, 2): Σ W∘D, and a bound on |W|
+  double *slopes, *weight_bounds;  // (problems, S, 2): Σ W∘D, and a bound on |W| or on a factor of M
   // The library's W, in pieces: all of the matrix if tiles are kept, and otherwise laid out as they are.
   Float16* weights;
   T* own_operand;  // W of the exact tiles, or M, laid out as tiles are
+  // For the library's forms: V, with its rows repeated, and a slab's rows of MV.
+  Float16* vector_operand;
+  float* vector_products;
 
-  Workspace(Arena& arena, const Dependence& whole, const Group& group, const Runtime& runtime)
-      : call(call_from(whole, group.origin)),
+  Workspace(Arena& arena, const Group& group, const Runtime& runtime)
+      : call(group.call),
         table(take_table(arena, group.batch)),
         cover(group.cover),
-        first_problem(group.origin.problem),
+        placed{},
+first_problem(group.origin.problem),
+first_row(group.origin.first_row),
         problems(static_cast<int>(group.batch.count())),
-        sides(whole.input[1] ? 2 : 1),
+        sides(call.input[1] ? 2 : 1),
         keeps(group.keeps),
-        of_distances(kind_of(whole.options.kernel).of_distances),
+        of_distances(kind_of(call.options.kernel).of_distances),
         side{} {
+    if (call.layers[0] || call.keep) placed = Placements(arena, call, problems, group.origin.room);
+    if (call.labels && call.keep) call.labels = placed.labels;
     const Index all_terms = Index{problems} * call.options.terms, tiles = cover.held_tiles();
     for (int number = 0; number < sides; ++number) {
       static_cast<Products&>(side[number]) = group.products[number];
@@ -153,6 +161,9 @@ struct Workspace {
     slopes = arena.take<double>(all_terms * 2);
     weight_bounds = arena.take<double>(all_terms * 2);
     take_weights(arena);
+    const Index library_vectors = has_library_forms() ? padded_vectors() : 0;
+    vector_operand = arena.take<Float16>(cover.repeated() * library_vectors);
+    vector_products = arena.take<float>(cover.held * kTile * library_vectors);
   }
 
   FK_INLINE bool has_median() const { return side[0].has_median || side[1].has_median; }
@@ -160,6 +171,15 @@ struct Workspace {
   FK_INLINE Index weight_stride() const { return keeps ? cover.padded() : cover.window(); }
   FK_INLINE Index weight_area() const { return keeps ? Index{cover.padded()} * cover.padded() : cover.area(); }
   FK_INLINE int library_pulled_rows() const { return keeps ? cover.padded() : cover.repeated(); }
+
+  FK_INLINE bool has_library_forms() const { return call.options.statistic == Statistic::forms && side[0].library; }
+  FK_INLINE Index padded_vectors() const { return round_up(call.vectors.count, kColumnPack); }
+  // The library's M, times `entry_scale`: its high pieces, laid out as tiles are, and then its low ones.
+  FK_INLINE Float16* entry_pieces() const { return reinterpret_cast<Float16*>(own_operand); }
+  FK_DEVICE float entry_scale(int term) const {
+    const double* bounds = weight_bounds + 2 * term;
+    return static_cast<float>(lesser(kOperandScale * prescale_for(bounds[0] * bounds[1]), 0x1p126));
+  }
 
   Index weight_bytes() const {
     Index pieces = 0;
@@ -228,20 +248,20 @@ struct Workspace {
     return least;
   }
 
+  FK_DEVICE const int* places() const { return placed.table ? placed.table[problem()].places : nullptr; }
+  FK_DEVICE Layer layer(int number) const {
+    return placed.table ? placed.table[problem()].layers[number] : layer_from(call, number, slice().first_row);
+  }
+
   // body(the side's Input, of the right type)
   template <class Body>
   FK_DEVICE auto with_input(int number, Body body) const {
-    const auto of = [&](auto element) {
-      const Index width = call.width[number];
-      return Input<T, decltype(element)>{
-          static_cast<const decltype(element)*>(call.input[number]) + slice().first_row * width,
-          side[number].centre + problem() * side[number].width, slice().n, width, state(number).prescale};
-    };
-    if constexpr (std::is_same_v<T, float>) {
-      if (call.format[number] == Format::bfloat16) return body(of(BFloat16{}));
-      if (call.format[number] == Format::float16) return body(of(Float16{}));
-    }
-    return body(of(T{}));
+    const Layer own = layer(number);
+    return with_format<T>(call.format[number], [&](auto element) {
+      return body(Input<T, decltype(element)>{static_cast<const decltype(element)*>(own.input), places(),
+                                              side[number].centre + problem() * side[number].width, slice().n,
+                                              own.width, state(number).prescale});
+    });
   }
 
  private:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
 
-KERNELS = ("rbf", "imq", "linear", "polynomial", "energy")  # in the order of the native enum
+KERNELS = ("rbf", "imq", "linear", "polynomial", "energy")
 WITH_BANDWIDTH = ("rbf", "imq")
 HALVES = (torch.bfloat16, torch.float16)
 Number = float | Tensor
@@ -44,7 +44,45 @@ class Problem(NamedTuple):
     y: Tensor  # (..., n, dy), float64 only if x is; or int64 labels (..., n)
     factors: Tensor | None  # (*results, terms, 2)
     request: Request
-    used: Tensor | None = None  # (...,) int64: how many of each problem's rows count. The others hold zeros
+    keep: Tensor | None = None  # (..., n) bool: the rows that count. Where too few do, the value is 0
+
+
+class LayerRows(NamedTuple):
+    """Pairs of layers, all with the same rows. A layer is (..., width), with its rows in any shape, or is labels."""
+
+    xs: list[Tensor]
+    ys: list[Tensor]
+    keep: Tensor | None  # (pairs, rows)
+
+    def row_count(self) -> int:
+        first = self.xs[0]
+        return math.prod(first.shape[:-1] if first.is_floating_point() else first.shape)
+
+    def flattened(self) -> "LayerRows":
+        xs, ys = (
+            [layer.flatten(0, -2 if layer.is_floating_point() else -1) for layer in side] for side in (self.xs, self.ys)
+        )
+        return LayerRows(xs, ys, self.keep)
+
+
+class LayerProblem(NamedTuple):
+    rows: LayerRows
+    factors: Tensor | None  # (pairs, terms, 2)
+    request: Request
+
+    def parts(self) -> list[Problem]:
+        """Return a problem for each pair of layers."""
+        xs, ys, keep = self.rows.flattened()
+        return [
+            Problem(
+                x,
+                y,
+                None if self.factors is None else self.factors[at],
+                self.request,
+                None if keep is None else keep[at],
+            )
+            for at, (x, y) in enumerate(zip(xs, ys, strict=True))
+        ]
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -65,10 +103,38 @@ def make_problem(
     median_grad: bool | None = False,
     gamma: float = 0.0,
 ) -> Problem:
-    require_choice("kernel", kernel, KERNELS)
     x, y = paired_inputs(x, y)
-    counts = checked_sizes(sizes, x, 4 if unbiased else 2)
-    results = x.shape[:-2] if counts is None else (len(counts),)
+    counts = checked_sizes(sizes, x, least_rows(unbiased))
+    request, factors = make_request(
+        statistic,
+        x,
+        x.shape[:-2] if counts is None else (len(counts),),
+        kernel=kernel,
+        sigma=sigma,
+        scales=scales,
+        unbiased=unbiased,
+        counts=counts,
+        median_grad=median_grad,
+        gamma=gamma,
+    )
+    return Problem(x, y, factors, request)
+
+
+def make_request(
+    statistic: str,
+    x: Tensor,
+    results: Sequence[int],
+    *,
+    kernel: str,
+    sigma: Sigma,
+    scales: Sequence[Number],
+    unbiased: bool,
+    counts: list[int] | None = None,
+    median_grad: bool | None = False,
+    gamma: float = 0.0,
+) -> tuple[Request, Tensor | None]:
+    """Return a problem's request and factors, for results of this shape. `x` gives their device and precision."""
+    require_choice("kernel", kernel, KERNELS)
     sigmas = sigma_pair(sigma)
     bases = [0.0 if sigma is None else _squared_sigma(sigma) for sigma in sigmas]
     numeric = [1.0 if isinstance(scale, Tensor) else positive_number("scale", scale) for scale in scales]
@@ -88,7 +154,15 @@ def make_problem(
         sizes=counts,
         median_grad=None if median_grad is None else bool(median_grad),
     )
-    return Problem(x, y, factors, request)
+    return request, factors
+
+
+def least_rows(unbiased: bool) -> int:
+    return 4 if unbiased else 2
+
+
+def require_rows(n: int, unbiased: bool) -> None:
+    checked_counts(None, n, least_rows(unbiased))
 
 
 def sigma_pair(sigma: Sigma) -> list[Any]:
@@ -155,10 +229,22 @@ def paired_inputs(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         y = as_rows("y", y)
         if y.shape[:-1] != x.shape[:-1]:
             raise ValueError(f"y: expected the same rows as x, {tuple(x.shape[:-1])}, but got {tuple(y.shape[:-1])}")
-        if x.dtype != y.dtype and torch.float64 in (x.dtype, y.dtype):
-            x, y = x.double(), y.double()
-    _require_device("y", y, x)
+        if x.dtype != y.dtype:
+            x, y = in_one_precision([x, y])
+    require_device("y", y, x)
     return x, y
+
+
+def in_one_precision(tensors: list[Tensor]) -> list[Tensor]:
+    """Make all the floating ones float64 if any is. Halves and float32 go together as they are."""
+    if all(tensor.dtype != torch.float64 for tensor in tensors):
+        return tensors
+    return [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def with_gradient_gain(rows: Tensor, gain: Number) -> Tensor:
+    """Return the same rows, whose gradient is multiplied on its way back."""
+    return rows.detach() + gain * (rows - rows.detach()) if rows.requires_grad else rows
 
 
 def checked_sizes(sizes: Sizes, x: Tensor, least: int) -> list[int] | None:
@@ -196,7 +282,7 @@ def _per_result(name: str, value: Any, x: Tensor, results: Sequence[int]) -> Ten
     """A tensor's value for each result, with NaN for a bad one. Numbers travel in the request, and count as one."""
     if not isinstance(value, Tensor):
         return x.new_ones(results, dtype=result_dtype(x))
-    _require_device(name, value, x)
+    require_device(name, value, x)
     if value.numel() != 1 and tuple(value.shape) != tuple(results):
         raise ValueError(
             f"{name}: expected one value, or one for each batch item, {tuple(results)}, but got {tuple(value.shape)}"
@@ -205,6 +291,6 @@ def _per_result(name: str, value: Any, x: Tensor, results: Sequence[int]) -> Ten
     return (value * torch.where((value > 0) & (value < math.inf), 1.0, math.nan)).expand(results)
 
 
-def _require_device(name: str, value: Tensor, x: Tensor) -> None:
+def require_device(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name}: expected the device of x, {x.device}, but got {value.device}")

@@ -7,23 +7,36 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastkernels._inputs.arguments import Sizes, checked_sizes, paired_inputs
+from fastkernels._inputs.arguments import LayerRows, Sizes, checked_sizes, paired_inputs, with_gradient_gain
+
+RankSizes = Sequence[Sequence[int]] | None
 
 
-def gather_rows(
-    x: Tensor,
-    y: Tensor,
-    sizes: Sizes,
-    group: Any,
-    rank_sizes: Sequence[Sequence[int]] | None,
-    keep: Tensor | None = None,
-) -> tuple[Tensor, Tensor, list[int] | None, Tensor | None]:
-    """Gather each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none.
-
-    `keep`, (problems, rows), is given on every rank or on none.
-    """
+def gather_rows(x: Tensor, y: Tensor, sizes: Sizes, group: Any, rank_sizes: RankSizes) -> tuple[Tensor, Tensor, Sizes]:
+    """Gather each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none."""
     x, y = paired_inputs(x, y)
-    own = checked_sizes(sizes, x, 0) or [x.shape[-2]]
+    table = _size_table(checked_sizes(sizes, x, 0) or [x.shape[-2]], group, rank_sizes)
+    totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
+    return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals
+
+
+def gather_layers(rows: LayerRows, group: Any, rank_sizes: RankSizes) -> LayerRows:
+    """Do the same for pairs of layers. A side's travel together, and `keep` is given on every rank or on none."""
+    table = _size_table([rows.row_count()], group, rank_sizes)
+
+    def gathered(layers: list[Tensor]) -> list[Tensor]:
+        if not layers[0].is_floating_point():
+            return list(_gather(torch.stack(layers), 1, table, group))
+        return list(_gather(torch.cat(layers, 1), 0, table, group).split([layer.shape[1] for layer in layers], 1))
+
+    xs, ys, keep = rows.flattened()
+    with torch.autocast(xs[0].device.type, enabled=False):
+        return LayerRows(
+            gathered(xs), gathered(ys), None if keep is None else _gather(keep.byte(), 1, table, group).bool()
+        )
+
+
+def _size_table(own: list[int], group: Any, rank_sizes: RankSizes) -> list[list[int]]:
     if rank_sizes is None:
         exchanged: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(exchanged, own, group)
@@ -33,9 +46,7 @@ def gather_rows(
         raise ValueError(f"rank_sizes: expected a list for each rank, with {own} for this one, but got {table}")
     if any(len(rank_sizes) != len(own) for rank_sizes in table):
         raise ValueError(f"sizes: expected the same number of problems on every rank, but got {table}")
-    totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
-    keep = None if keep is None else _gather(keep.byte(), 1, table, group).bool()
-    return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals, keep
+    return table
 
 
 def _gather(rows: Tensor, dim: int, table: list[list[int]], group: Any) -> Tensor:
@@ -46,6 +57,6 @@ def _gather(rows: Tensor, dim: int, table: list[list[int]], group: Any) -> Tenso
     dist.all_gather(gathered, padded, group)
     if rows.requires_grad:
         # Each rank has the whole loss but only its own rows' gradient, and DDP averages where the sum is needed.
-        gathered[dist.get_rank(group)] = rows.detach() + len(table) * (rows - rows.detach())
+        gathered[dist.get_rank(group)] = with_gradient_gain(rows, len(table))
     pieces = [rank_rows[: sum(sizes)].split(sizes) for rank_rows, sizes in zip(gathered, table, strict=True)]
     return torch.cat([piece for problem in zip(*pieces, strict=True) for piece in problem]).movedim(0, dim)

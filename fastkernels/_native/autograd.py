@@ -16,15 +16,15 @@ from fastkernels._native import ops, torch_state
 
 
 def dependence(problem: Problem) -> Tensor:
-    x, y, factors, request, used = problem
+    x, y, factors, request, keep = problem
     with_value = torch.is_grad_enabled() and request.statistic != "variance"
     wanted = [with_value and tensor is not None and tensor.requires_grad for tensor in (x, y, factors)]
-    inputs = x, y, factors, used, _Settings(wanted, request)
+    inputs = x, y, factors, keep, _Settings(wanted, request)
     result: Tensor
-    if torch_state.is_plain_eager(x, y, factors, used):
+    if torch_state.is_plain_eager(x, y, factors, keep):
         result = _Eager.apply(*inputs)
     elif torch.compiler.is_compiling():  # which would trace a Function's backward as a constant
-        result = ops.dependence_for(x, y)(x, y, factors, None, wanted, *request, used)[0]
+        result = ops.dependence_for(x, y)(x, y, factors, None, wanted, *request, keep)[0]
     else:
         result = _Dependence.apply(*inputs)[0]
     return result
@@ -39,7 +39,7 @@ class _Settings:
 
 def _save(ctx: Any, problem: Problem, wanted: list[bool], outputs: tuple[Tensor, ...]) -> None:
     ctx.settings = _Settings(wanted, problem.request)
-    ctx.save_for_backward(problem.x, problem.y, problem.factors, problem.used, *outputs[1:])
+    ctx.save_for_backward(problem.x, problem.y, problem.factors, problem.keep, *outputs[1:])
     ctx.mark_non_differentiable(*outputs[1:])
     ctx.set_materialize_grads(False)
 
@@ -52,7 +52,7 @@ def _weight_of_rows(weight: Tensor, owner: Tensor, request: Request) -> Tensor:
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] = torch.mul) -> list[Tensor | None]:
-    x, y, factors, used, *gradients, owner = ctx.saved_tensors
+    x, y, factors, keep, *gradients, owner = ctx.saved_tensors
     request, needed = ctx.settings.request, list(ctx.needs_input_grad[:3])
     if cotangent is None:
         return [None] * 3
@@ -64,27 +64,27 @@ def _gradients(ctx: Any, cotangent: Tensor | None, scale: Callable[..., Tensor] 
         gradients[2] = gradients[2] * weight[..., None, None] if needed[2] else None
     else:
         inputs = [None if tensor is None else tensor.detach() for tensor in (x, y, factors)]
-        again = ops.Outputs(*ops.dependence_for(x, y)(*inputs, weight, needed, *request, used))
+        again = ops.Outputs(*ops.dependence_for(x, y)(*inputs, weight, needed, *request, keep))
         gradients = [again.x_gradient, again.y_gradient, again.bandwidth_gradient]
     if needed[2]:
         gradients[2] = gradients[2] / factors.detach()
     gradients = [gradient if need else None for gradient, need in zip(gradients, needed, strict=True)]
     if not torch.is_grad_enabled():
         return gradients
-    return list(_Gradients.apply(x, y, factors, cotangent, used, _Settings(needed, request), *gradients))
+    return list(_Gradients.apply(x, y, factors, cotangent, keep, _Settings(needed, request), *gradients))
 
 
 class _Dependence(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, y: Tensor, factors: Tensor | None, used: Tensor | None, settings: _Settings) -> Any:
-        return ops.dependence_for(x, y)(x, y, factors, None, settings.wanted, *settings.request, used)
+    def forward(x: Tensor, y: Tensor, factors: Tensor | None, keep: Tensor | None, settings: _Settings) -> Any:
+        return ops.dependence_for(x, y)(x, y, factors, None, settings.wanted, *settings.request, keep)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        x, y, factors, used, settings = inputs
-        _save(ctx, Problem(x, y, factors, settings.request, used), settings.wanted, output)
+        x, y, factors, keep, settings = inputs
+        _save(ctx, Problem(x, y, factors, settings.request, keep), settings.wanted, output)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
@@ -96,11 +96,11 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, used: Tensor | None, settings: _Settings
+        ctx: Any, x: Tensor, y: Tensor, factors: Tensor | None, keep: Tensor | None, settings: _Settings
     ) -> Tensor:
-        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, settings.request, used)
+        result, *saved = ops.run_dependence(x, y, factors, None, settings.wanted, settings.request, keep)
         ctx.settings = settings
-        ctx.save_for_backward(x, y, factors, used, *saved)
+        ctx.save_for_backward(x, y, factors, keep, *saved)
         return result
 
     @staticmethod
@@ -126,12 +126,12 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *directions: Tensor | None) -> Any:
-        *inputs, cotangent, used = ctx.saved_tensors
+        *inputs, cotangent, keep = ctx.saved_tensors
         places = [place for place, wanted in enumerate(ctx.settings.wanted) if wanted]
 
         def value(*varied: Tensor) -> Tensor:
             x, y, factors = (dict(enumerate(inputs)) | dict(zip(places, varied, strict=True))).values()
-            return reference.dependence(Problem(x, y, factors, ctx.settings.request, used), widens=False)
+            return reference.dependence(Problem(x, y, factors, ctx.settings.request, keep), for_derivatives=True)
 
         def gradients(cotangent: Tensor, *varied: Tensor) -> Any:
             return torch.func.vjp(value, *varied)[1](cotangent)
@@ -145,14 +145,14 @@ class _Gradients(torch.autograd.Function):
 
 def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, y, factors, weights, wanted, *fields = inputs
-    request, used = ops.split_fields(fields)
+    request, keep = ops.split_fields(fields)
     unweighted = weights is None and request.statistic != "variance"
-    _save(ctx, Problem(x, y, factors, request, used), [unweighted and is_wanted for is_wanted in wanted], output)
+    _save(ctx, Problem(x, y, factors, request, keep), [unweighted and is_wanted for is_wanted in wanted], output)
 
 
 def _operation_backward(ctx: Any, cotangent: Tensor, *_: Any) -> Any:
     if cotangent is not None and not torch.is_grad_enabled():
-        cotangent = ops.tied_to(cotangent, *ctx.saved_tensors[:3])[0]
+        cotangent = ops.tied(cotangent, *ctx.saved_tensors[:3])
     return (*_gradients(ctx, cotangent), *[None] * (len(ctx.needs_input_grad) - 3))
 
 

@@ -6,15 +6,50 @@ These cancel where classes are very unequal, so all of it is in float64.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastkernels import reference
+from fastkernels._inputs.arguments import Problem, result_dtype
 from fastkernels._native import torch_state
 
+_CHUNK_ENTRIES = 1 << 20  # what stays in a processor's cache
 
-def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: bool) -> tuple[Tensor, Tensor]:
+
+def applies(problem: Problem) -> bool:
+    x, y, factors, request, keep = problem
+    if request.kernel != "linear" or request.statistic not in ("cka", "hsic") or y.is_floating_point():
+        return False
+    # Below this, torch's several passes cost more than the fused tiles do.
+    smallest = x.shape[-2] if request.sizes is None else min(request.sizes)
+    return (
+        factors is None and keep is None and smallest >= 1024 + (4 * x.shape[-1] if request.statistic == "cka" else 0)
+    )
+
+
+def dependence(problem: Problem, solve: Callable[[Problem], Tensor]) -> Tensor:
+    """`solve` finds the HSIC of x with itself, which CKA needs."""
+    x, labels, _, request, _ = problem
+    if request.sizes is not None:
+        return torch.stack([dependence(part, solve) for part in reference.split(problem)])
+    sample = x.detach()[..., :: x.shape[-2] // 36, :].to(result_dtype(x))
+    centre = sample.sort(-2).values[..., sample.shape[-2] // 2, None, :]
+    with torch.autocast(x.device.type, enabled=False):
+        cross, label_self = _hsics(x, labels, centre, max(2048, _CHUNK_ENTRIES // x.shape[-1]), request.unbiased)
+        if request.statistic == "hsic":
+            return (len(request.scales) * cross).to(result_dtype(x))
+        # That HSIC is a fourth power, so the rows are brought to a size at which it stays in range.
+        largest = (x.detach() - centre).abs().amax((-2, -1), keepdim=True)
+        unit = torch.where(largest > 0, largest, 1).log2().round().clamp(-120, 120).exp2()
+        rows = (x - centre) / unit
+        own = solve(Problem(rows, rows, None, request._replace(statistic="hsic"))).double().clamp_min(0)
+        return reference.normalised(cross / unit[..., 0, 0].double().square(), own, label_self).to(result_dtype(x))
+
+
+def _hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: bool) -> tuple[Tensor, Tensor]:
     """HSIC of x with the labels, and of the labels with themselves. `centre`, (..., 1, d), is any point among x."""
     n, is_eager = x.shape[-2], torch_state.is_plain_eager(x, labels)
     ordered, order = labels.sort(-1)
@@ -37,23 +72,16 @@ def hsics(x: Tensor, labels: Tensor, centre: Tensor, chunk_rows: int, unbiased: 
 
     classmates = sizes - 1 if unbiased else sizes
     pairs = (sizes * classmates).sum(-1)
-    label_self = _estimate(pairs, pairs**2, (sizes * classmates**2).sum(-1), n, unbiased)
+    label_self = reference.hsic_from_sums(pairs, pairs**2, (sizes * classmates**2).sum(-1), n, unbiased)
     varies = label_self > 64 * torch.finfo(torch.float64).eps * pairs / n**2
     if unbiased:
         entries, everything = (summed.square().sum((-2, -1)) - squares.sum(-1) for summed in (sums, total))
-        cross = _estimate(
+        cross = reference.hsic_from_sums(
             entries, everything * pairs, (classmates * ((sums * total).sum(-1) - squares)).sum(-1), n, True
         )
     else:
         cross = (sums - sizes[..., None] * total / n).square().sum((-2, -1)) / (n - 1) ** 2
     return cross * varies, label_self * varies
-
-
-def _estimate(entries: Tensor, totals: Tensor, rows: Tensor, n: int, unbiased: bool) -> Tensor:
-    """HSIC from Σ K∘L, 1ᵀK1 · 1ᵀL1 and (K1)·(L1)."""
-    if unbiased:
-        return (entries + totals / ((n - 1) * (n - 2)) - 2 * rows / (n - 2)) / (n * (n - 3))
-    return (entries + totals / n**2 - 2 * rows / n) / (n - 1) ** 2
 
 
 def _sum_classes(x: Tensor, classes: Tensor, centre: Tensor, room: int) -> Tensor:

@@ -5,10 +5,18 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
-Fields = dict[str, int]
+
+class Library(NamedTuple):
+    """Zeros stand for none, and leave every product to our own."""
+
+    handle: int = 0
+    gemm: int = 0
+
+
 _verdicts: dict[int, bool] = {}  # by device: whether its cuBLAS gave the right product
 
 
@@ -28,19 +36,19 @@ def gemm_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def lend(device: int, multiplies_rightly: Callable[[Fields], bool]) -> Fields:
-    """Return the fields for one call on the current device, or none if our own product must serve.
+def lend(device: int, multiplies_rightly: Callable[[Library], bool]) -> Library:
+    """Return torch's cuBLAS, for one call on the current device.
 
     The handle carries the current stream and TF32 mode, so it is fetched each time. A device's first call checks one
     product, and waits for it. A graph's capture can't wait, so it does without until some other call has checked.
     """
     verdict = _verdicts.get(device)
     if verdict is False or not gemm_address() or (verdict is None and torch.cuda.is_current_stream_capturing()):
-        return {}
-    fields = {"cublas_handle": torch.cuda.current_blas_handle(), "cublas_gemm": gemm_address()}
+        return Library()
+    library = Library(torch.cuda.current_blas_handle(), gemm_address())
     if verdict is None:
-        _verdicts[device] = multiplies_rightly(fields)
+        _verdicts[device] = multiplies_rightly(library)
         if not _verdicts[device]:
             _warn("torch's cuBLAS did not give the right product")
-            return {}
-    return fields
+            return Library()
+    return library

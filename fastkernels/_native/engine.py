@@ -1,21 +1,22 @@
 """Calls into the native modules: tensors become addresses, and torch lends memory and cuBLAS."""
 
 import importlib
+import math
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastkernels._inputs.arguments import Request
 from fastkernels._native import cublas
 
-INTERFACE_VERSION = 5  # equals kInterfaceVersion in csrc/common/bindings.h
-FORMATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the native enum
+INTERFACE_VERSION = 6  # equals kInterfaceVersion in csrc/common/bindings.h
 # Bytes of distance tiles that a call keeps. Beyond this it recomputes them, and memory is O(n·d).
 # None stands for a 16th of the GPU's memory.
 TILE_BUDGET: dict[str, int | None] = {"cpu": 128 << 20, "cuda": None}
@@ -27,7 +28,54 @@ _TO_BUILD = {
 }
 _MOST_CACHED_BYTES = 192 << 20
 _LEAST_TILE_BUDGET = 1 << 20  # below which a smaller one saves nothing
+# A problem of fewer multiply-adds, or of narrower rows, is faster on `avx512` than on the matrix unit.
+_LEAST_MATRIX_UNIT_WORK, _LEAST_MATRIX_UNIT_WIDTH = 1 << 24, 64
 _workspaces = threading.local()
+Listener = Callable[[float], None]  # gets the share of a long call that is done
+
+
+class Plan(NamedTuple):
+    """What calls of one shape and with one set of options share. A module's own copy of it is cached."""
+
+    statistic: str
+    kernel: str
+    unbiased: bool
+    proportional: bool
+    scales: tuple[float, ...]
+    bases: tuple[float, ...]
+    gamma: float
+    sizes: tuple[int, ...]
+    repeats: int
+
+    @staticmethod
+    def of(request: Request, rows: Sequence[int], differentiates: bool = False) -> "Plan":
+        """`rows` is the shape of the input less its width."""
+        return Plan(
+            request.statistic.replace("-", "_"),
+            request.kernel,
+            request.unbiased,
+            differentiates and request.median_grad is None,
+            tuple(request.scales),
+            tuple(request.bases),
+            request.gamma,
+            tuple(request.sizes or rows[-1:]),
+            math.prod(rows[:-1]),
+        )
+
+
+class Layer(NamedTuple):
+    """An array of rows, and the fresh, contiguous one for what comes of it."""
+
+    input: Tensor
+    output: Tensor | None = None
+    format: torch.dtype | None = None  # by default, the input's
+
+
+class Member(NamedTuple):
+    """A member of one of the module's enums."""
+
+    enum: str
+    name: str
 
 
 class UnavailableError(RuntimeError):
@@ -92,52 +140,82 @@ def cpu_path() -> str:
     return chosen
 
 
-def run(entry: str, tensors: dict[str, Tensor], fields: dict[str, Any]) -> None:
-    """Call a module's entry with these fields. Tensors are contiguous, and on the device of `tensors["x"]`."""
-    device = tensors["x"].device
-    for name, tensor in tensors.items():
-        fields[name] = tensor.data_ptr()
-        if not fields[name] and tensor.numel():
-            raise ValueError(f"{name}: the tensor has no memory, as when sharded training has freed its storage")
-    fields["tile_budget"] = tile_budget(device)
-    module, host = module_for(device), Host(tensors, fields.pop("listener", None))
+def run(entry: str, device: torch.device, listener: Listener | None = None, **arguments: Any) -> None:
+    """Call one of the entries in csrc/common/bindings.h, which raises TypeError unless it gets exactly its arguments.
+
+    Tensors become addresses, and None a null one. Outputs are fresh, so only inputs are ever copied to be contiguous.
+    """
+    module, host = module_for(device), Host(device, listener)
+    native = {name: host.lend(module, name, value) for name, value in arguments.items()}
     if device.type == "cuda":
         with _selected(device):
-            run_on_gpu(module, entry, fields, host, device.index, torch.cuda.current_stream(device).cuda_stream)
+            run_on_gpu(module, entry, native, host, device.index, torch.cuda.current_stream(device).cuda_stream)
     else:
-        fields["threads"], fields["path"] = torch.get_num_threads(), load_module("cpu").PATHS.index(cpu_path())
-        getattr(module, entry)(fields, host)
-        if "workspace" in tensors and tensors["workspace"].numel() <= _MOST_CACHED_BYTES:
-            _workspaces.cached = tensors["workspace"]
+        run_on_cpu(module, entry, native, host, _path_for(entry, arguments))
+
+
+def _path_for(entry: str, arguments: dict[str, Any]) -> str:
+    """Unless it was named, the matrix unit leaves heads and small problems to `avx512`, which is faster on them."""
+    path = cpu_path()
+    if path != "amx" or os.environ.get("FASTKERNELS_CPU") or "plan" not in arguments:
+        return path
+    n = max(arguments["plan"].sizes)
+    width = max(layer.input.shape[-1] for layer in (*arguments["x"], *arguments.get("y", ())))
+    width += arguments["vectors"].input.shape[-1] if "vectors" in arguments else 0
+    is_large = n * n * width >= _LEAST_MATRIX_UNIT_WORK and width >= _LEAST_MATRIX_UNIT_WIDTH
+    return path if is_large and entry != "projection" else "avx512"
+
+
+def run_on_cpu(module: Any, entry: str, arguments: dict[str, Any], host: "Host", path: str) -> None:
+    machine = module.Machine(
+        host=host, tile_budget=tile_budget(host.device), threads=torch.get_num_threads(), path=path
+    )
+    getattr(machine, entry)(**arguments)
+    if host.workspace is not None and host.workspace.numel() <= _MOST_CACHED_BYTES:
+        _workspaces.cached = host.workspace
+
+
+def run_on_gpu(module: Any, entry: str, arguments: dict[str, Any], host: "Host", device: int, stream: int) -> None:
+    """Queue a call on the current device. Where torch can't lend its workspace, it keeps fewer tiles."""
+    budget = tile_budget(host.device)
+
+    def machine(library: cublas.Library) -> Any:
+        return module.Machine(
+            host=host,
+            tile_budget=budget,
+            device=device,
+            stream=stream,
+            cublas_handle=library.handle,
+            cublas_gemm=library.gemm,
+            library_work=LIBRARY_WORK,
+            tf32=allows_tf32(),
+        )
+
+    library = cublas.lend(device, lambda tried: machine(tried).check_cublas())
+    while True:
+        try:
+            getattr(machine(library), entry)(**arguments)
+        except torch.OutOfMemoryError:  # the workspace is asked for before anything is queued
+            if budget < _LEAST_TILE_BUDGET:
+                raise
+            budget = min(budget, host.asked) // 4
+        else:
+            return
 
 
 def permuted_sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
     """Σ_{j<i} K_ij L_πi,πj for each order π. K and L are contiguous float32 on the CPU, with under 2¹⁵ rows."""
-    tensors = {
-        "k": k,
-        "l": l,
-        "orders": orders.short().contiguous(),
-        "sums": k.new_empty(len(orders), dtype=torch.float64),
-    }
-    sizes = {"n": len(k), "count": len(orders), "threads": torch.get_num_threads()}
-    load_module("cpu").permutations({name: tensor.data_ptr() for name, tensor in tensors.items()} | sizes)
-    return tensors["sums"]
-
-
-def run_on_gpu(module: Any, entry: str, fields: dict[str, Any], host: "Host", device: int, stream: int) -> None:
-    """Queue a call on the current device. Where torch can't lend its workspace, it keeps fewer tiles."""
-    place = {"device": device, "stream": stream}
-    fields |= place | {"library_work": LIBRARY_WORK, "tf32": allows_tf32()}
-    fields |= cublas.lend(device, lambda lent: module.check_cublas(place | lent, host))
-    while True:
-        try:
-            getattr(module, entry)(fields, host)
-        except torch.OutOfMemoryError:  # the workspace is asked for before anything is queued
-            if fields["tile_budget"] < _LEAST_TILE_BUDGET:
-                raise
-            fields["tile_budget"] = min(fields["tile_budget"], host.asked) // 4
-        else:
-            return
+    orders, sums = orders.short().contiguous(), k.new_empty(len(orders), dtype=torch.float64)
+    load_module("cpu").permutations(
+        k=k.data_ptr(),
+        l=l.data_ptr(),
+        orders=orders.data_ptr(),
+        sums=sums.data_ptr(),
+        n=len(k),
+        count=len(orders),
+        threads=torch.get_num_threads(),
+    )
+    return sums
 
 
 def workspace(size: int, device: torch.device) -> Tensor:
@@ -154,15 +232,45 @@ def workspace(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-Listener = Callable[[float], None]  # gets the share of a long call that is done
+@lru_cache(256)
+def _native_plan(module: Any, plan: Plan) -> Any:
+    names = {"statistic": getattr(module.Statistic, plan.statistic), "kernel": getattr(module.Kernel, plan.kernel)}
+    return module.Plan(**plan._asdict() | names)
+
+
+@cache
+def _native_format(module: Any, dtype: torch.dtype) -> Any:
+    return getattr(module.Format, str(dtype).removeprefix("torch."))
 
 
 class Host:
-    """Serves the native code's callbacks during one call: see `Runtime` in csrc/common/problem.h."""
+    """Holds what one call has borrowed, and serves its callbacks: see `Runtime` in csrc/common/problem.h."""
 
-    def __init__(self, tensors: dict[str, Tensor], listener: Listener | None) -> None:
-        self.tensors, self.listener = tensors, listener
+    def __init__(self, device: torch.device, listener: Listener | None) -> None:
+        self.device, self.listener = device, listener
+        self.tensors: list[Tensor] = []
+        self.workspace: Tensor | None = None
         self.asked = 0  # bytes, in the last request for memory
+
+    def lend(self, module: Any, name: str, value: Any) -> Any:
+        """Return an argument as the module takes it."""
+        if value is None:
+            return 0
+        if isinstance(value, Tensor):
+            self.tensors.append(tensor := value.contiguous())
+            if not (address := tensor.data_ptr()) and tensor.numel():
+                raise ValueError(f"{name}: the tensor has no memory, as when sharded training has freed its storage")
+            return address
+        if isinstance(value, list):
+            return [self.lend(module, name, layer) for layer in value]
+        if isinstance(value, Layer):
+            addresses = self.lend(module, name, value.input), self.lend(module, name, value.output)
+            return module.Layer(
+                *addresses, value.input.shape[-1], _native_format(module, value.format or value.input.dtype)
+            )
+        if isinstance(value, Plan):
+            return _native_plan(module, value)
+        return getattr(getattr(module, value.enum), value.name) if isinstance(value, Member) else value
 
     def report(self, done: float) -> None:
         if self.listener:
@@ -170,5 +278,5 @@ class Host:
 
     def allocate(self, size: int) -> int:
         self.asked = size
-        memory = self.tensors["workspace"] = workspace(size, self.tensors["x"].device)
-        return memory.data_ptr()
+        self.workspace = workspace(size, self.device)
+        return self.workspace.data_ptr()

@@ -9,7 +9,6 @@ from fastkernels import backend, reference
 from fastkernels._inputs.arguments import Request, result_dtype
 from fastkernels._native import engine
 from fastkernels._native.engine import Listener
-from fastkernels._native.ops import call_native
 
 _LEAST_BAND = 64  # rows, of which each band writes its own part of a form
 
@@ -26,8 +25,7 @@ def quadratic_forms(
         return reference.quadratic_forms(x, y, vectors, request)
     vectors = vectors.to(torch.float64 if x.dtype == torch.float64 else torch.bfloat16)
     parts = x.new_zeros(math.ceil(len(x) / _LEAST_BAND), len(request.scales), vectors.shape[1], dtype=result_dtype(x))
-    other = {} if y is None else {"y" if y.is_floating_point() else "labels": y}
-    sizes = _multiply({"x": x, **other}, vectors, parts, request._replace(statistic="forms", unbiased=True), listener)
+    sizes = _multiply(x, y, vectors, parts, request._replace(statistic="forms", unbiased=True), listener)
     return parts.sum(0, dtype=torch.float64), sizes
 
 
@@ -40,18 +38,40 @@ def kernel_products(
         return reference.kernel_products(x, vectors, request)
     products = x.new_zeros(vectors.shape, dtype=result_dtype(x))
     return products, _multiply(
-        {"x": x}, vectors.to(products), products, request._replace(statistic="products"), listener
+        x, None, vectors.to(products), products, request._replace(statistic="products"), listener
     )[0]
 
 
 def _multiply(
-    inputs: dict[str, Tensor], vectors: Tensor, out: Tensor, request: Request, listener: Listener | None
+    x: Tensor, y: Tensor | None, vectors: Tensor, out: Tensor, request: Request, listener: Listener | None
 ) -> Tensor:
     sizes = out.new_full([len(request.scales)], math.nan, dtype=torch.float64)
-    arrays = {**inputs, "vectors": vectors, "multiplied": out, "term_sizes": sizes, "result": out.new_empty(())}
-    fields = {"vectors_format": engine.FORMATS.index(vectors.dtype), "vectors_count": vectors.shape[1]}
-    call_native("dependence", request, arrays, listener=listener, **fields)
+    is_rows = y is not None and y.is_floating_point()
+    engine.run(
+        "multiply_vectors",
+        x.device,
+        listener,
+        plan=engine.Plan.of(request, x.shape[:-1]),
+        x=[engine.Layer(x)],
+        y=[engine.Layer(y)] if y is not None and is_rows else [],
+        labels=None if is_rows else y,
+        vectors=engine.Layer(vectors, out),
+        sizes=sizes,
+        result=out.new_empty(()),
+    )
     return sizes
+
+
+def resamples(like: Tensor, count: int, chosen: int | None, seed: int, first: int) -> Tensor:
+    """Draw (n, count) bfloat16 columns for the rows of `like`: so many ones among zeros or, without `chosen`, signs.
+
+    They are those from number `first` on in the seed's sequence, which is the same on every device.
+    """
+    if not backend.is_native(like.device):
+        return reference.resamples(len(like), count, chosen, seed, first).to(like.device)
+    out, chosen = like.new_empty((len(like), count), dtype=torch.bfloat16), -1 if chosen is None else chosen
+    engine.run("draw_resamples", like.device, out=out, n=len(like), count=count, chosen=chosen, seed=seed, first=first)
+    return out
 
 
 def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None = None) -> tuple[Tensor, Tensor]:
@@ -65,6 +85,17 @@ def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None 
     rows, inside = x.new_zeros(len(x), count, dtype=torch.int64), x.new_zeros(len(x), 2, dtype=torch.int64)
     distances = x.new_full(rows.shape, math.inf, dtype=result_dtype(x))
     request = Request("neighbours", "energy", False, [1.0], [1.0, 1.0], 0.0, None, False)  # distances, and no median
-    arrays = {"x": x, "neighbour_distances": distances, "neighbour_rows": rows, "inside": inside}
-    call_native("dependence", request, arrays, neighbours_count=count, split=split, listener=listener)
+    plan = engine.Plan.of(request, x.shape[:-1])
+    engine.run(
+        "neighbours",
+        x.device,
+        listener,
+        plan=plan,
+        x=[engine.Layer(x)],
+        count=count,
+        split=split,
+        distances=distances,
+        rows=rows,
+        inside=inside,
+    )
     return rows, inside

@@ -27,7 +27,8 @@ _transforms_active = _private("_are_functorch_transforms_active", True)
 _dispatch_modes = _private("_len_torch_dispatch_stack", 1)
 _tracing = _private("_get_tracing_state", True)
 _keeps_graph = _private("_autograd._get_current_graph_task_keep_graph", True)
-_is_batched = _private("_functorch.is_legacy_batchedtensor", True)
+_is_legacy_batched = _private("_functorch.is_legacy_batchedtensor", True)
+_graph_task = _private("_current_graph_task_id", -1)
 
 # Objects that torch hands on to the threads that run a backward pass. Using them needs all four functions.
 _STASH = ("_is_key_in_tls", "_get_obj_in_tls", "_stash_obj_in_tls", "_remove_obj_from_tls")
@@ -52,7 +53,22 @@ def in_forward_mode() -> bool:
 def may_overwrite_saved(cotangent: Tensor) -> bool:
     """Say whether the running backward pass is the last use of its saved tensors, and can scale them in place."""
     last_use = not (_keeps_graph() or torch.is_grad_enabled())
-    return last_use and is_plain_eager(cotangent) and not _is_batched(cotangent)
+    return last_use and is_plain_eager(cotangent) and not _is_legacy_batched(cotangent)
+
+
+def is_transformed() -> bool:
+    """Say whether a transform of `torch.func`, or forward mode, is at work. They can't take our ops on lists."""
+    return bool(_transforms_active()) or in_forward_mode()
+
+
+def is_batched(cotangent: Tensor) -> bool:
+    """Say whether the running backward pass may have a batch of cotangents, as a vectorised Jacobian's does."""
+    return bool(_transforms_active() or _is_legacy_batched(cotangent))
+
+
+def in_backward() -> bool:
+    """Say whether eager code is running within a backward pass, as checkpointing's repeat of a call does."""
+    return not torch.compiler.is_compiling() and bool(_graph_task() != -1)
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -63,7 +63,8 @@ class Emulator:
 
     def install(self, monkeypatch):
         """Takes the place of the native modules, and of torch's cuBLAS, which counts as checked."""
-        monkeypatch.setattr(engine, "module_for", lambda device: self)
+        monkeypatch.setattr(engine, "module_for", lambda device: self.module)
+        monkeypatch.setattr(engine, "run_on_cpu", self.run)
         monkeypatch.setattr(
             cublas, "gemm_address", lambda: ctypes.cast(self.cublas.emulated_gemm, ctypes.c_void_p).value
         )
@@ -71,6 +72,10 @@ class Emulator:
         monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: HANDLE)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         return self
+
+    def run(self, module, entry, arguments, host, path):
+        self.device.value = 0
+        engine.run_on_gpu(module, entry, arguments, host, DEVICE, STREAM)
 
     @cached_property
     def kernel_names(self):
@@ -96,13 +101,6 @@ class Emulator:
             _listening(self.cublas, (ctypes.c_int, *[ctypes.c_long] * 4, ctypes.c_bool), multiplied, run),
         ):
             yield launches, products
-
-    def __getattr__(self, entry):
-        def call(fields, host):
-            self.device.value = 0
-            engine.run_on_gpu(self.module, entry, fields, host, DEVICE, STREAM)
-
-        return call
 
 
 @cache

@@ -116,9 +116,9 @@ def standing_in(monkeypatch):
     worker threads are on it too."""
     mode, run, run_thread, module = StandIn(), engine.run, threading.Thread.run, engine.load_module("cpu")
 
-    def run_on_the_host(entry, tensors, fields):
+    def run_on_the_host(entry, device, *listener, **arguments):
         with torch._C.DisableTorchFunction():
-            run(entry, tensors, fields)
+            run(entry, torch.device("cpu"), *listener, **arguments)
 
     def run_thread_on_it(thread):
         with mode:

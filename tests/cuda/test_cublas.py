@@ -97,9 +97,9 @@ def test_no_product_is_discarded(library, dtype, spoil, base):
     """Spoiling the products changes the distance of nearly every pair, so each tile came from them."""
     x = spoil(torch.randn(280, 40)).to(dtype)
     request = Request("centred", "rbf", False, [1.0], [base, 1.0], 0.0, None, False)
-    right = ops.run_centred_kernel(x, None, *request)[0]
+    right = ops.centred_kernel(x, None, *request)[0]
     library.product_factor.value = 1 + 2.0**-10
-    spoiled = ops.run_centred_kernel(x, None, *request)[0]
+    spoiled = ops.centred_kernel(x, None, *request)[0]
     # Centring moves a tile that ignored the products too, but by a sum of a row's term and a column's.
     interactions = (right - spoiled).diff(dim=0).diff(dim=1).abs()
     assert all(

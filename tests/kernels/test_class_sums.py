@@ -4,19 +4,24 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels._native import engine, feature_space
+from fastkernels._native import class_sums, engine
 from tests.helpers import assert_close, assert_matches_reference, related, with_gradients
 
 
 @pytest.fixture(autouse=True)
-def no_tiles(monkeypatch):
-    monkeypatch.setattr(engine, "run", lambda *_: pytest.fail("the tiles are quadratic in the rows"))
+def no_tiles_of_labels(monkeypatch):
+    def run(*arguments, labels, **others):
+        assert labels is None, "the tiles are quadratic in the rows"
+        return native(*arguments, labels=labels, **others)
+
+    native = engine.run
+    monkeypatch.setattr(engine, "run", run)
 
 
 @pytest.mark.parametrize("function", [fk.hsic, fk.cka])
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_labels(device, function, unbiased, monkeypatch):
-    monkeypatch.setattr(feature_space, "_chunk_rows", lambda x, y: 500)
+    monkeypatch.setattr(class_sums, "_CHUNK_ENTRIES", 0)
     x, labels = (rows.to(device) for rows in related(2200, 5, 0))
     labels[:40] = torch.arange(40)
     for rows, classes in ((x + 100, labels), (x.view(2, 1100, 5), labels.view(2, 1100))):

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import fastkernels as fk
+from fastkernels import _progress
 from fastkernels._native import engine
-from fastkernels.analysis import conditional, progress
+from fastkernels.stats import conditional
 from tests.helpers import assert_close, related
 
 
@@ -115,7 +116,7 @@ def test_a_long_test_reports_its_progress_and_stops(monkeypatch, request):
 
 def test_the_bar(monkeypatch, capsys):
     tqdm = pytest.importorskip("tqdm").tqdm
-    monkeypatch.setattr(progress, "_tqdm", lambda **options: tqdm(mininterval=0, **options))
+    monkeypatch.setattr(_progress, "_tqdm", lambda **options: tqdm(mininterval=0, **options))
     fk.independence_test(torch.randn(20), torch.randn(20))
     assert "testing:  50%" in capsys.readouterr().err
 

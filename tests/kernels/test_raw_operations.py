@@ -50,7 +50,7 @@ def test_matching_arguments(operation):
 
 @pytest.mark.parametrize(("operation", "name", "value"), CASES)
 def test_mismatched_arguments(monkeypatch, operation, name, value):
-    monkeypatch.setattr(engine, "run", lambda *_: pytest.fail("a kernel was called"))
+    monkeypatch.setattr(engine, "run", lambda *_, **__: pytest.fail("a kernel was called"))
     with pytest.raises(ValueError, match="expected"):
         getattr(torch.ops.fastkernels, operation)(**GOOD[operation] | {name: value})
 

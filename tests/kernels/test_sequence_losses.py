@@ -91,13 +91,15 @@ def test_attributes_of_samples_and_of_tokens():
 def test_lists_of_layers_are_one_native_call(monkeypatch):
     student, teacher = ([torch.randn(8, 6, 2 + depth).double() for depth in range(count)] for count in (3, 7))
     calls, run = [], engine.run
-    monkeypatch.setattr(engine, "run", lambda *arguments: calls.append(run(*arguments)))
+    monkeypatch.setattr(
+        engine, "run", lambda entry, *given, **named: calls.append(entry) or run(entry, *given, **named)
+    )
     for pairs, places in ((None, [(0, 0), (1, 3), (2, 6)]), ([(2, 1), (-1, -1)], [(2, 1), (2, 6)])):
         calls.clear()
         found = fk.CKALoss(pool="tokens", pairs=pairs, reduction="none", outliers=None)(
             student, tuple(teacher), mask=MASK
         )
-        assert len(calls) == 1
+        assert calls == ["choose_tokens", "dependence"]
         assert_close(found, [1 - fk.cka(student[i][MASK], teacher[j][MASK], unbiased=True) for i, j in places], 1e-9)
     flat = [[states[:, 0] for states in side] for side in (student, teacher[:3])]
     assert_close(fk.CKALoss()(*flat), 1 - torch.stack(list(map(fk.cka, *flat))).mean(), 1e-9)

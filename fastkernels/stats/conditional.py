@@ -16,8 +16,8 @@ from torch import Tensor
 from fastkernels._inputs.arguments import Request
 from fastkernels._native import reductions
 from fastkernels._native.engine import Listener
-from fastkernels.analysis.gamma import gamma_tail
-from fastkernels.analysis.progress import part_of
+from fastkernels._progress import part_of
+from fastkernels.stats.gamma import gamma_tail
 
 _RIDGE = 1e-3  # ε
 # The trace of Kz that its factor leaves out, for each row, and the most that it may where the rank runs out. They keep

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastkernels._inputs.sequences import checked_mask
-from fastkernels.analysis import layers
+from fastkernels.compare import layers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TORCH_MASKS = ("src_key_padding_mask", "key_padding_mask")  # true, or −∞, at padding

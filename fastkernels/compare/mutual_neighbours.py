@@ -8,11 +8,10 @@ from torch import Tensor
 from fastkernels._inputs.arguments import paired_inputs
 from fastkernels._inputs.arrays import is_classes, one_hot
 from fastkernels._inputs.columns import Data
+from fastkernels._inputs.samples import checked_neighbours, require_finite, unit_rows
 from fastkernels._inputs.sequences import MASKS_DIFFER
 from fastkernels._native import reductions
-from fastkernels.analysis.layer_kernels import LayerKernels
-from fastkernels.analysis.resampling import require_finite
-from fastkernels.analysis.sets import checked_neighbours, unit_rows
+from fastkernels.compare.layer_kernels import LayerKernels
 
 _MOST_KEPT_BYTES = 8 << 30
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from fastkernels._inputs.arguments import Number, require_choice, whole_number
 from fastkernels._inputs.sequences import Pool
-from fastkernels.analysis.activations import LayerReader
-from fastkernels.analysis.batches import Batch, read_batch
-from fastkernels.analysis.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
-from fastkernels.analysis.layers import base_of
-from fastkernels.analysis.meter import CKA, cka_of_sums
-from fastkernels.analysis.mutual_neighbours import NeighbourMeter
-from fastkernels.analysis.progress import counted
+from fastkernels._progress import counted
+from fastkernels.compare.activations import LayerReader
+from fastkernels.compare.batches import Batch, read_batch
+from fastkernels.compare.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
+from fastkernels.compare.layers import base_of
+from fastkernels.compare.meter import CKA, cka_of_sums
+from fastkernels.compare.mutual_neighbours import NeighbourMeter
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fastkernels._inputs.arrays import is_classes
-from fastkernels.analysis import layers
-from fastkernels.analysis.batches import (
+from fastkernels.compare import layers
+from fastkernels.compare.batches import (
     Arguments,
     Batch,
     declared_batch_first,
@@ -23,7 +23,7 @@ from fastkernels.analysis.batches import (
     map_tensors,
     without_last_sample,
 )
-from fastkernels.analysis.padding import Padding, tells_of_padding
+from fastkernels.compare.padding import Padding, tells_of_padding
 
 Reduced = TypeVar("Reduced")
 # Their outputs are (samples, channels, length), and so are later ones of the same shape.

@@ -1,7 +1,7 @@
 """What both tests share: their bandwidths, draws from the null, and one p-value from several bandwidths."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from fastkernels import reference
 from fastkernels._inputs.arguments import WITH_BANDWIDTH, Problem, Request, Sigma, positive_number, sigma_pair
 from fastkernels._native import contracts, reductions
 from fastkernels._native.engine import Listener
-from fastkernels.analysis.progress import part_of
+from fastkernels._progress import part_of
 
 TEST_SCALES = (0.01, 0.1, 1.0, 4.0)
 _VECTORS_AT_ONCE = 1024
@@ -55,37 +55,20 @@ def plain_sigma(sigma: Any) -> Any:
     )
 
 
-def generator_of(seed: int | None) -> torch.Generator | None:
-    """Return a generator on the CPU, so that a seed gives the same draws for every device."""
-    return None if seed is None else torch.Generator().manual_seed(seed)
+def generator_of(seed: int | None, device: torch.device | str) -> torch.Generator | None:
+    return None if seed is None else torch.Generator(device).manual_seed(seed)
 
 
-def require_finite(**inputs: Tensor) -> None:
-    for name, values in inputs.items():
-        if (
-            values.is_floating_point()
-            and values.numel()
-            and not torch.stack(values.detach().aminmax()).isfinite().all()
-        ):
-            row = int((~values.isfinite()).nonzero()[0, 0])
-            raise ValueError(f"{name}: row {row} has NaN or infinity; drop that row, or fill it")
-
-
-def relabelled(problem: Problem, count: int, generator: torch.Generator | None, listener: Listener) -> Draws:
+def relabelled(problem: Problem, count: int, seed: int | None, listener: Listener) -> Draws:
     """Resample two classes' labels.
 
     For a y of two classes, in random orders. The centred K has rows that sum to zero, so Σ K∘[same class] is twice
     its sum within either class. The smaller one loses fewer digits."""
     x, labels, _, request, _ = problem
-    n, is_first = len(x), (labels == labels[0]).cpu()
-    smaller = is_first if 2 * int(is_first.sum()) <= n else ~is_first
-
-    def draw(out: Tensor) -> None:
-        for row in out:
-            row[torch.randperm(n, generator=generator, device="cpu")[:size]] = 1
-
-    size = int(smaller.sum())
-    forms, sizes = _forms(x, None, smaller, draw, count, problem, listener)
+    n, is_first = len(x), labels == labels[0]
+    firsts = int(is_first.sum())
+    size = min(firsts, n - firsts)
+    forms, sizes = _forms(problem.request, x, None, is_first == (size == firsts), size, count, seed, listener)
     same_class = 4 * size * (size - 1) * (n - size) * (n - size - 1) / ((n - 1) * (n - 2))  # its squared norm, centred
     if not same_class:
         return Draws(0 * forms, 0 * sizes)
@@ -94,39 +77,32 @@ def relabelled(problem: Problem, count: int, generator: torch.Generator | None, 
     )
 
 
-def sign_flipped(problem: Problem, count: int, generator: torch.Generator | None, listener: Listener) -> Draws:
+def sign_flipped(problem: Problem, count: int, seed: int | None, listener: Listener) -> Draws:
     """The wild bootstrap: with random signs ε, εᵀ(K∘L)ε of the centred kernels is a draw from the null, as n grows."""
-
-    def draw(out: Tensor) -> None:
-        out.random_(2, generator=generator).mul_(2).sub_(1)
-
-    return Draws(
-        *_forms(problem.x, problem.y, torch.ones(len(problem.x), device="cpu"), draw, count, problem, listener)
-    )
+    x, y, _, request, _ = problem
+    return Draws(*_forms(request, x, y, x.new_ones(len(x)), None, count, seed, listener))
 
 
 def _forms(
+    request: Request,
     x: Tensor,
     y: Tensor | None,
     observed: Tensor,
-    draw: Callable[[Tensor], None],
+    chosen: int | None,
     count: int,
-    problem: Problem,
+    seed: int | None,
     listener: Listener,
 ) -> tuple[Tensor, Tensor]:
-    """Return the quadratic forms of the observed vector, and of those that `draw` writes over rows of zeros."""
-    parts = []
+    """Return the quadratic forms of the observed vector, and of `count` that are drawn where the rows are."""
+    key, parts = int(torch.randint(1 << 62, (), generator=generator_of(seed, "cpu"), device="cpu")), []
     for done in range(0, count + 1, _VECTORS_AT_ONCE):
-        drawn = torch.zeros(min(_VECTORS_AT_ONCE, count + 1 - done), len(x), dtype=torch.int8, device="cpu")
-        draw(drawn[0 if done else 1 :])
+        drawn = reductions.resamples(x, min(_VECTORS_AT_ONCE, count + 1 - done), chosen, key, done)
         if not done:
-            drawn[0] = observed
-        own_listener = part_of(listener, done / (count + 1), len(drawn) / (count + 1))
-        forms, sizes = reductions.quadratic_forms(
-            x, y, drawn.to(x.device).T.contiguous(), problem.request, own_listener
-        )
-        parts.append(forms.cpu())
-    return torch.cat(parts, 1), sizes.cpu()
+            drawn[:, 0] = observed
+        own_listener = part_of(listener, done / (count + 1), drawn.shape[1] / (count + 1))
+        forms, sizes = reductions.quadratic_forms(x, y, drawn, request, own_listener)
+        parts.append(forms)
+    return torch.cat(parts, 1).cpu(), sizes.cpu()
 
 
 def label_gaps(request: Request) -> Tensor:

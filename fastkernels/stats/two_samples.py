@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fastkernels._inputs.arguments import WITH_BANDWIDTH, Number, make_problem, require_choice, result_dtype
 from fastkernels._inputs.columns import Data
+from fastkernels._inputs.samples import finite_samples
 from fastkernels._native import reductions
-from fastkernels.analysis import resampling
-from fastkernels.analysis.independence import run_test
-from fastkernels.analysis.progress import bar
-from fastkernels.functional import VANISHING_SIGMA
-from fastkernels.two_samples import mmd_over_hsic, pooled_samples
+from fastkernels._progress import bar
+from fastkernels.functional import VANISHING_SIGMA, mmd_over_hsic
+from fastkernels.stats import resampling
+from fastkernels.stats.independence import run_test
 
 
 class _Outcome(NamedTuple):
@@ -45,19 +45,6 @@ class TwoSampleTest(_Outcome):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, scale={self.scale}, method={self.method!r})"
-
-
-def finite_samples(
-    x: Data, y: Data, least: int, standardize: bool = False, names: Sequence[str] = "xy"
-) -> tuple[Tensor, Tensor, int, int]:
-    """Pool one pair of samples as `pooled_samples` does, for a result that has no gradient."""
-    rows, labels, m, n = pooled_samples(x, y, least, standardize)
-    if rows.ndim != 2:
-        raise ValueError(
-            f"{names[0]}: expected (n, d), but got a batch of {len(rows)}; use .flatten(1) for one row per sample"
-        )
-    resampling.require_finite(**dict(zip(names, rows.split([m, n]), strict=True)))
-    return rows.detach(), labels, m, n
 
 
 def two_sample_test(
@@ -144,7 +131,7 @@ def witness(
     request = make_problem("products", rows, is_y, kernel=kernel, sigma=sigma, scales=[scale], unbiased=False).request
     members = torch.stack([~is_y, is_y], 1).to(result_dtype(rows))
     with bar("scoring", progress) as listener:
-        sums, _ = reductions.kernel_products(rows, members, request, listener)
+        sums, _ = reductions.kernel_products(rows.detach(), members, request, listener)
     means = sums / (members.new_tensor([m, n]) - members)
     x_scores, y_scores = (means[:, 1] - means[:, 0]).split([m, n])
     return x_scores, y_scores

@@ -3,24 +3,16 @@
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import functional
 
-from fastkernels._inputs.arguments import result_dtype, whole_number
 from fastkernels._inputs.columns import Data
+from fastkernels._inputs.samples import checked_neighbours, finite_samples, unit_rows
 from fastkernels._native import reductions
-from fastkernels.analysis.progress import bar
-from fastkernels.analysis.resampling import require_finite
-from fastkernels.analysis.same_distribution import finite_samples
-from fastkernels.two_samples import mmd, pooled_samples
+from fastkernels._progress import bar
+from fastkernels.functional import mmd
 
 
 def _samples(real: Data, generated: Data, least: int) -> tuple[Tensor, ...]:
-    rows, _, m, n = pooled_samples(real, generated, least)
-    if rows.ndim != 2:
-        raise ValueError(
-            f"real: expected (n, d), but got a batch of {len(rows)}; use .flatten(1) for one row per sample"
-        )
-    require_finite(real=rows[:m], generated=rows[m:])
+    rows, _, m, n = finite_samples(real, generated, least, names=("real", "generated"))
     return rows.split([m, n])
 
 
@@ -61,13 +53,6 @@ def cmmd(real: Data, generated: Data) -> Tensor:
     """
     x, y = (unit_rows(sample) for sample in _samples(real, generated, 1))
     return 1000 * mmd(x, y, sigma=10.0, unbiased=False)
-
-
-def unit_rows(rows: Tensor) -> Tensor:
-    """Normalise rows of any scale. A row of zeros stays so."""
-    rows = rows.to(result_dtype(rows))
-    largest = rows.detach().abs().amax(1, keepdim=True)
-    return functional.normalize(rows / largest.where(largest > 0, 1))
 
 
 class PrecisionRecall(NamedTuple):
@@ -112,7 +97,7 @@ def precision_recall(real: Data, generated: Data, k: int = 5, *, progress: bool 
     k = checked_neighbours(k, min(m, n))
     with bar("comparing", progress) as listener:
         (holds, is_held), (_, generated_is_held) = (
-            counts.T for counts in reductions.neighbours(rows, k, m, listener)[1].split([m, n])
+            counts.T for counts in reductions.neighbours(rows.detach(), k, m, listener)[1].split([m, n])
         )
     return PrecisionRecall(
         int(generated_is_held.count_nonzero()) / n,
@@ -120,9 +105,3 @@ def precision_recall(real: Data, generated: Data, k: int = 5, *, progress: bool 
         int(holds.sum()) / (k * n),
         int(holds.count_nonzero()) / m,
     )
-
-
-def checked_neighbours(k: int, rows: int) -> int:
-    if whole_number("k", k, 1) >= rows:
-        raise ValueError(f"k: expected fewer neighbours than the {rows} rows, but got {k}")
-    return int(k)

@@ -15,9 +15,9 @@ from fastkernels._inputs import columns
 from fastkernels._inputs.arguments import as_rows, paired_inputs, whole_number
 from fastkernels._inputs.arrays import feature_blocks, paired_tensors
 from fastkernels._inputs.columns import Data, is_array
+from fastkernels._inputs.samples import require_finite
 from fastkernels._native.engine import Listener
-from fastkernels.analysis.progress import bar
-from fastkernels.analysis.resampling import require_finite
+from fastkernels._progress import bar
 from fastkernels.functional import cka
 
 _ROUNDING = 1e-5  # of a CKA

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fastkernels._inputs.arguments import as_rows
 from fastkernels._inputs.arrays import is_classes, one_hot
-from fastkernels._inputs.sequences import Pool, massive_tokens, pooled
-from fastkernels.analysis.similarity import CentredKernel
+from fastkernels._inputs.sequences import Pool, require_fit
+from fastkernels._native.paths import CentredKernel
+from fastkernels._native.tokens import massive_tokens, pooled_rows
 
 LEAST_ROWS = 4  # for an unbiased estimate
 _MOST_TOKENS = 1024  # in one kernel. A batch with more counts as several
@@ -54,8 +55,7 @@ class LayerKernels:
         if has_tokens:
             is_searched = outliers is not None and values.is_floating_point() and values.numel()
             massive = _places(massive_tokens(values, mask, outliers or 0)) if is_searched else frozenset()
-            if mask is not None and mask.shape != values.shape[:2]:
-                raise ValueError(f"mask: expected the shape {tuple(values.shape[:2])}, but got {tuple(mask.shape)}")
+            require_fit(mask, values)
             self.tokens = Tokens(tuple(values.shape[:2]), frozenset() if mask is None else _places(~mask), massive)
 
     def beside(self, partner: Tokens) -> list[CentredKernel]:
@@ -103,7 +103,7 @@ class LayerKernels:
         real = real.to(values.device)
         if not self._pool:
             return values.where(real[..., None], 0)
-        return values[real] if values.ndim == 2 else pooled(values, real, self._pool)
+        return values[real] if values.ndim == 2 else pooled_rows(values, real, self._pool)
 
 
 def _places(flags: Tensor) -> frozenset[int]:

@@ -23,8 +23,9 @@ from fastkernels._inputs.sequences import (
     mask_pair,
     require_pool,
 )
-from fastkernels.analysis.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
-from fastkernels.analysis.similarity import centred_kernel, hsic_table
+from fastkernels._native.paths import centred_kernel
+from fastkernels.compare.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
+from fastkernels.compare.similarity import hsic_table
 
 _GROUPS = 32  # of batches, whose sums are kept apart for an interval
 

@@ -17,12 +17,13 @@ from fastkernels._inputs.arguments import (
 )
 from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
 from fastkernels._inputs.columns import Data
-from fastkernels.analysis import permutations as whole_kernels
-from fastkernels.analysis import resampling
-from fastkernels.analysis.conditional import conditional_test
-from fastkernels.analysis.gamma import gamma_test
-from fastkernels.analysis.progress import bar
+from fastkernels._inputs.samples import require_finite
+from fastkernels._progress import bar
 from fastkernels.functional import hsic
+from fastkernels.stats import permutations as whole_kernels
+from fastkernels.stats import resampling
+from fastkernels.stats.conditional import conditional_test
+from fastkernels.stats.gamma import gamma_test
 
 METHODS = ("auto", "permutation", "bootstrap", "gamma")
 _MOST_ROWS_TO_PERMUTE = 1000  # by default: about a second
@@ -133,14 +134,13 @@ def run_test(
         return IndependenceTest(*gamma_test(problem, sigma), scales[0], method)
     if method == "auto":
         method = "permutation" if classes in (1, 2) or n <= _MOST_ROWS_TO_PERMUTE else "bootstrap"
-    generator = resampling.generator_of(seed)
     with bar("testing", progress) as listener:
         if method == "bootstrap":
-            draws = resampling.sign_flipped(problem, count, generator, listener)
+            draws = resampling.sign_flipped(problem, count, seed, listener)
         elif classes in (1, 2):
-            draws = resampling.relabelled(problem, count, generator, listener)
+            draws = resampling.relabelled(problem, count, seed, listener)
         elif n <= whole_kernels.MAX_ROWS:
-            draws = whole_kernels.permuted(problem, sigma, count, generator, listener)
+            draws = whole_kernels.permuted(problem, sigma, count, seed, listener)
         else:
             raise ValueError(
                 f"x: expected at most {whole_kernels.MAX_ROWS:,} rows to permute, but got {n:,}; leave the method out"
@@ -159,7 +159,7 @@ def run_test(
 def _checked_rows(**inputs: Tensor) -> list[Tensor]:
     if inputs["x"].ndim != 2:
         raise ValueError(f"x: expected (n, d), but got {tuple(inputs['x'].shape)}")
-    resampling.require_finite(**inputs)
+    require_finite(**inputs)
     return [
         argument.detach().cpu() if argument.is_mps else argument.detach() for argument in inputs.values()
     ]  # which has no float64

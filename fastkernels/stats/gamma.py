@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastkernels._inputs.arguments import Problem, Sigma, sigma_pair
-from fastkernels.analysis.resampling import label_gaps
 from fastkernels.functional import VANISHING_SIGMA, hsic
+from fastkernels.stats.resampling import label_gaps
 
 
 def gamma_tail(value: float, mean: float, variance: float) -> float:

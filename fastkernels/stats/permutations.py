@@ -8,24 +8,22 @@ from fastkernels._inputs.arguments import Problem, Sigma, sigma_pair
 from fastkernels._inputs.arrays import one_hot
 from fastkernels._native import engine
 from fastkernels._native.engine import Listener
-from fastkernels.analysis.resampling import Draws, label_gaps
-from fastkernels.analysis.similarity import centred_kernel
+from fastkernels._native.paths import centred_kernel
+from fastkernels.stats.resampling import Draws, generator_of, label_gaps
 
 MAX_ROWS = 10_000  # since both kernels are held whole
 _ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a GPU
 _ORDERS_AT_ONCE = 128  # for each thread, in one native call, between which Ctrl-C is heard
 
 
-def permuted(
-    problem: Problem, sigma: Sigma, count: int, generator: torch.Generator | None, listener: Listener
-) -> Draws:
+def permuted(problem: Problem, sigma: Sigma, count: int, seed: int | None, listener: Listener) -> Draws:
     """Permute y's rows against x's, one scale at a time, each with the same orders."""
     x, y, _, request, _ = problem
     n, sigmas, alignments, sizes = len(x), sigma_pair(sigma), [], []
-    orders = torch.empty(1 + count, n, dtype=torch.int16, device="cpu")
-    orders[0] = torch.arange(n, device="cpu")
+    orders, generator = x.new_empty((1 + count, n), dtype=torch.int16), generator_of(seed, x.device)
+    orders[0] = torch.arange(n, device=x.device)
     for some in orders[1:].split(_ORDERS_AT_ONCE):
-        some.copy_(torch.rand(some.shape, generator=generator, dtype=torch.float64, device="cpu").argsort(1))
+        some.copy_(torch.empty_like(some, dtype=torch.float64).uniform_(generator=generator).argsort(1))
     groups = orders.split(_ORDERS_AT_ONCE * torch.get_num_threads())
     for number, (scale, gap) in enumerate(zip(request.scales, label_gaps(request).tolist(), strict=True)):
         k, k_size = _unit_kernel(x, request.kernel, sigmas[0], scale)
@@ -58,7 +56,7 @@ def _sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
     if k.is_cpu and backend.is_native(k.device):
         return 2 * engine.permuted_sums(k, l, orders)
     n, at_once, found = len(k), _ENTRIES_AT_ONCE["cpu" if k.is_cpu else "cuda"], []
-    for some in orders.to(k.device).long().split(max(1, at_once // (n * n))):
+    for some in orders.long().split(max(1, at_once // (n * n))):
         sums, rows_at_once = k.new_zeros(len(some), dtype=torch.float64), max(1, at_once // n)
         for start in range(0, n, rows_at_once):
             rows = l.index_select(0, some[:, start : start + rows_at_once].flatten()).view(len(some), -1, n)

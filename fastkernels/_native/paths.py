@@ -1,0 +1,82 @@
+"""The choice of what computes a problem: the native kernels, class sums, or the reference.
+
+The native code chooses for itself between tiles and feature space.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastkernels import backend, reference
+from fastkernels._inputs.arguments import (
+    LayerProblem,
+    LayerRows,
+    Number,
+    Problem,
+    make_request,
+    require_rows,
+    result_dtype,
+)
+from fastkernels._native import autograd, class_sums, layers, ops, torch_state
+
+
+def solve(problem: Problem) -> Tensor:
+    if (wide := reference.in_precision_needed(problem)) is not problem:
+        return solve(wide).to(result_dtype(problem.x))
+    if not backend.is_native(problem.x.device):
+        return reference.dependence(problem)
+    if class_sums.applies(problem):
+        return class_sums.dependence(problem, solve)
+    if torch_state.in_forward_mode():
+        return reference.dependence(problem, for_derivatives=True)
+    return autograd.dependence(problem)
+
+
+def solve_layers(problem: LayerProblem) -> Tensor:
+    """Return one value for each pair of layers, from one native call wherever that can take them."""
+    (xs, ys, keep), factors, request = problem
+    needs_own_path = request.median_grad or (
+        request.kernel == "linear" and keep is None and not ys[0].is_floating_point()
+    )
+    if needs_own_path or torch_state.is_transformed() or not backend.is_native(xs[0].device):
+        return torch.stack([solve(part) for part in problem.parts()])
+    if request.kernel == "polynomial":  # as in `reference.in_precision_needed`
+        rows = LayerRows(list(map(reference.widened, xs)), list(map(reference.widened, ys)), keep)
+        wide = LayerProblem(rows, None if factors is None else factors.double(), request)
+        return layers.dependence(wide).to(result_dtype(xs[0]))
+    return layers.dependence(problem)
+
+
+class CentredKernel(NamedTuple):
+    """HSIC is the dot product of two kernels' `matrix · unit`. Apart, neither factor overflows."""
+
+    matrix: Tensor
+    unit: Tensor
+
+
+def centred_kernels(
+    xs: Sequence[Tensor], kernel: str, sigma: Number | None, scale: Number, unbiased: bool
+) -> CentredKernel:
+    """Return the kernels of (n, d) layers that have one precision, as (layers, n, n) and (layers,)."""
+    require_rows(len(xs[0]), unbiased)
+    xs = [reference.widened(x.detach()) if kernel == "polynomial" else x.detach() for x in xs]
+    request, factors = make_request(
+        "centred", xs[0], (len(xs),), kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased
+    )
+    factors = None if factors is None else factors.detach()
+    if backend.is_native(xs[0].device) and torch_state.is_plain_eager(*xs, factors):
+        return CentredKernel(*ops.run_centred_kernels(xs, factors, request))
+    found = [
+        ops.centred_kernel(x, own, *request)
+        if backend.is_native(x.device)
+        else reference.centred_kernel(x, own, request)
+        for x, own in zip(xs, [None] * len(xs) if factors is None else factors, strict=True)
+    ]
+    return CentredKernel(torch.stack([matrix for matrix, _ in found]), torch.stack([unit for _, unit in found]))
+
+
+def centred_kernel(x: Tensor, kernel: str, sigma: Number | None, scale: Number, unbiased: bool) -> CentredKernel:
+    matrix, unit = centred_kernels([x], kernel, sigma, scale, unbiased)
+    return CentredKernel(matrix[0], unit[0])

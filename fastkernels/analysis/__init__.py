@@ -1,1 +1,0 @@
-"""Tools for studying networks and data, on top of the public functions."""

@@ -1,0 +1,1 @@
+"""Comparing networks: their layers, the meter, `cka_matrix` and mutual neighbours."""
