@@ -21,6 +21,14 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
         values = fk.cka(x, x.detach()[:, :7].tanh(), sizes=[120, 31])
         power = fk.search_bandwidth(x, labels).power
         weights = [fk.fit_projection(x, labels, loss=loss, steps=2).weight for loss in ("mokd", "centroid")]
+        tokens, mask = large.view(60, 50, 600), large.detach()[:60, :50] > 0
+        linear_and_masked = [
+            fk.cka(large.view(-1, 60)[:1500], large.view(-1, 60)[:1500, :20].tanh(), kernel="linear"),
+            *(
+                fk.CKALoss(pool=pool)([tokens[:8]] * 2, tokens[:8, :, :40], mask=mask[:8])
+                for pool in ("tokens", "mean")
+            ),
+        ]
         return [
             values,
             power,
@@ -30,6 +38,8 @@ def _exercise(device: torch.device, backend: str) -> list[Tensor]:
             of_large,
             *torch.autograd.grad(of_large, large),
             fk.cka(large.bfloat16(), large[:, :40].bfloat16()),
+            *linear_and_masked,
+            *torch.autograd.grad(linear_and_masked, large),
         ]
 
 

@@ -188,9 +188,11 @@ class _DependenceLoss(nn.Module):
         if rows.keep is None:
             return _reduced(losses, reduction)
         # The number of kept rows stays on the device, so a pair that has too few drops out by its weight.
-        has_enough = rows.keep.sum(1) >= least
-        losses = losses * (has_enough if soundness is None else has_enough * soundness)
-        return losses.sum() / has_enough.sum().clamp_min(1) if reduction == "mean" else _reduced(losses, reduction)
+        weights = (rows.keep.sum(1) >= least) * (
+            losses.new_ones(()) if soundness is None else soundness.to(losses.dtype)
+        )
+        weights = weights / weights.sum().clamp_min(1) if reduction == "mean" else weights
+        return losses * weights if reduction == "none" else losses.dot(weights)
 
     def _options(self) -> dict[str, Any]:
         return {

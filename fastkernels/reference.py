@@ -273,8 +273,8 @@ def neighbours(x: Tensor, count: int, split: int) -> tuple[Tensor, Tensor]:
     return nearest.indices[:, :count], torch.stack([inside.sum(1), inside.sum(0)], 1)
 
 
-def resamples(n: int, count: int, chosen: int | None, seed: int, first: int) -> Tensor:
-    """Draw what csrc/common/resamples.h does. int64 wraps round as its unsigned numbers do."""
+def random_bits(n: int, count: int, seed: int, first: int, device: torch.device | str) -> Tensor:
+    """Return the (n, count) hashes of csrc/common/resamples.h. int64 wraps round as its unsigned numbers do."""
 
     def scrambled(bits: Tensor) -> Tensor:
         for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
@@ -282,11 +282,16 @@ def resamples(n: int, count: int, chosen: int | None, seed: int, first: int) -> 
         return bits
 
     step = 0x9E3779B97F4A7C15 - 2**64
-    starts = scrambled(seed + torch.arange(first, first + count, device="cpu") * step)
-    uniforms = scrambled(starts + torch.arange(n, device="cpu")[:, None] * step) >> 32 & (2**32 - 1)
+    starts = scrambled(seed + torch.arange(first, first + count, device=device) * step)
+    return scrambled(starts + torch.arange(n, device=device)[:, None] * step)
+
+
+def resamples(n: int, count: int, chosen: int | None, seed: int, first: int) -> Tensor:
+    """Draw what the native reduction of this name does."""
+    uniforms = random_bits(n, count, seed, first, "cpu") >> 32 & (2**32 - 1)
     if chosen is None:
         return (2 * (uniforms >> 31) - 1).bfloat16()
-    taken, wanted = torch.empty_like(uniforms, dtype=torch.bfloat16), torch.full_like(starts, chosen)
+    taken, wanted = torch.empty_like(uniforms, dtype=torch.bfloat16), torch.full_like(uniforms[0], chosen)
     for i, uniform in enumerate(uniforms):
         taken[i] = is_taken = uniform * (n - i) >> 32 < wanted
         wanted -= is_taken.long()

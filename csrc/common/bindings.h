@@ -110,11 +110,11 @@ inline void define_types(py::module_& module) {
   define_enum<Kernel>(module, "Kernel",
                       {FK_MEMBER(Kernel, rbf), FK_MEMBER(Kernel, imq), FK_MEMBER(Kernel, linear),
                        FK_MEMBER(Kernel, polynomial), FK_MEMBER(Kernel, energy)});
-  define_enum<Statistic>(module, "Statistic",
-                         {FK_MEMBER(Statistic, hsic), FK_MEMBER(Statistic, cka), FK_MEMBER(Statistic, mokd),
-                          FK_MEMBER(Statistic, ssl_hsic), FK_MEMBER(Statistic, variance), FK_MEMBER(Statistic, centred),
-                          FK_MEMBER(Statistic, forms), FK_MEMBER(Statistic, products),
-                          FK_MEMBER(Statistic, neighbours)});
+  define_enum<Statistic>(
+      module, "Statistic",
+      {FK_MEMBER(Statistic, hsic), FK_MEMBER(Statistic, cka), FK_MEMBER(Statistic, mokd),
+       FK_MEMBER(Statistic, ssl_hsic), FK_MEMBER(Statistic, variance), FK_MEMBER(Statistic, centred),
+       FK_MEMBER(Statistic, forms), FK_MEMBER(Statistic, products), FK_MEMBER(Statistic, neighbours)});
   define_enum<FitLoss>(module, "FitLoss",
                        {FK_MEMBER(FitLoss, dependence), FK_MEMBER(FitLoss, centroid), FK_MEMBER(FitLoss, copa)});
   define_enum<Pool>(module, "Pool",
@@ -130,7 +130,8 @@ inline void define_types(py::module_& module) {
       .def(py::init([](Statistic statistic, Kernel kernel, bool unbiased, bool proportional,
                        const std::vector<double>& scales, std::array<double, 2> bases, double gamma,
                        std::vector<Index> sizes, Index repeats) {
-             if (scales.empty() || scales.size() > kMaxTerms) throw std::invalid_argument("too few scales, or too many");
+             if (scales.empty() || scales.size() > kMaxTerms)
+               throw std::invalid_argument("too few scales, or too many");
              Plan plan{{}, {std::move(sizes), repeats}};
              Options& options = plan.options;
              options.statistic = statistic, options.kernel = kernel, options.gamma = gamma;
@@ -198,7 +199,8 @@ inline void define_tile_operations(py::class_<Machine>& machine) {
          bool history, int steps, double rate, double weight_decay, Address weight, Address losses) {
         Projection call{plan.call_on(x, {}), fit_loss, history, steps, rate, weight_decay, at(weight), at(losses)};
         call.loss.labels = at<Index>(labels), call.loss.factors = at(factors);
-        if (plan.batch.count()) self.run([&](const Runtime& lent) { self.entries->projection(call, plan.batch, lent); });
+        if (plan.batch.count())
+          self.run([&](const Runtime& lent) { self.entries->projection(call, plan.batch, lent); });
       },
       py::kw_only(), "plan"_a, "x"_a, "labels"_a, "factors"_a, "fit_loss"_a, "history"_a, "steps"_a, "rate"_a,
       "weight_decay"_a, "weight"_a, "losses"_a);

@@ -279,7 +279,8 @@ FK_DEVICE void write_linear_gradient(Group group, const Work& work, Index proble
       auto* out = placed.gradient<decltype(element)>(side, i);
       if (!is_light) {
         return group.template each_pack<T>(width, [&](Index k) {
-          group.store(out + k, is_kept ? group.load_padded(pulls + first + k) * unscale : Packed<Group, T>{}, width - k);
+          group.store(out + k, is_kept ? group.load_padded(pulls + first + k) * unscale : Packed<Group, T>{},
+                      width - k);
         });
       }
       work.each_deviation(group, problem, side, i, [&](Index column, auto deviation) {

@@ -51,8 +51,8 @@ struct LinearState {
   int probes;  // 1, and then one for each heavy row
   Index heavy_rows[kProbes];
   T prescale[2];
-  // ∂f/∂K_ij = cross · L_ij + self · K_ij + u_i + u_j, for each side as K, with u_i = offset − (cross · l_i + self · k_i)
-  // / m₁. They are scaled so that the gradient's weights are under 1, and `unscale` undoes that.
+  // ∂f/∂K_ij = cross · L_ij + self · K_ij + u_i + u_j, for each side as K, with u_i = offset − (cross · l_i + self ·
+  // k_i) / m₁. They are scaled so that the gradient's weights are under 1, and `unscale` undoes that.
   double cross[2], self[2], offset[2], inverse_m1;
   T unscale[2];
 };
@@ -125,9 +125,8 @@ struct LinearWork {
     const T* middle = centre(problem) + first;
     with_format<T>(placed.layers[side].format, [&](auto element) {
       const auto* row = placed.input<decltype(element)>(side, i);
-      group.template each_pack<T>(padded, [&](Index k) {
-        body(first + k, group.load(row + k, width - k) - group.load_padded(middle + k));
-      });
+      group.template each_pack<T>(
+          padded, [&](Index k) { body(first + k, group.load(row + k, width - k) - group.load_padded(middle + k)); });
     });
   }
 };
@@ -224,7 +223,8 @@ struct SetHeavyRowsApart {
       }
       finite &= longest < INFINITY;
       // Light rows are then shorter than 2, and the heavy ones' squares stay in range.
-      if (group.leads()) state.prescale[side] = static_cast<T>(prescale_for(greater(longest_light, longest * 0x1p-50f)));
+      if (group.leads())
+        state.prescale[side] = static_cast<T>(prescale_for(greater(longest_light, longest * 0x1p-50f)));
     }
     if (group.leads()) state.probes = probes, state.finite = finite;
     group.publish();

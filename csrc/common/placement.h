@@ -36,8 +36,8 @@ struct Placement {
 FK_INLINE Layer layer_from(const Dependence& call, int side, Index first_row) {
   const Format format = call.format[side];
   const Index elements = first_row * call.width[side];
-  return {advanced(call.input[side], format, elements), advanced(call.gradient[side], gradient_format(format), elements),
-          call.width[side], format};
+  return {advanced(call.input[side], format, elements),
+          advanced(call.gradient[side], gradient_format(format), elements), call.width[side], format};
 }
 
 // The same for any call. It reads the host's memory.

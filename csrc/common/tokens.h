@@ -79,7 +79,7 @@ struct ReadSamples {
   static FK_DEVICE void run(Group group, const TokenWork<T>& work, Index pair, Index sample) {
     SampleTokens<T> found{};
     found.is_mask = true, found.loudest = -1;
-FK_UNROLL(2)
+    FK_UNROLL(2)
     for (int side = 0; side < 2; ++side) read_mask(group, work, sample, side, found);
     if (work.masks[0] && work.masks[1] && work.lengths[0] == work.lengths[1]) {
       found.masks_differ = count_where(group, work.lengths[0], [&](Index token) {
@@ -273,7 +273,7 @@ struct PoolTokens {
         Packed<Group, T> total{};
         for (Index start = 0; start < length; start += kRun) {  // one long sum would lose digits
           Packed<Group, T> sum{};
-FK_UNROLL(4)
+          FK_UNROLL(4)
           for (Index token = start; token < lesser(length, start + kRun); ++token) {
             if (flags[token]) sum = sum + group.load(from + token * width, columns - k);
           }

@@ -30,7 +30,8 @@ void fill_with_nan(const Workspace<T>& space) {
   const Index n = space.slice.n;
   const auto fill = [n, places = space.slice.places](auto matrix, Index width) {
     for (Index i = 0; i < n && matrix.data; ++i) {
-      for (Index k = 0; k < width; k += kLanes<T>) store(matrix.at(place_of(places, i), k), filled<Vector<T>>(T{NAN}), width - k);
+      for (Index k = 0; k < width; k += kLanes<T>)
+        store(matrix.at(place_of(places, i), k), filled<Vector<T>>(T{NAN}), width - k);
     }
   };
   for (int side = 0; side < 2; ++side) {

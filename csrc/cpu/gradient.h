@@ -171,7 +171,8 @@ void clear_unkept_rows(Team team, const Workspace<T>& space) {
   team.each(slice.room - slice.n, [&](Index number) {
     for (const Layer& layer : slice.layers) {
       const Index bytes = layer.width * bytes_of(gradient_format(layer.format));
-      if (layer.output) std::fill_n(static_cast<char*>(layer.output) + place_of(slice.places, slice.n + number) * bytes, bytes, 0);
+      if (layer.output)
+        std::fill_n(static_cast<char*>(layer.output) + place_of(slice.places, slice.n + number) * bytes, bytes, 0);
     }
   });
 }

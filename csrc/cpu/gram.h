@@ -153,7 +153,7 @@ class Gram {
       if (uncentred) {
         const BFloat16* top = rows.matrix.template as<BFloat16>().data + 2 * panel;
         const RowOffsets offset = rows.offsets();
-const Index columns = rows.width - 2 * panel;
+        const Index columns = rows.width - 2 * panel;
         return transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
           return load_pairs(top + offset(i) + 2 * c, whole ? 2 * lanes : columns - 2 * c);
         });
@@ -164,7 +164,7 @@ const Index columns = rows.width - 2 * panel;
       const auto* top = x.at(0, panel);
       const T prescale = rows.prescale, *centre = rows.centre + panel;
       const RowOffsets offset = rows.offsets();
-const Index columns = rows.width - panel;
+      const Index columns = rows.width - panel;
       transpose_panel(panel, to, first, [=](Index i, int c, auto whole) {
         return (load(top + offset(i) + c, whole ? lanes : columns - c) - load(centre + c)) * prescale;
       });
@@ -176,7 +176,7 @@ const Index columns = rows.width - panel;
       rows.find_centre(panel, kernel);
       const HalfBits* top = rows.matrix.template as<HalfBits>().at(0, panel);
       const RowOffsets offset = rows.offsets();
-const Index columns = rows.width - panel;
+      const Index columns = rows.width - panel;
       transpose_panel(panel, narrow_copy<HalfBits>(), panel, [=](Index i, int c, auto whole) {
         return load(top + offset(i) + c, whole ? lanes : columns - c);
       });

@@ -106,7 +106,8 @@ class FeatureSpace {
   // Adds a slab's share of one tile of C to a part, in double.
   void add_bands(Index part, Index count, Tile tile, bool is_first) const {
     alignas(kVectorBytes) T product[kTileArea];
-    for (Index number = 0; number < count; ++number) multiply_band(product, band(part * kSlabBands + number), tile, number);
+    for (Index number = 0; number < count; ++number)
+      multiply_band(product, band(part * kSlabBands + number), tile, number);
     for (Index row = tile.row; row < tile.row + tile.rows; ++row) {
       const Index first = tile.diagonal() ? row : tile.column;
       const T* from = product + row % kTile * kTile + first % kTile;
@@ -203,7 +204,8 @@ class FeatureSpace {
       const Index row = number * kTile;
       if (row < slice_.n) {
         pack_band(own, row);
-        for (Index k = 0; k < columns_.total(); k += kTile) split_in_place(own.at(0, k), kTile, columns_.total() - k, true);
+        for (Index k = 0; k < columns_.total(); k += kTile)
+          split_in_place(own.at(0, k), kTile, columns_.total() - k, true);
         for (int side = 0; side < 2; ++side) {
           if (call_.gradient[side]) pull_band(own, side, tile_extent(slice_.n, row), pulled[side]);
         }

@@ -71,15 +71,16 @@ PYBIND11_MODULE(_fastkernels_cpu, module) {
 #else
   module.attr("THREADED") = false;
 #endif
-  define_operations(module).def(
-      py::init([](py::object host, Index tile_budget, int threads, const std::string& path) {
-        const auto found = std::find_if(paths.begin(), paths.end(), [&](const Path& own) { return own.name == path; });
-        if (found == paths.end()) throw std::invalid_argument("this processor has no path " + path);
-        Machine machine{found->entries, {}, host};
-        machine.runtime.tile_budget = tile_budget, machine.runtime.threads = threads;
-        return machine;
-      }),
-      py::kw_only(), "host"_a, "tile_budget"_a, "threads"_a, "path"_a);
+  define_operations(module).def(py::init([](py::object host, Index tile_budget, int threads, const std::string& path) {
+                                  const auto found = std::find_if(paths.begin(), paths.end(),
+                                                                  [&](const Path& own) { return own.name == path; });
+                                  if (found == paths.end())
+                                    throw std::invalid_argument("this processor has no path " + path);
+                                  Machine machine{found->entries, {}, host};
+                                  machine.runtime.tile_budget = tile_budget, machine.runtime.threads = threads;
+                                  return machine;
+                                }),
+                                py::kw_only(), "host"_a, "tile_budget"_a, "threads"_a, "path"_a);
   module.def(
       "permutations",
       [](Address k, Address l, Address orders, Address sums, Index n, Index count, int threads) {

@@ -158,7 +158,10 @@ void run_projection(Projection call, const Batch& batch, const Runtime& runtime)
   call.loss.gradient[0] = const_cast<void*>(call.loss.input[0]);  // asks for one; each fit redirects it to its own
   const double width = call.loss.width[0];
   run_batch(
-      Slices(call.loss, batch).all, runtime, [&](const Slice& slice) { return (slice.n + 32) * width * (2 * width + (call.has_centroids() ? 0 : 1.5 * slice.n)); },
+      Slices(call.loss, batch).all, runtime,
+      [&](const Slice& slice) {
+        return (slice.n + 32) * width * (2 * width + (call.has_centroids() ? 0 : 1.5 * slice.n));
+      },
       [&](const Slice& slice, Arena& arena, int threads) {
         return ProjectionFit<T>(arena, call, slice, threads, runtime.tile_budget);
       },

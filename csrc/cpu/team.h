@@ -74,7 +74,8 @@ struct Team {
 constexpr double kLeastSharedWork = 1e6;  // multiply-adds below which waking a thread costs more than it saves
 constexpr Index kMostRowsAlone = 1024;    // each lone thread keeps its own tiles
 
-// `make(slice, arena, threads)` lays out a solver, which `solve(solver, team)` runs. `work(slice)` counts multiply-adds.
+// `make(slice, arena, threads)` lays out a solver, which `solve(solver, team)` runs. `work(slice)` counts
+// multiply-adds.
 template <class Work, class Make, class Solve>
 void run_batch(std::vector<Slice> slices, const Runtime& runtime, Work work, Make make, Solve solve) {
   double remaining = 0;

@@ -58,7 +58,8 @@ struct Workspace {
     const Index count = call.options.terms;
     Index widest = 0;  // of the sides with a gradient
     for (int side = 0; side < 2; ++side) {
-      gradients[side] = AnyMatrix<T>::row_major(call.gradient[side], gradient_format(call.format[side]), call.width[side]);
+      gradients[side] =
+          AnyMatrix<T>::row_major(call.gradient[side], gradient_format(call.format[side]), call.width[side]);
       if (call.gradient[side]) widest = greater(widest, call.width[side]);
     }
     const Index room[2] = {sides[0].packed_elements(threads), sides[1].packed_elements(threads)};
@@ -110,8 +111,8 @@ struct Workspace {
  private:
   Side<T> make_side(Arena& arena, int side) const {
     const auto input = AnyMatrix<T>::row_major(call.input[side], call.format[side], call.width[side]);
-    return Side<T>(arena, {input, slice.places, slice.n, call.width[side], nullptr}, slice.labels,
-                   call.options.kernel, keeps);
+    return Side<T>(arena, {input, slice.places, slice.n, call.width[side], nullptr}, slice.labels, call.options.kernel,
+                   keeps);
   }
 };
 

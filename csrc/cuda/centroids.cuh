@@ -151,8 +151,7 @@ FK_KERNEL sum_losses(FK_ARGUMENT Fit<T> fit) {
 template <class T>
 void evaluate_centroid_loss(const Runtime& runtime, const Fit<T>& fit, bool copa) {
   const Index strips = fit.table.total.first_strip;
-  if (!copa)
-    queue_class_sums(runtime, fit, fit.z.rows, fit.centroids.rows);
+  if (!copa) queue_class_sums(runtime, fit, fit.z.rows, fit.centroids.rows);
   launch(runtime, normalise_rows<T>, strips * kRowWays, fit, fit.z);
   launch(runtime, normalise_rows<T>, strips * kRowWays, fit, fit.centroids);
   if (copa) {

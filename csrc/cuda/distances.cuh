@@ -23,8 +23,8 @@ inline void multiply_gram(const Runtime& runtime, const Workspace<float>& space,
                                        batched.operand};
     multiply_in_chunks(runtime, {batched.count, height, columns, small_terms + own.width}, rows,
                        rows.from_column(small_terms / 2).transposed(),
-                       Matrices<float>{own.tiles + at * looped.tiles, cover.window(), batched.tiles}, false, own.most_depth,
-                       small_terms);
+                       Matrices<float>{own.tiles + at * looped.tiles, cover.window(), batched.tiles}, false,
+                       own.most_depth, small_terms);
   }
 }
 
@@ -58,7 +58,8 @@ FK_DEVICE Fragment<T> sum_in_chunks(const Source& rows, const Source& columns, I
 // A patch of distances, or with kGram of the Gram matrix, over so many columns from `begin` on. Distances come from
 // the rows' differences, so no pair is too near for them.
 template <bool kGram, class T>
-FK_DEVICE Fragment<T> own_product(const Workspace<T>& space, const Patch& patch, int side, Index begin = 0, Index count = INT32_MAX) {
+FK_DEVICE Fragment<T> own_product(const Workspace<T>& space, const Patch& patch, int side, Index begin = 0,
+                                  Index count = INT32_MAX) {
   return space.with_input(side, [&](auto x) {
     const Index end = lesser(x.width, begin + count);
     if constexpr (kGram) {
@@ -124,8 +125,7 @@ store_own_tiles(FK_ARGUMENT Workspace<T> space, Slab slab, SideRange sides) {
   if (thread() == 0) parked = task;
   __syncthreads();
   const Index width = space.call.width[task.side], depth = round_up(blocks_of(width, space.splits), kLayerDepth<T>);
-  const Fragment<T> entries =
-      own_product<kGram>(space, task.patch, task.side, task.split * depth, depth);
+  const Fragment<T> entries = own_product<kGram>(space, task.patch, task.side, task.split * depth, depth);
   store_own_patch(space, parked, entries);
 }
 

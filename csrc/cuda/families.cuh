@@ -72,7 +72,7 @@ struct General {
     }
     KernelRow<T> kernel{};
     with_kernel(side < space.sides ? space.call.options.kernel : Kernel::linear,
-                   [&](auto constant) { kernel = evaluate_row<decltype(constant)::value>(radial, entries); });
+                [&](auto constant) { kernel = evaluate_row<decltype(constant)::value>(radial, entries); });
     return kernel;
   }
 };

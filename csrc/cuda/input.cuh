@@ -20,7 +20,7 @@ template <class T, class Element>
 struct Input {
   const Element* data;
   const int* places;  // as in Placement
-  const T* centre;  // padded with zeros to whole packs
+  const T* centre;    // padded with zeros to whole packs
   Index n, width;
   T prescale;
 
@@ -108,7 +108,8 @@ struct RowTeam {
   }
 };
 
-// Part of a Source: 64 of an input's rows if kByRow, and otherwise 64 of its columns. Those past the end repeat the last.
+// Part of a Source: 64 of an input's rows if kByRow, and otherwise 64 of its columns. Those past the end repeat the
+// last.
 template <bool kByRow, class T, class Element>
 struct InputLines {
   static constexpr bool kAlongDepth = kByRow;

@@ -24,7 +24,7 @@ FK_KERNEL pad_rows(FK_ARGUMENT Fit<T> fit, Index most_rows, const T* from, T* to
 template <class T>
 class LibraryFit {
  public:
-  T* weight_gradient;  // (P, d, d)
+  T* weight_gradient;                        // (P, d, d)
   const Count* largest_gradients = nullptr;  // as in SplitFit
 
   // A ragged batch is padded to its largest problem, which tensor cores can afford far more of.

@@ -50,7 +50,7 @@ struct RowParts {
   bool splits;
 
   RowParts(const Dependence& call, Index room) {
-    constexpr Index kMostEntries = Index{1} << 26;  // in all parts together. Beyond it, a part takes several calls
+    constexpr Index kMostEntries = Index{1} << 27;  // in all parts together. Beyond it, a part takes several calls
     splits = call.format[0] == Format::float32 || call.format[1] == Format::float32;
     most_depth = splits ? kMostDepth / 4 : kMostDepth;
     count = std::clamp<Index>(kMostEntries / JointColumns(call, kColumnPack).area(), 1, blocks_of(room, most_depth));
@@ -92,7 +92,8 @@ struct PackJointRows {
   static FK_DEVICE void run(Group group, const LinearSpace<T>& space, Index problem, Index i) {
     const Index first = (problem * space.padded_rows + i) * space.columns.total();
     write_joint_row(
-        group, space, problem, i, [&](Index column, Columns<T> pack) { return space.joint.store(first + column, pack); },
+        group, space, problem, i,
+        [&](Index column, Columns<T> pack) { return space.joint.store(first + column, pack); },
         [&](Index column, T number) { space.joint.store(first + column, Pack<T, 1>{{number}}); });
     if (space.call.owner && i < space.room && group.leads())
       space.call.owner[problem * space.room + i] = space.first_problem + problem;

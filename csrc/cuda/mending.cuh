@@ -139,8 +139,7 @@ static FK_LONE_KERNEL mend_gram(FK_ARGUMENT Workspace<float> space, Slab slab, S
     for (int number = 0; number < kTilePatches; ++number) {
       const Patch patch(space.cover, tile, number);
       if (!patch.has_pairs) continue;
-      store_patch(space.side[side].tiles + patch.place, space.cover.window(),
-                  own_product<true>(space, patch, side));
+      store_patch(space.side[side].tiles + patch.place, space.cover.window(), own_product<true>(space, patch, side));
     }
     flag_tile(space, tile, side, Holds::exact);
   });

@@ -29,7 +29,8 @@ FK_DEVICE void stage_meeting(const Workspace<T>& space, const Tile& tile, bool m
 
 // A warp passes over row i's distances to the rows from `first` on, 32 at a time. The few within reach meet it in turn.
 template <class T>
-FK_DEVICE void meet_row(const Workspace<T>& space, NeighbourPass pass, int i, int first, int count, const T* distances) {
+FK_DEVICE void meet_row(const Workspace<T>& space, NeighbourPass pass, int i, int first, int count,
+                        const T* distances) {
   const NeighbourLists<T> lists(space.call.neighbours);
   T radius = __shfl_sync(kWholeWarp, lane() == 0 ? lists.radius(i) : T{0}, 0);
   for (int start = 0; start < count; start += kWarp) {

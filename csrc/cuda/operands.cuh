@@ -111,7 +111,8 @@ FK_KERNEL pack_rows(FK_ARGUMENT Workspace<T> space) {
   space.with_input(side, [&](auto x) {
     team.each_pack(own.width, has_whole_packs(x.data, x.width), [&](Index k, auto whole) {
       const Columns<T> centre = Columns<T>::from(x.centre + k);
-      const Columns<T> values = is_padding || k >= x.width ? centre : x.template columns<decltype(whole)::value>(team.row, k);
+      const Columns<T> values =
+          is_padding || k >= x.width ? centre : x.template columns<decltype(whole)::value>(team.row, k);
       Columns<T> centred;
 #pragma unroll
       for (int c = 0; c < kColumnPack; ++c) centred.at[c] = (values.at[c] - centre.at[c]) * prescale;

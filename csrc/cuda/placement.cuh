@@ -11,8 +11,8 @@ namespace fk::FK_PATH {
 struct Placements {
   Placement* table;
   int* places;
-  Index* labels;     // of the kept rows, at the start of each problem's room
-  double* zeros;     // (problems, zero_count), for `Placement::silence`
+  Index* labels;  // of the kept rows, at the start of each problem's room
+  double* zeros;  // (problems, zero_count), for `Placement::silence`
   Index zero_count;
 
   Placements() = default;
@@ -39,7 +39,9 @@ FK_DEVICE Index order_rows(const Dependence& call, const Placements& out, Index 
   for (Index i = begin; i < end; ++i) {
     const Index place = keep[i] ? kept++ : total + i - kept;
     out.places[first_row + place] = static_cast<int>(i);
-    if (call.labels) out.labels[first_row + place] = total < Placement::least_rows(call.options.unbiased) ? 0 : call.labels[first_row + i];
+    if (call.labels)
+      out.labels[first_row + place] =
+          total < Placement::least_rows(call.options.unbiased) ? 0 : call.labels[first_row + i];
   }
   return total;
 }

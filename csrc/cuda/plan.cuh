@@ -119,7 +119,7 @@ class Planner {
   // In a prototype on an H100, bands of 128 to 512 rows were equally fast, and so were slabs of 1,024 to 4,096.
   static constexpr int kMostSlabBand = 16;
   static constexpr Index kMostWidth = 1 << 30;  // since our own product counts columns in 32 bits
-  static constexpr Index kFreeTiles = 512;  // of padding, which cost less than another group's launches
+  static constexpr Index kFreeTiles = 512;      // of padding, which cost less than another group's launches
 
   const Dependence& call_;
   const Runtime& runtime_;
@@ -148,7 +148,8 @@ class Planner {
     const auto [least, most] = std::minmax_element(sizes.begin(), sizes.end());
     const Index count = sizes.size(), n = *most;
     const Dependence call = call_from(call_, origin, count);
-    if (greater(call.width[0], call.width[1]) > kMostWidth) throw std::invalid_argument("a GPU takes rows of at most 2^30 columns");
+    if (greater(call.width[0], call.width[1]) > kMostWidth)
+      throw std::invalid_argument("a GPU takes rows of at most 2^30 columns");
     Group group{call, *least == n ? Batch{{n}, count} : Batch{sizes, 1}, origin, kept_cover(n), false, {}};
     group.keeps = fits(group.cover, count);
     for (int band = kMostSlabBand; !group.keeps && band > 0; band /= 2) {

@@ -46,10 +46,10 @@ FK_KERNEL project_rows(FK_ARGUMENT Fit<T> fit) {
 // One step of the optimiser.
 template <class T>
 struct Update {
-  const T* gradient;  // from the library, or null for our own product
+  const T* gradient;     // from the library, or null for our own product
   const Count* largest;  // of a split product's operand, which was scaled by it. Otherwise null
-  T* updated;         // the same as `fit.weight`, or the next step of the history
-  T* losses;          // this step's, for the first problem
+  T* updated;            // the same as `fit.weight`, or the next step of the history
+  T* losses;             // this step's, for the first problem
   Optimiser<T> optimiser;
   int steps;
 };
@@ -123,9 +123,12 @@ void run_projection(const Projection& call, const Batch& batch, const Runtime& r
     }
     if (library) library->find_gradient(runtime, fit);
     const Index area = fit.width * fit.width;
-    const Update<T> update{library ? library->weight_gradient : nullptr, library ? library->largest_gradients : nullptr,
+    const Update<T> update{library ? library->weight_gradient : nullptr,
+                           library ? library->largest_gradients : nullptr,
                            fit.weight + (call.history ? call.matrices() * area : 0),
-                           static_cast<T*>(call.losses) + step, Optimiser<T>::at(call, step), call.steps};
+                           static_cast<T*>(call.losses) + step,
+                           Optimiser<T>::at(call, step),
+                           call.steps};
     launch(runtime, update_weights<T>, patches, fit, update);
     if (copa) {
       const Update<T> second{nullptr, nullptr, update.updated + area, update.losses, update.optimiser, update.steps};

@@ -36,7 +36,8 @@ struct SplitMatrices {
         const Pieces split(values.at[c] * unit * scale);
         high.at[c] = split.high, low.at[c] = split.low;
       }
-      high.store(to + k + (is_left ? 0 : step)), low.store(to + k + (is_left ? step : 0)), high.store(to + k + 2 * step);
+      high.store(to + k + (is_left ? 0 : step)), low.store(to + k + (is_left ? step : 0)),
+          high.store(to + k + 2 * step);
     });
   }
 };
@@ -78,9 +79,13 @@ struct SplitFit {
     return i < slice.n ? array + (slice.first_row + i) * fit.width : nullptr;
   }
 
-  static FK_DEVICE float gradient_scale(Count largest) { return static_cast<float>(lesser(prescale_for(number_of<float>(largest)), 0x1p100)); }
+  static FK_DEVICE float gradient_scale(Count largest) {
+    return static_cast<float>(lesser(prescale_for(number_of<float>(largest)), 0x1p100));
+  }
   // What the gradient's product is to be multiplied by.
-  static FK_DEVICE float gradient_unit(Count largest) { return 1 / (kOperandScale * kOperandScale) / gradient_scale(largest); }
+  static FK_DEVICE float gradient_unit(Count largest) {
+    return 1 / (kOperandScale * kOperandScale) / gradient_scale(largest);
+  }
 };
 
 // In each of these stages, a task is one row.

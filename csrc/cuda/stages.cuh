@@ -6,12 +6,12 @@
 
 namespace fk::FK_PATH {
 
-#define FK_PACK_OPERATOR(op)                                       \
-  template <class T>                                               \
-  FK_DEVICE Columns<T> operator op(Columns<T> a, Columns<T> b) {   \
-    FK_UNROLL(kColumnPack)                                         \
-    for (int c = 0; c < kColumnPack; ++c) a.at[c] = a.at[c] op b.at[c];  \
-    return a;                                                      \
+#define FK_PACK_OPERATOR(op)                                            \
+  template <class T>                                                    \
+  FK_DEVICE Columns<T> operator op(Columns<T> a, Columns<T> b) {        \
+    FK_UNROLL(kColumnPack)                                              \
+    for (int c = 0; c < kColumnPack; ++c) a.at[c] = a.at[c] op b.at[c]; \
+    return a;                                                           \
   }
 FK_PACK_OPERATOR(+)
 FK_PACK_OPERATOR(-)

@@ -165,7 +165,8 @@ FK_DEVICE void finish_problem(const Workspace<T>& space) {
   const WholeBlock group;
   const Index problem = space.problem(), first_row = space.slice().first_row;
   write_results(group, call, problem, &space.term(0), space.slopes + space.term_place(0) * 2, 1);
-  if (call.owner) group.each(space.slice().room, [&](Index i) { call.owner[first_row + i] = space.first_problem + problem; });
+  if (call.owner)
+    group.each(space.slice().room, [&](Index i) { call.owner[first_row + i] = space.first_problem + problem; });
   if (call.median_pairs && thread() < 2) {
     const Index pair = thread() < space.sides ? median_pair(space.state(thread()).search) : -1;
     write_median_pair(call.median_pairs + 4 * problem + 2 * thread(), pair, space.n(), space.places(),

@@ -6,7 +6,8 @@
 namespace fk::FK_PATH {
 
 template <int kRun>
-FK_DEVICE void store_pieces(const Workspace<float>& space, const Tile& tile, int first, const Fragment<float, kRun>& run) {
+FK_DEVICE void store_pieces(const Workspace<float>& space, const Tile& tile, int first,
+                            const Fragment<float, kRun>& run) {
 #pragma unroll
   for (int r = 0; r < kRun; ++r) {
     Quad<Float16> high, low;
@@ -46,9 +47,9 @@ write_entries(FK_ARGUMENT Workspace<T> space, Slab slab, int number) {
     };
     each_kernel_pair<General<T>>(space, 0, term.radial[0], term.radial[1], sides.run(first), write);
     if constexpr (kInPieces)
- store_pieces(space, tile, first, entries);
-else
- store_run(space, tile, first, entries);
+      store_pieces(space, tile, first, entries);
+    else
+      store_run(space, tile, first, entries);
   });
 }
 

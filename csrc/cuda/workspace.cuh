@@ -92,7 +92,7 @@ struct Workspace {
   Dependence call;
   Table table;
   Cover cover;
-  Placements placed;  // all null, unless the call lists layers or leaves out rows
+  Placements placed;               // all null, unless the call lists layers or leaves out rows
   Index first_problem, first_row;  // in the whole batch
   int problems;
   int sides;  // 1 where y is labels
@@ -128,8 +128,8 @@ struct Workspace {
         table(take_table(arena, group.batch)),
         cover(group.cover),
         placed{},
-first_problem(group.origin.problem),
-first_row(group.origin.first_row),
+        first_problem(group.origin.problem),
+        first_row(group.origin.first_row),
         problems(static_cast<int>(group.batch.count())),
         sides(call.input[1] ? 2 : 1),
         keeps(group.keeps),

@@ -103,10 +103,12 @@ def _weighed(gradients: list[Tensor], cotangent: Tensor, factors: Tensor | None)
     """Each gradient times its pair's cotangent. With `factors`, the last one is in their logarithm."""
     of_rows, by_factors = (gradients, []) if factors is None else (gradients[:-1], [gradients[-1] / factors])
     weights = list(cotangent.unbind()) * (len(of_rows) // len(cotangent))
-    if of_rows and torch_state.may_overwrite_saved(cotangent):
+    if not of_rows or torch_state.is_batched(cotangent):
+        of_rows = list(map(torch.mul, of_rows, weights))
+    elif torch_state.may_overwrite_saved(cotangent):
         torch._foreach_mul_(of_rows, weights)
     else:
-        of_rows = list(map(torch.mul, of_rows, weights))
+        of_rows = list(torch._foreach_mul(of_rows, weights))
     return [*of_rows, *(gradient * cotangent[:, None, None] for gradient in by_factors)]
 
 

@@ -134,13 +134,14 @@ def run_test(
         return IndependenceTest(*gamma_test(problem, sigma), scales[0], method)
     if method == "auto":
         method = "permutation" if classes in (1, 2) or n <= _MOST_ROWS_TO_PERMUTE else "bootstrap"
+    key = resampling.key_of(seed)
     with bar("testing", progress) as listener:
         if method == "bootstrap":
-            draws = resampling.sign_flipped(problem, count, seed, listener)
+            draws = resampling.sign_flipped(problem, count, key, listener)
         elif classes in (1, 2):
-            draws = resampling.relabelled(problem, count, seed, listener)
+            draws = resampling.relabelled(problem, count, key, listener)
         elif n <= whole_kernels.MAX_ROWS:
-            draws = whole_kernels.permuted(problem, sigma, count, seed, listener)
+            draws = whole_kernels.permuted(problem, sigma, count, key, listener)
         else:
             raise ValueError(
                 f"x: expected at most {whole_kernels.MAX_ROWS:,} rows to permute, but got {n:,}; leave the method out"

@@ -3,27 +3,27 @@
 import torch
 from torch import Tensor
 
-from fastkernels import backend
+from fastkernels import backend, reference
 from fastkernels._inputs.arguments import Problem, Sigma, sigma_pair
 from fastkernels._inputs.arrays import one_hot
 from fastkernels._native import engine
 from fastkernels._native.engine import Listener
 from fastkernels._native.paths import centred_kernel
-from fastkernels.stats.resampling import Draws, generator_of, label_gaps
+from fastkernels.stats.resampling import Draws, label_gaps
 
 MAX_ROWS = 10_000  # since both kernels are held whole
 _ENTRIES_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 25}  # what stays in a processor's cache, and what fills a GPU
 _ORDERS_AT_ONCE = 128  # for each thread, in one native call, between which Ctrl-C is heard
 
 
-def permuted(problem: Problem, sigma: Sigma, count: int, seed: int | None, listener: Listener) -> Draws:
+def permuted(problem: Problem, sigma: Sigma, count: int, key: int, listener: Listener) -> Draws:
     """Permute y's rows against x's, one scale at a time, each with the same orders."""
     x, y, _, request, _ = problem
     n, sigmas, alignments, sizes = len(x), sigma_pair(sigma), [], []
-    orders, generator = x.new_empty((1 + count, n), dtype=torch.int16), generator_of(seed, x.device)
+    orders = x.new_empty((1 + count, n), dtype=torch.int16)
+    for number, some in enumerate(orders.split(_ORDERS_AT_ONCE)):
+        some.copy_(reference.random_bits(n, len(some), key, number * _ORDERS_AT_ONCE, x.device).T.argsort(1))
     orders[0] = torch.arange(n, device=x.device)
-    for some in orders[1:].split(_ORDERS_AT_ONCE):
-        some.copy_(torch.empty_like(some, dtype=torch.float64).uniform_(generator=generator).argsort(1))
     groups = orders.split(_ORDERS_AT_ONCE * torch.get_num_threads())
     for number, (scale, gap) in enumerate(zip(request.scales, label_gaps(request).tolist(), strict=True)):
         k, k_size = _unit_kernel(x, request.kernel, sigmas[0], scale)

@@ -55,11 +55,13 @@ def plain_sigma(sigma: Any) -> Any:
     )
 
 
-def generator_of(seed: int | None, device: torch.device | str) -> torch.Generator | None:
-    return None if seed is None else torch.Generator(device).manual_seed(seed)
+def key_of(seed: int | None) -> int:
+    """Return the number that all of a test's draws are hashed from, so that a seed gives the same on every device."""
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
 
 
-def relabelled(problem: Problem, count: int, seed: int | None, listener: Listener) -> Draws:
+def relabelled(problem: Problem, count: int, key: int, listener: Listener) -> Draws:
     """Resample two classes' labels.
 
     For a y of two classes, in random orders. The centred K has rows that sum to zero, so Σ K∘[same class] is twice
@@ -68,7 +70,7 @@ def relabelled(problem: Problem, count: int, seed: int | None, listener: Listene
     n, is_first = len(x), labels == labels[0]
     firsts = int(is_first.sum())
     size = min(firsts, n - firsts)
-    forms, sizes = _forms(problem.request, x, None, is_first == (size == firsts), size, count, seed, listener)
+    forms, sizes = _forms(problem.request, x, None, is_first == (size == firsts), size, count, key, listener)
     same_class = 4 * size * (size - 1) * (n - size) * (n - size - 1) / ((n - 1) * (n - 2))  # its squared norm, centred
     if not same_class:
         return Draws(0 * forms, 0 * sizes)
@@ -77,10 +79,10 @@ def relabelled(problem: Problem, count: int, seed: int | None, listener: Listene
     )
 
 
-def sign_flipped(problem: Problem, count: int, seed: int | None, listener: Listener) -> Draws:
+def sign_flipped(problem: Problem, count: int, key: int, listener: Listener) -> Draws:
     """The wild bootstrap: with random signs ε, εᵀ(K∘L)ε of the centred kernels is a draw from the null, as n grows."""
     x, y, _, request, _ = problem
-    return Draws(*_forms(request, x, y, x.new_ones(len(x)), None, count, seed, listener))
+    return Draws(*_forms(request, x, y, x.new_ones(len(x)), None, count, key, listener))
 
 
 def _forms(
@@ -90,11 +92,11 @@ def _forms(
     observed: Tensor,
     chosen: int | None,
     count: int,
-    seed: int | None,
+    key: int,
     listener: Listener,
 ) -> tuple[Tensor, Tensor]:
     """Return the quadratic forms of the observed vector, and of `count` that are drawn where the rows are."""
-    key, parts = int(torch.randint(1 << 62, (), generator=generator_of(seed, "cpu"), device="cpu")), []
+    parts = []
     for done in range(0, count + 1, _VECTORS_AT_ONCE):
         drawn = reductions.resamples(x, min(_VECTORS_AT_ONCE, count + 1 - done), chosen, key, done)
         if not done:

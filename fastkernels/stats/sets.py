@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from fastkernels import backend
+from fastkernels._inputs.arguments import make_problem
 from fastkernels._inputs.columns import Data
 from fastkernels._inputs.samples import checked_neighbours, finite_samples, unit_rows
-from fastkernels._native import reductions
+from fastkernels._native import ops, reductions, torch_state
 from fastkernels._progress import bar
-from fastkernels.functional import mmd
+from fastkernels.functional import mmd, mmd_over_hsic
 
-
-def _samples(real: Data, generated: Data, least: int) -> tuple[Tensor, ...]:
-    rows, _, m, n = finite_samples(real, generated, least, names=("real", "generated"))
-    return rows.split([m, n])
+_MOST_SIZE_OVER_SPREAD = 5  # of the mean squared norm to the total variance
 
 
 def kid(real: Data, generated: Data) -> Tensor:
@@ -33,7 +33,44 @@ def kid(real: Data, generated: Data) -> Tensor:
         >>> round(fk.kid(torch.zeros(5, 4), torch.ones(6, 4)).item(), 4)
         7.0
     """
-    return mmd(*_samples(real, generated, 2), kernel="polynomial")
+    rows, is_generated, m, n = finite_samples(real, generated, 2, names=("real", "generated"))
+    if not _suits_float32(rows, m, n):
+        return mmd(*rows.split([m, n]), kernel="polynomial")
+    x, labels, _, request, _ = make_problem(
+        "hsic",
+        _with_mean_in_last_column(rows),
+        is_generated,
+        kernel="polynomial",
+        sigma=None,
+        scales=[1.0],
+        unbiased=True,
+    )
+    value = ops.run_dependence(x, labels, None, None, [False] * 3, request).result
+    return value * mmd_over_hsic(m, n, True, "polynomial")
+
+
+def _with_mean_in_last_column(rows: Tensor) -> Tensor:
+    """Reflect the rows, which changes no dot product. Its long sum is then of small terms, whose roundings cancel."""
+    normal = unit_rows(rows.mean(0, keepdim=True, dtype=torch.float32))
+    normal[:, -1] += torch.where(normal[:, -1] < 0, -1, 1)
+    normal = unit_rows(normal)
+    return torch.addcmul(rows, (rows * normal).sum(1, keepdim=True), normal, value=-2)
+
+
+def _suits_float32(rows: Tensor, m: int, n: int) -> bool:
+    """Say whether the polynomial kernel keeps its digits in float32, or a GPU's split products. This reads the device.
+
+    Its rows can't be centred, so their mean must not be far larger than their spread. Its gradient needs float64.
+    """
+    is_direct = (
+        backend.is_native(rows.device) and torch_state.is_plain_eager(rows) and not torch_state.in_forward_mode()
+    )
+    if not is_direct or rows.requires_grad or rows.dtype == torch.float64 or min(m, n) < max(256, (m + n) / 8):
+        return False
+    norms, sample = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square(), rows[:: len(rows) // 256]
+    spread = sample.float().var(0).sum()
+    mean, largest, spread = (torch.stack([norms.mean(), norms.max(), spread]) / rows.shape[1]).tolist()
+    return bool(1e-6 < mean < 1e6 and mean < _MOST_SIZE_OVER_SPREAD * spread and largest < 100 * mean)
 
 
 def cmmd(real: Data, generated: Data) -> Tensor:
@@ -51,8 +88,8 @@ def cmmd(real: Data, generated: Data) -> Tensor:
         >>> round(fk.cmmd(torch.eye(2)[[0, 0]], torch.eye(2)[[1, 1]]).item(), 1)
         19.9
     """
-    x, y = (unit_rows(sample) for sample in _samples(real, generated, 1))
-    return 1000 * mmd(x, y, sigma=10.0, unbiased=False)
+    rows, _, m, n = finite_samples(real, generated, 1, names=("real", "generated"))
+    return 1000 * mmd(*unit_rows(rows).split([m, n]), sigma=10.0, unbiased=False)
 
 
 class PrecisionRecall(NamedTuple):

@@ -15,9 +15,11 @@ def run_all(x, y):
     labels, sigma, sizes = torch.arange(150) % 7, torch.tensor(3.0), [131, 19]
     mask = torch.arange(50) < torch.tensor([9, 30, 2])[:, None]
     near = torch.cat([x[:80], x[:5] + 1e-3, x[0] + 1e-3 * x[85:]])  # tiles with a few near pairs, and with many
+    gains, pooled = 1 + 99 * (torch.arange(150) % 50 == 0), fk.CKALoss(pool="mean", unbiased=False)
+    loud = x.index_add(1, labels[:1], gains[:, None].to(x.dtype)).view(3, 50, -1)  # with a massive first token
     return [
         *with_gradients(lambda x, y: fk.cka(x, y, scale=0.01), near, y),
-        *with_gradients(lambda x: fk.cka(x, y, kernel="linear"), x.index_fill(0, labels[:1], 1e12)),
+        *with_gradients(lambda x: fk.cka(x, y[:100], kernel="linear"), x[:100].index_fill(0, labels[:1], 1e12)),
         *with_gradients(lambda x: fk.cka(x, y[:20]), x[:20].repeat(1, 60)),  # which is wider than a warp takes
         *with_gradients(lambda x, y: fk.cka(x, y, sizes=sizes, median_grad=True), x, y),
         *with_gradients(lambda x, sigma: fk.hsic_with_variance(x, labels, sigma=sigma), x, sigma),
@@ -25,6 +27,9 @@ def run_all(x, y):
         *fk.fit_projection(x, labels, steps=2, sizes=sizes, loss="centroid"),
         *fk.fit_copa(x, labels, steps=2, sizes=sizes),
         *with_gradients(lambda x, y: fk.CKALoss(pool="tokens")(x.view(3, 50, -1), y.view(3, 50, -1), mask=mask), x, y),
+        *with_gradients(lambda x: pooled([x, x[..., :9]], loud, mask=mask), x.view(3, 50, -1)),
+        *with_gradients(lambda x: fk.cka(x, y.bfloat16(), kernel="linear"), (x[:, :9] * gains[:, None]).bfloat16()),
+        *fk.fit_projection(x[:, :8], labels, steps=2, sizes=sizes, loss="centroid"),  # whose products are split
         fk.cka_matrix([x, y]),
         *fk.witness(x[:80], x[80:]),
         torch.tensor(fk.precision_recall(x[:80], x[80:])),

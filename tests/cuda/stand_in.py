@@ -23,6 +23,7 @@ GPU = torch.device("cuda", 0)
 PACKAGES = ("fastkernels", "url_models")
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 READS |= {"nonzero", "unique", "bincount", "equal"}  # their result's size or value has to reach the host
+READS |= {"linalg_eigh", "linalg_inv", "linalg_solve"}  # which check there that they succeeded
 MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__", "to", "__deepcopy__"}
 # By address, which a weak reference keeps from reuse. In torch 2.9, an attribute set on a storage doesn't last.
 _marked_storages = {}

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import fastkernels as fk
-from fastkernels._native import engine
+from fastkernels._inputs.arguments import Request
+from fastkernels._native import engine, reductions
 from tests.cuda import emulator
 
 MULTIPROCESSORS, MEMORY = 132, 80 << 30  # of an H100
@@ -42,7 +43,7 @@ def test_registers_spills_and_shared_memory():
     assert len(kernels) == listing.count("Function") > 50
     for name, registers, stack, shared in kernels:
         # Two blocks of 256 threads fit a multiprocessor, but for float64 and rare work.
-        runs_alone = re.search(r"double|WithVariance|^mend_|^settle_medians|^recount_distances", name)
+        runs_alone = re.search(r"double|WithVariance|^mend_|^settle_medians|^recount_distances|^by_blocks", name)
         assert int(registers) <= (255 if runs_alone else 128), name
         # A spill shows as stack. Only the kernels that make terms have any, for the arrays that a term is made of.
         assert int(stack) <= (512 if name.startswith(("settle_medians", "recount_distances")) else 0), name
@@ -133,8 +134,8 @@ def test_the_search_is_one_native_call(planned):
 
 def test_many_episodes_share_each_launch_and_product(planned):
     work = planned(fk.fit_projection, torch.empty(64 * 375, 512), torch.arange(64 * 375), sizes=[375] * 64, steps=40)
-    assert len(work.launches) <= 2 + 19 * 40
-    assert [product.count for product in work.products] == [64] * (8 * 40)
+    assert len(work.launches) <= 3 + 23 * 40
+    assert [(product.count, product.dtype) for product in work.products] == [(64, torch.float16)] * (8 * 40)
     assert min(work.grids("count_distances", "sum_tiles", "write_weights")) >= 2 * MULTIPROCESSORS
 
 
@@ -164,6 +165,74 @@ def test_kept_tiles_are_multiplied_once(planned, n, d, dtype, launches, products
     family = "Rbf" if dtype == torch.float32 else "MedianRbf"
     assert len(work.grids(f"sum_tiles<{family}", f"write_weights<{family}")) == 2
     assert max(work.grids("mend_", "recount_", "write_exact", "pull_exact")) <= 4 * MULTIPROCESSORS
+
+
+def test_one_episode_takes_no_launches_for_splitting(planned):
+    work = planned(fk.fit_projection, torch.empty(375, 512), torch.arange(375), loss="centroid", steps=40)
+    assert len(work.launches) == 3 + 9 * 40
+    assert work.grids("sum_classes") == [6 * 8 * 4] * 40  # a warp for each class and each 128 columns
+
+
+@pytest.mark.parametrize(("pool", "launches"), [("tokens", 21), ("mean", 19)])
+def test_a_masked_loss_on_four_layers(planned, pool, launches):
+    """Torch launches at most one kernel for each of its ops, which tests/kernels/test_tokens.py counts."""
+    xs, ys = zip(*(rows(4096, 1024, torch.bfloat16) for _ in range(4)), strict=True)
+    xs, ys = ([layer.view(8, 512, 1024) for layer in side] for side in (xs, ys))
+    work = planned(lambda: fk.CKALoss(pool=pool)(xs, ys, mask=torch.ones(8, 512)).backward())
+    assert len(work.launches) == launches
+    assert len(work.products) == (9 if pool == "tokens" else 0)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "dtype", "products", "megabytes"),
+    [
+        (16_384, 1024, torch.bfloat16, 4, 218),
+        (4096, 768, torch.bfloat16, 4, 49),
+        (16_384, 1024, torch.float32, 9, 490),
+        (1_000_000, 64, torch.float16, 4, 530),
+    ],
+    ids=str,
+)
+def test_the_linear_kernel_is_a_few_products(planned, n, d, dtype, products, megabytes):
+    work = planned(fk.cka, *rows(n, d, dtype), kernel="linear")
+    assert (len(work.launches), len(work.products)) == (12, products)
+    assert {product.dtype for product in work.products} == {torch.float16}
+    # Three blocks of C, and the gradient's two blocks of M in two pieces. Split rows make each of those three.
+    assert (
+        sum(math.prod(product[1:5]) for product in work.products)
+        <= (15 if dtype == torch.float32 else 7) * n * (d + 8) ** 2
+    )
+    assert work.workspace <= megabytes << 20
+
+
+def test_the_linear_kernel_takes_tiles_where_rows_are_few(planned):
+    assert planned(fk.cka, *rows(1024, 4096, torch.bfloat16), kernel="linear").grids("sum_tiles")
+
+
+def test_a_matrix_of_layers_is_one_native_call(planned):
+    layers = [torch.empty(1024, 768, dtype=torch.bfloat16) for _ in range(24)]
+    work = planned(fk.cka_matrix, layers[:12], layers[12:])
+    assert (len(work.launches), [product.count for product in work.products]) == (13, [24] * 8)
+
+
+def test_resamples_are_drawn_on_the_device_and_multiplied_by_the_library(planned):
+    x, request = torch.empty(20_000, 384), Request("hsic", "rbf", True, [1.0], [0.0, 1.0], 0.0, None, False)
+    work = planned(lambda: reductions.quadratic_forms(x, None, reductions.resamples(x, 1000, 10_000, 0, 0), request))
+    assert (len(work.launches), len(work.products)) == (16, 5)
+    assert not work.grids("multiply_vectors")
+    assert work.multiply_adds(is_gram=False) <= 20_500**2 * 1000  # a triangle, in two pieces
+
+
+def test_neighbours_multiply_once_and_fill_the_gpu(planned):
+    work = planned(reductions.neighbours, torch.empty(40_000, 1024), 5, 20_000)
+    assert (len(work.launches), len(work.products)) == (7, 1)
+    assert work.grids("meet_neighbours") == [1250] * 2
+
+
+@pytest.mark.parametrize(("mean", "dtypes"), [(0.3, {torch.float16}), (100, set())])
+def test_kid_is_split_unless_its_mean_is_large(planned, mean, dtypes):
+    work = planned(fk.kid, *(torch.randn(2, 1000, 2048) + mean))
+    assert {product.dtype for product in work.products} == dtypes
 
 
 def test_a_given_bandwidth_reads_the_tiles_twice(planned):

@@ -38,7 +38,13 @@ def test_the_sanitizers_calls_reach_every_kernel(emulated, monkeypatch):
         for work in (engine.LIBRARY_WORK, -math.inf):
             monkeypatch.setattr(engine, "LIBRARY_WORK", work)
             run_all(*related(150, 70, 5))
-    assert defined == {launch.kernel.split("<")[0] for launch in launches}
+    assert defined | {"cudaMemsetAsync"} == {launch.kernel.split("<")[0] for launch in launches}
+    stages = re.compile(r"^by_(?:warps|blocks)<(\w+)")
+    built, launched = (
+        {stage for name in names for stage in stages.findall(name)}
+        for names in (emulated.kernel_names.values(), (launch.kernel for launch in launches))
+    )
+    assert built == launched and built
 
 
 def test_a_ragged_batch_takes_the_launches_of_one_problem(emulated):

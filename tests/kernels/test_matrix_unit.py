@@ -63,3 +63,24 @@ def test_asking_for_a_missing_unit_gives_the_default_path(monkeypatch):
     monkeypatch.setenv("FASTKERNELS_CPU", "amx")
     with pytest.warns(UserWarning, match=f"using {engine.load_module('cpu').PATHS[0]}"):
         assert fk.cka(x, y) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "path"),
+    [
+        (lambda: fk.cka(*related(448, 512, 512)), "amx"),
+        (lambda: fk.cka(*related(96, 5000, 8)), "amx"),
+        (lambda: fk.cka(*related(64, 512, 512)), "avx512"),
+        (lambda: fk.cka(*related(2048, 8, 8)), "avx512"),
+        (lambda: fk.fit_projection(*related(375, 512, 0)), "avx512"),
+    ],
+)
+def test_by_default_the_unit_leaves_heads_and_small_problems(monkeypatch, call, path):
+    paths = []
+    monkeypatch.setattr(engine.load_module("cpu"), "PATHS", ("amx", "avx512"))
+    monkeypatch.setattr(engine, "run_on_cpu", lambda *arguments: paths.append(arguments[-1]))
+    monkeypatch.delenv("FASTKERNELS_CPU", raising=False)
+    call()
+    monkeypatch.setenv("FASTKERNELS_CPU", "amx")
+    call()
+    assert paths == [path, "amx"]

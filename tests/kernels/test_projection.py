@@ -1,5 +1,7 @@
 """Whole head fits against autograd with torch.optim."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -26,6 +28,20 @@ def test_ragged_fits_with_history(target, tiles, loss):
 def test_ragged_copa_with_history(target, tiles):
     x, labels = related(131, 101, 0, torch.float64)
     assert_same_fit(x, labels, fk.fit_copa, sizes=[13, 101, 17], steps=3, lr=0.01, history=True)
+
+
+@pytest.mark.parametrize("loss", ["mokd", "centroid", "copa"])
+@pytest.mark.parametrize("spread", [0, 9], ids=["alike", "rows of every size"])
+def test_float32_fits(target, loss, spread):
+    """A GPU splits the products of rows this wide."""
+    x, labels = related(70, 24, 0)
+    x = x * 10 ** (spread * torch.rand(70, 1) - spread / 2)
+    fit = fk.fit_copa if loss == "copa" else partial(fk.fit_projection, loss=loss)
+    found = fit(x, labels, sizes=[13, 57], steps=3, history=True)
+    with fk.use_backend("reference"):
+        expected = fit(x.double(), labels, sizes=[13, 57], steps=3, history=True)
+    assert_close(found.losses, expected.losses, 1e-5)
+    assert_close(found.weight - torch.eye(24), expected.weight - torch.eye(24), 2e-4)
 
 
 def test_more_classes_than_a_tile(target):

@@ -35,6 +35,44 @@ def test_quadratic_forms(target, tiles, dtype, kernel, width):
         assert_close(actual, wanted, 1e-9 if dtype == torch.float64 else 2e-5)
 
 
+@pytest.mark.parametrize("n", [256, 530])  # a cover with twin tiles, and one without
+def test_forms_of_several_tile_rows_and_narrow_kernels(target, tiles, n):
+    (x, y), vectors = related(n, 3, 2), 2 * torch.randint(2, (n, 9)) - 1
+    found, expected = (
+        module.quadratic_forms(x, y, vectors, request(scales=[0.001, 9])) for module in (reductions, reference)
+    )
+    for actual, wanted in zip(found[0], expected[0], strict=True):
+        assert_close(actual, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("chosen", [None, 0, 13, 50])
+def test_every_path_draws_the_same_resamples(target, chosen):
+    found = reductions.resamples(torch.empty(50), 70, chosen, 2**61 + 5, 1000)
+    assert torch.equal(found.cpu(), reference.resamples(50, 70, chosen, 2**61 + 5, 1000))
+    assert (found.abs().sum(0) == (50 if chosen is None else chosen)).all()
+
+
+@pytest.mark.needs("scipy")
+@pytest.mark.parametrize(("chosen", "outcomes"), [(3, 35), (None, 128)])
+def test_every_resample_is_as_likely_as_any_other(chosen, outcomes):
+    from scipy import stats
+
+    drawn = (reductions.resamples(torch.empty(7), 40_000, chosen, 1, 0) > 0).long()
+    codes = (drawn << torch.arange(7)[:, None]).sum(0)
+    counts = codes.unique(return_counts=True)[1]
+    assert len(counts) == outcomes and stats.chisquare(counts).pvalue > 0.01
+    assert stats.chi2_contingency(stats.contingency.crosstab(codes[::2] % 8, codes[1::2] % 8).count).pvalue > 0.01
+
+
+@pytest.mark.parametrize(("mean", "dtype"), [(0, torch.float32), (0, torch.bfloat16), (1000, torch.float32)], ids=str)
+def test_kid_keeps_its_digits_with_any_mean(target, mean, dtype):
+    """Half of the numbers are equal, so in a plain float32 product their roundings would add up."""
+    x, y = ((1.7 * torch.randn(n, 300).relu() + mean + shift).to(dtype) for n, shift in ((260, 0), (300, 0.03)))
+    k = [(a.double() @ b.double().T / 300 + 1) ** 3 for a, b in ((x, x), (y, y), (x, y))]
+    within = sum((matrix.sum() - matrix.trace()) / (len(matrix) * (len(matrix) - 1)) for matrix in k[:2])
+    assert_close(fk.kid(x, y), within - 2 * k[2].mean(), 1e-5)
+
+
 @pytest.mark.parametrize("kernel", ["rbf", "energy"])
 def test_witness(target, tiles, kernel):
     x, y = torch.randn(130, 3) + 50, torch.randn(71, 3) + 50.5

@@ -54,6 +54,21 @@ def masked_gradient(group):
     return loss.detach(), next(layer.parameters()).grad
 
 
+def remembered_gradient(group):
+    torch.manual_seed(0)
+    (x, y), layer = related(18, 5, 3, torch.float64), nn.Linear(5, 4, dtype=torch.float64)
+    loss, own = fk.CKALoss(memory=7, group=group), slice(None)
+    if group is not None:
+        own, layer = [slice(1), slice(1, 3)][dist.get_rank()], nn.parallel.DistributedDataParallel(layer)
+    for some, others in zip(x.split(3), y.split(3), strict=True):
+        (value := loss(layer(some[own]), others[own])).backward()
+    return value.detach(), next(layer.parameters()).grad
+
+
+def over(group):
+    return *cka_gradient(group), *masked_gradient(group), *remembered_gradient(group), metered(group)
+
+
 def metered(group):
     torch.manual_seed(0)
     meter, batches = fk.CKA(group=group), torch.randn(3, 8, 2)
@@ -74,9 +89,7 @@ def outputs(folders, teachers, tmp_path_factory):
 
 
 def test_the_loss_and_the_meter_over_a_group(outputs):
-    for actual, expected in zip(
-        torch.load(outputs[1] / "cka.pt"), (*cka_gradient(None), *masked_gradient(None), metered(None)), strict=True
-    ):
+    for actual, expected in zip(torch.load(outputs[1] / "cka.pt"), over(None), strict=True):
         assert_close(actual, expected, 1e-10)
 
 
@@ -98,7 +111,7 @@ def test_evaluation_equals_one_process(outputs):
 if __name__ == "__main__":
     out, *paths = map(Path, sys.argv[1:])
     dist.init_process_group("gloo")
-    result = *cka_gradient(dist.group.WORLD), *masked_gradient(dist.group.WORLD), metered(dist.group.WORLD)
+    result = over(dist.group.WORLD)
     if dist.get_rank() == 1:
         torch.save(result, out / "cka.pt")
     run_everything(out, paths[:2], paths[2:])

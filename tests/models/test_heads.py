@@ -118,7 +118,7 @@ def test_auto_leaves_one_out_exactly(counts, d):
     labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     task = Task(functional.normalize(torch.randn(len(labels), d, dtype=torch.float64)), labels, len(counts))
     task.features[0, 0] = -task.features[0, 0].abs()  # so that no root is taken
-    scatter, ridge = whitening.Scatter(task), torch.tensor([0.7], dtype=torch.float64)
+    scatter, ridge = whitening.Scatter.of_views([task])[0], torch.tensor([0.7], dtype=torch.float64)
     ours = scatter.left_out_cosines(ridge / scatter.trace)
     for row, kept in enumerate(~torch.eye(len(labels), dtype=torch.bool)):
         others = Task(task.features[kept], labels[kept], task.classes)

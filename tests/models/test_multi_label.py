@@ -17,6 +17,7 @@ from torch.nn import functional
 import url_models as um
 from tests.helpers import assert_close
 from url_models.classifier.estimate import cross_validate
+from url_models.methods.auto import multi_label
 from url_models.methods.auto.multi_label import MultiLabel, Regression, best_thresholds
 
 
@@ -53,6 +54,18 @@ def test_it_beats_one_against_the_rest_and_is_calibrated():
     assert ours > theirs + 0.05
     for band in (probabilities < 0.2, (probabilities - 0.5).abs() <= 0.3, probabilities > 0.8):
         assert abs(probabilities[band].mean() - test.labels[band].float().mean()) < 0.08
+
+
+def test_many_labels_are_calibrated_on_few_rows_as_on_all(monkeypatch):
+    truth = torch.rand(1200, 100) < torch.logspace(-2.5, -0.5, 100)
+    rows, fitted = truth.float() @ torch.randn(100, 64) + 2 * torch.randn(1200, 64), []
+    for stand_ins in (0, 10**9):
+        monkeypatch.setattr(multi_label, "_STAND_INS_OF_ALL_LABELS", stand_ins)
+        fitted.append(MultiLabel().fit(um.Task(rows[:1000], truth[:1000], 100))(rows[1000:]).sigmoid())
+        chosen, weights = multi_label._stand_ins(rows[:, :1].T.expand(100, -1).double(), truth.T.double())
+        assert (weights * truth.T.gather(1, chosen)).sum(1).tolist() == truth.sum(0).tolist()
+        assert (weights.sum(1) == 1200).all() and (stand_ins or chosen.shape[1] <= 192)
+    assert (fitted[0] - fitted[1]).abs().max() < 0.01
 
 
 def test_labels_that_cannot_be_foreseen_get_about_their_base_rates():

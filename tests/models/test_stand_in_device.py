@@ -16,6 +16,7 @@ from tests.helpers import assert_close, related
 from tests.models.helpers import LEARNED, SMALL, train_method
 from tests.models.stand_ins import use_bag_of_words, use_text_side
 from url_models.devices import without_tf32
+from url_models.methods.auto import Auto
 from url_models.methods.registry import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -55,10 +56,21 @@ def test_the_losses_never_wait(gpu):
     tokens, mask = x.view(60, 10, 5), torch.arange(10, device=GPU) < labels[:60, None] + 5
     for pool in ("tokens", "mean", "last"):
         fk.CKALoss(pool=pool, skip_first=1)([tokens, tokens], [y.view(60, 10, 3)], mask=(mask, mask.long())).backward()
+    remembering = fk.CKALoss(pool="mean", memory=50)
+    sum(remembering(tokens + step, y.view(60, 10, 3), mask=mask) for step in range(2)).backward()
     (fk.HSICLoss(pool="tokens")(tokens, labels[:60], mask=mask) + fk.MMDLoss()(x[:50], x[50:])).backward()
     results = [x.grad, fk.fit_projection(x, labels, steps=2).weight, fk.cka_matrix([x.detach(), y])]
     assert all(map(on_gpu, results))
     assert not gpu.reads
+
+
+def test_auto_waits_once_for_all_its_views(gpu):
+    views, labels = (4, 16, 8, 32, 12, 48), torch.arange(30) % 5
+    rows = (torch.randn(5, 150)[labels] + 2 * torch.randn(30, 150)).relu()
+    method, queries = Auto(), torch.rand(9, 150)
+    scorer = method.fit(um.Task(rows.to(GPU), labels.to(GPU), 5, views=views))
+    assert gpu.reads == {"_eigenpairs": 1}
+    assert_close(scorer(queries.to(GPU)), method.fit(um.Task(rows, labels, 5, views=views))(queries), 1e-4)
 
 
 def test_a_seeded_independence_test_under_a_default_device(gpu):

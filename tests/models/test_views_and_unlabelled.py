@@ -162,7 +162,7 @@ def test_trust_counts_as_repetition():
     rows, labels = torch.randn(12, 5).double(), torch.arange(12) % 3
     counts, query = torch.tensor([1] * 6 + [0, 2, 3] * 2), torch.randn(4, 5).double()
     repeated = um.Task(rows.repeat_interleave(counts, 0), labels.repeat_interleave(counts), 3)
-    scatters = Scatter(um.Task(rows, labels, 3), counts.double()), Scatter(repeated)
+    scatters = Scatter.of_views([um.Task(rows, labels, 3)], counts.double()) + Scatter.of_views([repeated])
     assert_close(*(scatter.head(torch.tensor(0.3), torch.tensor(1.0))(query) for scatter in scatters), 1e-8)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from url_models.backbones.embedder import GRID, STAGES
 from url_models.methods.auto.whitening import trust_in, unit_rows
@@ -19,7 +20,9 @@ _TOTAL_SLOPE = 2.0  # the prior's, in log-odds for each standard deviation of a 
 # Standard deviations of (a slope, the bias): of all labels' about the prior, and of each label's about all labels'.
 _SHARED_SPREADS, _OWN_SPREADS = (1.0, 2.0), (0.3, 0.7)
 _LEAST_THRESHOLD, _ABOVE_BASE_RATE = 0.25, 1.4
-_LEAST_SLOPE, _STEPS = 0.01, 25
+_LEAST_SLOPE, _MOST_STEPS, _LEAST_STEP = 0.01, 25, 1e-9
+# A label is calibrated on at most so many rows with it, and so many without, or on more where labels are few.
+_LEAST_STAND_INS, _STAND_INS_OF_ALL_LABELS = 96, 1 << 15
 
 
 @dataclass
@@ -116,12 +119,15 @@ def _calibration(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]
     side_means = sides @ scores / sides.sum(2, keepdim=True).clamp_min(1)
     within = (scores - sides.mT @ side_means).square().sum(1, keepdim=True)
     spreads = ((within + 2 * scores.var(1, correction=0, keepdim=True)) / count).sqrt().clamp_min(1e-2)
-    inputs = torch.cat([(scores - side_means[:, :1]) / spreads, torch.ones_like(scores[:, :, :1])], 2)
+    standardised = (scores - side_means[:, :1]) / spreads
     base = ((positives + 0.5) / (count - positives + 0.5)).log()
     # A label's only example with it, or without it, can't be foreseen once it is left out.
     counted = (torch.where(truth > 0, positives, count - positives) > 1).to(truth)
     doubt = 1 / (counted.sum() + 2)
-    data = inputs, (1 - doubt) * truth + doubt / 2, counted, base.expand_as(truth)
+    rows, weights = _stand_ins(standardised.sum(2), truth)
+    inputs = functional.pad(standardised.take_along_dim(rows[..., None], 1), (0, 1), value=1)
+    targets = (1 - doubt) * truth.gather(1, rows) + doubt / 2
+    data = inputs, targets, weights * counted.gather(1, rows), base.expand_as(targets)
 
     def for_terms(slope: float, bias: float) -> Tensor:
         return scores.new_tensor([slope] * views + [bias])
@@ -134,11 +140,31 @@ def _calibration(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return gains, bias, ((scores * gains[:, None]).sum(2) + bias[:, None]).sigmoid()
 
 
+def _stand_ins(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a bounded number of each label's rows, and how many each stands for, so that time is linear in the labels.
+
+    The rows on either side are ranked from the most mistaken. The first stand for themselves, and the later ones, which
+    matter less and less, for runs that grow geometrically.
+    """
+    (labels, count), positives = truth.shape, truth.sum(1, keepdim=True)
+    most = max(_LEAST_STAND_INS, _STAND_INS_OF_ALL_LABELS // labels)
+    # Negatives from the highest score down, and then positives from the lowest up.
+    order = torch.where(truth > 0, scores + 2 * scores.abs().max() + 1, -scores).argsort(dim=1, stable=True)
+    rows, weights = [], []
+    for first, size in ((0, count - positives), (count - positives, positives)):
+        runs = min(most, int(size.max()))
+        steps = torch.arange(runs + 1).to(truth)
+        edges = torch.maximum(steps, (size + 1) ** (steps / max(runs, 1)) - 1).round().minimum(size)
+        rows.append((first + (edges[:, :-1] + edges[:, 1:]) // 2).long().clamp_max(count - 1))
+        weights.append(edges.diff())
+    return order.gather(1, torch.cat(rows, 1)), torch.cat(weights, 1)
+
+
 def _logistic(data: Sequence[Tensor], prior: Tensor, spreads: Tensor) -> Tensor:
     """Return each problem's most probable (terms,) coefficients, by Newton's steps."""
     inputs, targets, counted, offsets = data  # (problems, n, terms), and then each (problems, n)
     coefficients, precision = prior, spreads.square().reciprocal()
-    for _ in range(_STEPS):
+    for _ in range(_MOST_STEPS):
         probabilities = ((inputs * coefficients[:, None]).sum(2) + offsets).sigmoid()
         gradient = (inputs * (counted * (probabilities - targets))[:, :, None]).sum(1) + precision * (
             coefficients - prior
@@ -148,6 +174,8 @@ def _logistic(data: Sequence[Tensor], prior: Tensor, spreads: Tensor) -> Tensor:
         )
         step = torch.linalg.solve(curvature, gradient)
         coefficients = coefficients - step / (2 * step.abs().amax(1, keepdim=True)).clamp_min(1)
+        if step.abs().max() < _LEAST_STEP:
+            break
     return coefficients
 
 

@@ -169,7 +169,7 @@ def _weights(views: Views, logits: Tensor, relevance: Tensor) -> tuple[Tensor, T
 def _partly_shown(task: Task, within: Scorer, shown: NameLogits, others: NameLogits, order: Tensor) -> PartlyShown:
     """Where the names take a class's examples for another class, its cosines count enough to overrule them."""
     width = task.features.shape[1] - sum(task.views)
-    scatter = Scatter(Task(task.features[:, :width], task.labels, task.classes))
+    (scatter,) = Scatter.of_views([Task(task.features[:, :width], task.labels, task.classes)])
     ridge, has_classmate = task.features.new_full((1,), RIDGE_PRIOR.median), scatter.class_sizes > 1
     cosines = task.features[:0, 0]
     if has_classmate.any():

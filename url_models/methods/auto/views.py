@@ -66,7 +66,7 @@ class Views:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.scatters = [Scatter(Task(part, task.labels, task.classes)) for part in self.split(task.features)]
+        self.scatters = Scatter.of_views([Task(part, task.labels, task.classes) for part in self.split(task.features)])
         self.ridges, sharpnesses = zip(*(scatter.most_probable() for scatter in self.scatters), strict=True)
         self.weights = self._fitted_weights() if task.views else sharpnesses[0][None]
 
@@ -99,7 +99,10 @@ class Views:
         ratios = (spreads[:, :, 1] - spreads[:, :, 0]).mean(0)  # of each stage
         least = min(_LEAST_SHARE + _SHARE_FOR_EACH_SHOT * (len(final.rows) / final.classes - 1), _USUAL_SHARE)
         share = least + (_MOST_SHARE - least) * (_LAYOUT_SLOPE * (ratios[0] - ratios[-1] - _EVEN_LAYOUT)).sigmoid()
-        stages = share.new_tensor(_STAGE_WEIGHTS).repeat(len(self.task.views) // per_backbone)
+        stages = torch.stack(
+            [torch.full_like(share, weight) for weight in _STAGE_WEIGHTS]
+        )  # a copy from the host would wait
+        stages = stages.repeat(len(self.task.views) // per_backbone)
         return _TOTAL_WEIGHT * torch.cat([1 - share[None], share * stages / stages.sum()])
 
 
@@ -110,7 +113,7 @@ def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = 
     if guesses is not None and task.unlabelled is not None:
         rows, labels, trust = map(torch.cat, zip((rows, labels, trust), (task.unlabelled, *guesses), strict=True))
     if task.groups is not None or guesses is not None:
-        scatters = [Scatter(Task(part, labels, task.classes), trust) for part in views.split(rows)]
+        scatters = Scatter.of_views([Task(part, labels, task.classes) for part in views.split(rows)], trust)
     gain = views.scatters[0].gain()
     final, *stages = map(Scatter.head, scatters, views.ridges, [gain * weight for weight in views.weights])
     if task.crops is not None:  # they add to the scatter, and not to the centroids: a crop may miss the subject
@@ -122,7 +125,8 @@ def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = 
 
 def _most_probable_weights(cosines: Tensor, targets: Tensor, prior: Tensor) -> Tensor:
     """Gauss–Newton on the weights' logarithms: the targets' cross-entropy, plus a normal prior about `prior`'s."""
-    precision = torch.linalg.inv(_SPREAD_OF_EACH**2 * torch.eye(len(prior)).to(prior) + _SPREAD_OF_ALL**2)
+    # The `_ex` solvers don't wait for a GPU to check that these matrices are regular, as they always are.
+    precision = torch.linalg.inv_ex(torch.full_like(prior, _SPREAD_OF_EACH**2).diag() + _SPREAD_OF_ALL**2)[0]
     logarithms = prior.log()
     for _ in range(_STEPS):
         terms = cosines * logarithms.exp()  # of the logits, and also their derivatives
@@ -130,5 +134,5 @@ def _most_probable_weights(cosines: Tensor, targets: Tensor, prior: Tensor) -> T
         gradient = torch.einsum("nc,ncv->v", probabilities - targets, terms) + precision @ (logarithms - prior.log())
         deviations = (terms - torch.einsum("nc,ncv->nv", probabilities, terms)[:, None]).flatten(0, 1)
         curvature = (deviations.T * probabilities.flatten()) @ deviations + precision
-        logarithms = logarithms - _STEP_SIZE * torch.linalg.solve(curvature, gradient).clamp(-1, 1)
+        logarithms = logarithms - _STEP_SIZE * torch.linalg.solve_ex(curvature, gradient)[0].clamp(-1, 1)
     return logarithms.exp()

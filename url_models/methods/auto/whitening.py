@@ -5,7 +5,7 @@ probable. docs/derivations.md has the closed form. The constants were chosen on 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,7 +79,12 @@ class Scatter:
     """A support set's unit rows, as class centroids and the residuals about them.
 
     `trust`, (n,) from 0 to 1, weighs rows whose labels are guesses. Leaving rows out assumes that there is none.
+    Make one by `of_views`, which also finds its axes.
     """
+
+    variances: Tensor
+    axes: Tensor
+    trace: Tensor  # of the within-class covariance
 
     def __init__(self, task: Task, trust: Tensor | None = None) -> None:
         self.labels, self.classes, self.rooted = task.labels, task.classes, task.features.min() >= 0
@@ -89,10 +94,20 @@ class Scatter:
         self.residuals = (self.rows - means[task.labels]) * trust.sqrt()
         self.centre = means.sum(0) / (task.classes + 1)  # a few centroids fix it poorly, so the origin is one more
         self.means = means - self.centre
-        self.class_sizes = task.labels.bincount()[task.labels].to(self.rows)  # (n,): of each row's class
+        sizes = self.rows.new_zeros(task.classes).index_add(0, task.labels, torch.ones_like(self.rows[:, 0]))
+        self.class_sizes = sizes[task.labels]  # (n,): of each row's class
         self.is_one_shot = len(self.rows) == task.classes
-        self.variances, self.axes = principal_axes(self.residuals[: 0 if self.is_one_shot else None])
-        self.trace = (self.variances.sum() / (trust.sum() - task.classes).clamp_min(1)).clamp_min(_LEAST_TRACE)
+        self._freedom = (trust.sum() - task.classes).clamp_min(1)
+
+    @staticmethod
+    def of_views(tasks: Sequence[Task], trust: Tensor | None = None) -> list["Scatter"]:
+        """Return a scatter for each view of one support set. Their eigenproblems are solved together."""
+        scatters = [Scatter(task, trust) for task in tasks]
+        found = principal_axes([scatter.residuals[: 0 if scatter.is_one_shot else None] for scatter in scatters])
+        for scatter, (variances, axes) in zip(scatters, found, strict=True):
+            scatter.variances, scatter.axes = variances, axes
+            scatter.trace = (variances.sum() / scatter._freedom).clamp_min(_LEAST_TRACE)
+        return scatters
 
     def head(self, ridge: Tensor, sharpness: Tensor) -> Whitened:
         """Build the head. `ridge` is in units of the trace, here and below."""
@@ -107,7 +122,7 @@ class Scatter:
         trace = shifts.square().sum(1).mean().clamp_min(_LEAST_TRACE)
         if not self.is_one_shot:
             shifts, trace = shifts * (self.trace / trace).clamp_max(1).sqrt(), self.trace
-        return _deflation(*principal_axes(torch.cat([self.axes, shifts])), ridge * trace)
+        return _deflation(*principal_axes([torch.cat([self.axes, shifts])])[0], ridge * trace)
 
     def gain(self) -> Tensor:
         """Return how much surer the head may be than leaving out shows, since that takes an example from each class."""
@@ -218,9 +233,27 @@ def _own_column(table: Tensor, own: Tensor) -> Tensor:
     return (table * own).sum(2, keepdim=True)
 
 
-def principal_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
-    """The scatter's eigenvalues (k,), and orthogonal rows (k, d) with scatter = axesᵀ axes. k = min(n, d)."""
-    wide = len(residuals) <= residuals.shape[1]
-    variances, vectors = torch.linalg.eigh((residuals @ residuals.T if wide else residuals.T @ residuals).double())
-    variances, vectors = variances.clamp_min(0).to(residuals), vectors.to(residuals)
-    return variances, vectors.T @ residuals if wide else variances.sqrt()[:, None] * vectors.T
+def principal_axes(all_residuals: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each scatter's eigenvalues (k,), and orthogonal rows (k, d) with scatter = axesᵀ axes. k = min(n, d)."""
+    are_wide = [len(rows) <= rows.shape[1] for rows in all_residuals]
+    products = [
+        rows @ rows.T if is_wide else rows.T @ rows for rows, is_wide in zip(all_residuals, are_wide, strict=True)
+    ]
+    found = []
+    for rows, is_wide, (values, vectors) in zip(all_residuals, are_wide, _eigenpairs(products), strict=True):
+        variances, vectors = values.clamp_min(0).to(rows), vectors.to(rows)
+        found.append((variances, vectors.T @ rows if is_wide else variances.sqrt()[:, None] * vectors.T))
+    return found
+
+
+def _eigenpairs(matrices: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Solve in float64. Each call of the solver waits for a GPU, so there they go as one batch, padded to one size."""
+    size = max(map(len, matrices))
+    if matrices[0].is_cpu or not size:
+        return [torch.linalg.eigh(matrix.double()) for matrix in matrices]
+    # The padding's eigenvalues are −1, so they come first, and mix with none of the others.
+    batch = -torch.eye(size, dtype=torch.float64, device=matrices[0].device).repeat(len(matrices), 1, 1)
+    for padded, matrix in zip(batch, matrices, strict=True):
+        padded[: len(matrix), : len(matrix)] = matrix
+    solved = zip(map(len, matrices), *torch.linalg.eigh(batch), strict=True)
+    return [(values[size - own :], vectors[:own, size - own :]) for own, values, vectors in solved]
