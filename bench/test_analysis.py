@@ -126,3 +126,14 @@ def test_precision_recall(device, compare):
 
     contenders = {"ours": lambda: fk.precision_recall(x, y), "prdc": theirs}
     compare("Precision and recall, 10,000 + 10,000, d = 1,000", contenders, baselines=["prdc"], flops=20_000**2 * 1000)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "plain"),
+    [("KID", fk.kid, baselines.kid), ("Precision and recall", fk.precision_recall, baselines.precision_recall)],
+    ids=["kid", "precision_recall"],
+)
+def test_two_sets(device, compare, name, ours, plain):
+    x, y = torch.randn(2, 3000, 1024, device=device).relu()
+    contenders = {"ours": lambda: ours(x, y), "eager": lambda: plain(x, y)}
+    compare(f"{name}, 3,000 + 3,000, d = 1,024", contenders, flops=6000**2 * 1024, budget=3)

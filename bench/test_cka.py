@@ -117,8 +117,9 @@ def test_batch(device, compare):
     )
 
 
-def test_linear_in_feature_space(device, compare):
-    x, y = features(50_000, 64, device)
+@pytest.mark.parametrize(("n", "d"), [(4096, 768), (16_384, 256), (50_000, 64)])
+def test_linear_in_feature_space(device, compare, n, d):
+    x, y = features(n, d, device)
 
     def ours(x, y):
         return cka(x, y, kernel="linear")
@@ -126,7 +127,7 @@ def test_linear_in_feature_space(device, compare):
     contenders = {"ours": gradient(ours, x, y), "eager": gradient(baselines.linear_cka, x, y)}
     contenders["ours with its defaults"] = gradient(lambda x, y: fk.cka(x, y, kernel="linear"), x, y)
     exact = exactly(lambda x, y: gradient(baselines.linear_cka, x, y)(), x, y)
-    compare("Linear CKA, n = 50,000, d = 64", contenders, exact=exact, budget=1)
+    compare(f"Linear CKA, n = {n:,}, d = {d}", contenders, exact=exact, flops=8 * n * d * d, budget=2)
 
 
 HARD_ROWS = {

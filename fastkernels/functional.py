@@ -10,7 +10,7 @@ from torch import Tensor
 from fastkernels import reference
 from fastkernels._inputs.arguments import Number, Sigma, Sizes, make_problem, positive_number, result_dtype
 from fastkernels._inputs.columns import Data
-from fastkernels._inputs.samples import pooled_samples
+from fastkernels._inputs.samples import Samples, pooled_samples
 from fastkernels._native.contracts import MAX_TERMS
 from fastkernels._native.paths import solve
 
@@ -340,12 +340,11 @@ def mmd(
         >>> round(fk.mmd(torch.zeros(3, 2), torch.ones(5, 2), kernel="linear").item(), 4)
         2.0
     """
-    return summed_mmd(x, y, kernel, sigma, [scale], unbiased, median_grad)
+    return summed_mmd(pooled_samples(x, y, 2 if unbiased else 1), kernel, sigma, [scale], unbiased, median_grad)
 
 
 def summed_mmd(
-    x: Data,
-    y: Data,
+    samples: Samples,
     kernel: str,
     sigma: Number | None,
     scales: Sequence[Number],
@@ -357,9 +356,8 @@ def summed_mmd(
 
     It is a multiple of HSIC between the pooled rows and the sample that each came from: see docs/derivations.md.
     """
-    least = 2 if unbiased else 1
-    rows, is_y, m, n = pooled_samples(x, y, least)
-    dtype = result_dtype(rows)
+    rows, is_y, m, n = samples
+    least, dtype = 2 if unbiased else 1, result_dtype(rows)
     if max(m, n) > _MOST_IMBALANCE * min(m, n):
         rows = reference.widened(rows)
     labels, gain = is_y, 1

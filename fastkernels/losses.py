@@ -27,6 +27,7 @@ from fastkernels._inputs.arguments import (
 from fastkernels._inputs.arrays import sample_tensors
 from fastkernels._inputs.distributed import RankSizes, gather_layers, gather_rows
 from fastkernels._inputs.memory import Memory
+from fastkernels._inputs.samples import pooled_samples
 from fastkernels._inputs.sequences import Layers, Masks, Pool
 from fastkernels._native import contracts, tokens, torch_state
 from fastkernels._native.paths import solve, solve_layers
@@ -177,7 +178,7 @@ class _DependenceLoss(nn.Module):
         least = least_rows(self.unbiased)
         if self.group is not None:
             rows = gather_layers(rows, self.group, rank_sizes)
-        if self.memory is not None and self.training:
+        if self.memory is not None and self.training and not torch_state.in_inference_mode():
             if soundness is not None and rows.keep is not None:  # nothing is remembered through a wrong mask
                 rows = LayerRows(rows.xs, rows.ys, rows.keep & (soundness == 1))
             rows = self.memory.joined(rows, is_repeat=torch_state.in_backward())
@@ -381,4 +382,6 @@ class MMDLoss(nn.Module):
     def _loss(self, x: Tensor, y: Tensor, keep: Tensor | None) -> Tensor:
         if (rows := min(x.shape[-2], y.shape[-2])) < (least := 2 if self.unbiased else 1):
             raise sequences.too_few_rows(least, f"{rows} in one sample")
-        return summed_mmd(x, y, self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad, keep)
+        return summed_mmd(
+            pooled_samples(x, y, least), self.kernel, self.sigma, self.scales, self.unbiased, self.median_grad, keep
+        )

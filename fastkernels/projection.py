@@ -1,8 +1,10 @@
 """The few-shot papers' finetuning loop as one native call."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
 from fastkernels import backend, reference
 from fastkernels._inputs.arguments import (
@@ -17,7 +19,7 @@ from fastkernels._inputs.arguments import (
     result_dtype,
     whole_number,
 )
-from fastkernels._native import ops
+from fastkernels._native import ops, torch_state
 from fastkernels.functional import distinct_scales
 
 LOSSES = ("mokd", "ssl-hsic", "centroid")
@@ -155,7 +157,15 @@ def copa_loss(x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     if x.ndim != 2 or labels.shape != x.shape[:1] or weights.shape != (2, x.shape[1], x.shape[1]):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, labels, weights))
         raise ValueError(f"copa_loss takes (n, d) rows, (n,) labels and (2, d, d) weights, but got {shapes}.")
-    return reference.copa_loss(x, labels, weights)
+    if not (labels.is_cpu and torch_state.is_plain_eager(labels)):  # where the number of classes can't be read
+        return reference.copa_loss(x, labels, weights)
+    # The n×n logits repeat a class's column for each of its rows, so one for each class is enough.
+    _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
+    sums = x.new_zeros(len(sizes), x.shape[1]).index_add(0, classes, x)
+    logits = math.exp(2) * functional.normalize(x @ weights[0].T) @ functional.normalize(sums @ weights[1].T).T
+    logits = logits.to(result_dtype(x))
+    totals = (logits + sizes.to(logits.dtype).log()).logsumexp(1) + logits.logsumexp(0)[classes]
+    return (totals / 2 - logits.gather(1, classes[:, None])[:, 0]).mean()
 
 
 def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: bool) -> ProjectionFit:

@@ -49,10 +49,10 @@ RUNS: dict[str, tuple[int, Callable[[], Loss]]] = {
     "CKA, batches of 32": (32, fk.CKALoss),
     "CKA": (4, fk.CKALoss),
     "CKA, memory=256": (4, lambda: fk.CKALoss(memory=256)),
-    "spread-out CKA, memory=256": (4, lambda: spread_out_cka(256)),
+    "the recipe": (4, lambda: spread_out_cka(256)),
+    "CKA and cosine, memory=256": (4, lambda: cka_and_cosine(256)),
     "cosine": (32, lambda: cosine),  # these two are means over rows, so their batches' size makes no difference
     "MSE": (32, lambda: functional.mse_loss),
-    "CKA and cosine, memory=256": (4, lambda: cka_and_cosine(256)),
 }
 
 

@@ -65,7 +65,7 @@ def test_python(example, as_a_user):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("transformers", "onnxruntime")
+@pytest.mark.needs("transformers", "accelerate", "onnxruntime")
 @pytest.mark.parametrize("name", ["cka-loss", "compare-networks", "find-a-drift", "your-photos"])
 def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -80,6 +80,14 @@ def test_a_tutorial_runs_from_nothing(name, tmp_path, monkeypatch, capsys):
                 subprocess.run(shlex.split(line), check=True)
     if name == "cka-loss":
         assert names["curves"]["student with CKA"][-1] > names["curves"]["student alone"][-1] + 5
+        batch, model = (
+            names["tokenizer"](names["texts"], padding=True, return_tensors="pt"),
+            names["model"].cpu().eval(),
+        )
+        ours, theirs = (
+            names["embed"](own, batch["input_ids"], batch["attention_mask"]) for own in (model.student, model.teacher)
+        )
+        assert fk.cka(ours, theirs) > 0.6 and (ours @ ours.T).mean() < (theirs @ theirs.T).mean() + 0.1
     elif name == "compare-networks":
         assert names["found"].matrix.shape == (4, 7) and names["found"].matrix[0].argmax() == 0
     elif name == "find-a-drift":

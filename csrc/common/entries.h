@@ -1,6 +1,7 @@
 // The entries that are the same on every device. Its file of stages, which has `run_stages`, is included first.
 #pragma once
 
+#include "common/means.h"
 #include "common/resamples.h"
 #include "common/tokens.h"
 
@@ -29,12 +30,10 @@ inline void choose_tokens(const TokenChoice& call, const Runtime& runtime) {
 
 inline void pool_tokens(const TokenMeans& call, const Runtime& runtime) {
   with_real(call.layers.of[0].format, [&](auto zero) {
-    using Stage = PoolTokens<decltype(zero)>;
     run_stages(
-        runtime, call.samples * call.length * summed_widths(call.layers), [&](Arena&) { return call; },
-        [](const auto& runner, const TokenMeans& work) {
-          runner.template rows<Stage>(work, work.layers.count, work.samples * Stage::panels(work));
-        });
+        runtime, call.samples * call.length * summed_widths(call.layers),
+        [&](Arena& arena) { return MeanWork<decltype(zero)>(arena, call); },
+        [](const auto& runner, const auto& work) { queue_means(runner, work); });
   });
 }
 

@@ -22,6 +22,13 @@ namespace fk::FK_PATH {
 template <class Group, class T>
 using Packed = typename Group::template Packed<T>;
 
+// The widest of these layers, in whole packs of any device.
+inline Index padded_width(const LayerList& layers) {
+  Index widest = 0;
+  for (Index at = 0; at < layers.count; ++at) widest = greater(widest, layers.of[at].width);
+  return round_up(widest, 16);
+}
+
 // How many of the numbers from 0 to `count` pass the test.
 template <class Group, class Test>
 FK_DEVICE Index count_where(Group group, Index count, Test test) {

@@ -1,4 +1,4 @@
-// Which tokens of padded sequences count, and their means. `kept_tokens` in fastkernels/reference.py states the rules.
+// Which tokens of padded sequences count. `kept_tokens` in fastkernels/reference.py states the rules.
 #pragma once
 
 #include "common/stages.h"
@@ -24,16 +24,14 @@ struct PairTokens {
 
 template <class T>
 struct TokenWork : TokenChoice {
-  Index widest = 0;
+  Index widest;
   SampleTokens<T>* sample_tokens;
   PairTokens* pair_tokens;
   T* norms;    // (pairs, samples, lengths[1]): zero for a token that its sample's median leaves out
   T* weights;  // (pairs, widest): each coordinate's votes, and then 1 for the few that have most
 
-  TokenWork(Arena& arena, const TokenChoice& call) : TokenChoice(call) {
+  TokenWork(Arena& arena, const TokenChoice& call) : TokenChoice(call), widest(padded_width(targets)) {
     const Index pairs = targets.count;
-    for (Index pair = 0; pair < pairs && outliers > 0; ++pair) widest = greater(widest, targets.of[pair].width);
-    widest = round_up(widest, 16);
     sample_tokens = arena.take<SampleTokens<T>>(pairs * samples);
     pair_tokens = arena.take<PairTokens>(pairs);
     norms = arena.take<T>(outliers > 0 ? pairs * samples * lengths[1] : 0);
@@ -239,50 +237,5 @@ void queue_token_choice(const Runner& runner, const TokenWork<T>& work) {
   runner.template rows<FlagTokens>(work, pairs, work.samples * work.longest());
   if (work.pool != Pool::tokens) runner.template rows<KeepSamples>(work, pairs, work.samples);
 }
-
-// A task is one panel of columns, in all the tokens of one sample.
-template <class T>
-struct PoolTokens {
-  static constexpr Index kPanel = 256, kRun = 64;
-
-  static Index panels(const TokenMeans& call) {
-    Index widest = 0;
-    for (Index at = 0; at < call.layers.count; ++at) widest = greater(widest, call.layers.of[at].width);
-    return blocks_of(widest, kPanel);
-  }
-
-  template <class Group>
-  static FK_DEVICE void run(Group group, const TokenMeans& call, Index number, Index task) {
-    const Layer& layer = call.layers.of[number];
-    const Index sample = task % call.samples, first = task / call.samples * kPanel, width = layer.width;
-    const Index length = call.length, columns = lesser(kPanel, width - first);
-    const bool* flags = call.flags + (number * call.samples + sample) * length;
-    const T share = T{1} / greater<Index>(1, count_where(group, length, [&](Index token) { return flags[token]; }));
-    group.template each_pack<T>(columns, [&](Index k) {
-      const Index in_mean = sample * width + first + k, in_tokens = sample * length * width + first + k;
-      if (call.backward) {
-        const auto part = group.load(static_cast<const T*>(layer.input) + in_mean, columns - k) * share;
-        return with_gradient_format<T>(layer.format, [&](auto element) {
-          auto* to = static_cast<decltype(element)*>(layer.output) + in_tokens;
-          for (Index token = 0; token < length; ++token, to += width)
-            group.store(to, flags[token] ? part : Packed<Group, T>{}, columns - k);
-        });
-      }
-      with_format<T>(layer.format, [&](auto element) {
-        const auto* from = static_cast<const decltype(element)*>(layer.input) + in_tokens;
-        Packed<Group, T> total{};
-        for (Index start = 0; start < length; start += kRun) {  // one long sum would lose digits
-          Packed<Group, T> sum{};
-          FK_UNROLL(4)
-          for (Index token = start; token < lesser(length, start + kRun); ++token) {
-            if (flags[token]) sum = sum + group.load(from + token * width, columns - k);
-          }
-          total = total + sum;
-        }
-        group.store(static_cast<T*>(layer.output) + in_mean, total * share, columns - k);
-      });
-    });
-  }
-};
 
 }  // namespace fk::FK_PATH

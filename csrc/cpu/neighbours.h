@@ -6,10 +6,25 @@
 
 namespace fk::FK_PATH {
 
-// It is not inlined, so that the compiler fuses its products and sums in one way for every pair.
+// From the difference of two rows of a caller's matrix, in several sums that overlap. It is not inlined, so that the
+// compiler fuses its products and sums in one way for every pair.
 template <class T>
 __attribute__((noinline)) T distance_between(const Rows<T>& rows, Pair pair) {
-  return rows.sum_columns(pair, rows.squared_difference());
+  constexpr int lanes = kLanes<T>, kChains = 4;
+  const auto square = rows.squared_difference();
+  Vector<T> sums[kChains] = {};
+  rows.matrix.visit([&](auto x) {
+    const auto *a = x.data + rows.offsets()(pair.i), *b = x.data + rows.offsets()(pair.j);
+    Index k = 0;
+    for (; k + kChains * lanes <= rows.width; k += kChains * lanes) {
+#pragma GCC unroll 4
+      for (int at = 0; at < kChains; ++at)
+        sums[at] += square(load(a + k + at * lanes), load(b + k + at * lanes), Vector<T>{});
+    }
+    for (; k < rows.width; k += lanes)
+      sums[0] += square(load(a + k, rows.width - k), load(b + k, rows.width - k), Vector<T>{});
+  });
+  return sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // A pair matters only within the radius of one of its rows. Few are, and a vector's comparison passes over the others.

@@ -62,7 +62,7 @@ template <bool kCopa, class T>
 FK_DEVICE void find_cosines(const Fit<T>& fit, const Strip& strip) {
   const Index width = fit.width, classes = fit.classes[strip.problem];
   T* cosines = fit.cosines + strip.first_entry;
-  for (Index column = 0; column < classes; column += kPatch) {
+  for (int column = 0; column < classes; column += kPatch) {
     const auto patch =
         multiply_patch(Lines<T, true>(fit.z.rows + strip.first_row * width, width, strip.row, strip.n),
                        Lines<T, true>(fit.centroids.rows + strip.first_row * width, width, column, classes), width);

@@ -44,17 +44,6 @@ struct Patch {
         has_pairs(!tile.is_twin && row < tile.n && column < tile.n) {}
 };
 
-template <class T, class Source, class Summand>
-FK_DEVICE Fragment<T> sum_in_chunks(const Source& rows, const Source& columns, Index begin, Index end, Summand term) {
-  Fragment<T> total{};
-  for (Index start = begin; start < end; start += kMostDepth) {
-    Fragment<T> chunk{};
-    add_product(chunk, rows, columns, start, lesser(end, start + kMostDepth), term);
-    total += chunk;
-  }
-  return total;
-}
-
 // A patch of distances, or with kGram of the Gram matrix, over so many columns from `begin` on. Distances come from
 // the rows' differences, so no pair is too near for them.
 template <bool kGram, class T>
@@ -62,12 +51,14 @@ FK_DEVICE Fragment<T> own_product(const Workspace<T>& space, const Patch& patch,
                                   Index count = INT32_MAX) {
   return space.with_input(side, [&](auto x) {
     const Index end = lesser(x.width, begin + count);
+    Fragment<T> sums{};
     if constexpr (kGram) {
-      return sum_in_chunks<T>(CentredRows(x, patch.row), CentredRows(x, patch.column), begin, end, Times{});
+      add_product<true>(sums, CentredRows(x, patch.row), CentredRows(x, patch.column), begin, end);
     } else {
-      return sum_in_chunks<T>(scaled_lines<true>(x, patch.row), scaled_lines<true>(x, patch.column), begin, end,
-                              SquaredDifference{});
+      add_product<true>(sums, scaled_lines<true>(x, patch.row), scaled_lines<true>(x, patch.column), begin, end,
+                        SquaredDifference{});
     }
+    return sums;
   });
 }
 

@@ -9,7 +9,31 @@
 
 namespace fk::FK_PATH {
 
+// The library multiplies tiles that have no pairs too, so they must be zeros. This clears a block's 32 rows of them.
+FK_DEVICE void clear_empty_weights(const Workspace<float>& space, Slab slab, int side) {
+  constexpr int packs = kTile / kColumnPack;
+  const int top = static_cast<int>(blockIdx.x) * kWarp, p = top / kTile, n = space.n();
+  const Index stride = space.weight_stride();
+  const auto clear_from = [&](Index place) {
+    for (int at = thread(); at < space.side[side].weight_pieces * kWarp * packs; at += kThreads) {
+      const Index matrix = Index{at / (kWarp * packs)} * space.problems + space.problem();
+      Columns<Float16>{}.store(space.weights + matrix * space.weight_area() + place + at / packs % kWarp * stride +
+                               at % packs * kColumnPack);
+    }
+  };
+  if (space.keeps) {  // the products of rows past the last are never read
+    for (Index column = round_up(n, kTile); top < n && column < stride; column += kTile)
+      clear_from(top * stride + column);
+    return;
+  }
+  for (int t = 0; slab.holds(p) && t < space.cover.reach; ++t) {
+    const Tile tile = space.tile(slab, p, t);
+    if (tile.is_empty()) clear_from(tile.place + top % kTile * stride);
+  }
+}
+
 static FK_KERNEL fold_weights(FK_ARGUMENT Workspace<float> space, Slab slab, int side) {
+  clear_empty_weights(space, slab, side);
   const double total = fold_parts<1>(space, slab, 0);
   double& sum = space.side[side].weight_sums[space.first_padded_row() + folded_row()];
   if (warp() == 0) sum = slab.first ? sum + total : total;

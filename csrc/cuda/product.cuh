@@ -167,12 +167,14 @@ struct SquaredDifference {
 };
 
 // Adds the sums of `term` for a's lines with b's, over the depths from `begin` to `end`. The next layer is fetched into
-// registers while this one is multiplied. Ends with a barrier after the last read of a and b.
-template <class T, class A, class B, class Summand = Times>
+// registers while this one is multiplied. Ends with a barrier after the last read of a and b. With kInChunks, no one
+// sum is longer than kMostDepth.
+template <bool kInChunks = false, class T, class A, class B, class Summand = Times>
 FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, int begin, int end, Summand term = {}) {
   Layers<T>& layers = shared<Layers<T>>();
   Operand<T, A> left_operand(a);
   Operand<T, B> right_operand(b);
+  Fragment<T> earlier{};
   left_operand.fetch(begin, end);
   right_operand.fetch(begin, end);
   for (int start = begin; start < end; start += kLayerDepth<T>) {
@@ -187,7 +189,9 @@ FK_DEVICE void add_product(Fragment<T>& sums, const A& a, const B& b, int begin,
       each_entry([&](int r, int c) { sums(r, c) += term(r, c, left.at[r], right.at[c]); });
     }
     __syncthreads();  // the layers are free
+    if (kInChunks && (start + kLayerDepth<T>) % kMostDepth == 0) earlier += sums, sums = {};
   }
+  if (kInChunks) sums += earlier;
 }
 
 template <class T, bool kRowsOfA, bool kRowsOfB>

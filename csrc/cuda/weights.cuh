@@ -169,7 +169,7 @@ FK_FAMILY_KERNEL(Family)
 write_weights(FK_ARGUMENT Workspace<float> space, Slab slab, int side) {
   constexpr int kRun = Family::kRun;
   const Tile tile = space.tile_in_grid(slab);
-  if (space.keeps && (tile.is_twin || lesser(tile.row, tile.column) >= tile.n)) return;
+  if (tile.is_empty()) return;
   const bool is_whole = space.keeps && tile.is_diagonal(), mirrors = space.keeps && !tile.is_diagonal();
   const Weigher<Family> weigher(space, tile, side, space.keeps);
   const auto stride = static_cast<unsigned>(space.weight_stride());

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fastkernels import reference
@@ -17,6 +18,7 @@ from fastkernels._inputs.arguments import Problem, result_dtype
 from fastkernels._native import torch_state
 
 _CHUNK_ENTRIES = 1 << 20  # what stays in a processor's cache
+_MOST_ONE_HOT = 64  # classes, up to which feature space is faster on their one-hot rows
 
 
 def applies(problem: Problem) -> bool:
@@ -31,10 +33,14 @@ def applies(problem: Problem) -> bool:
 
 
 def dependence(problem: Problem, solve: Callable[[Problem], Tensor]) -> Tensor:
-    """`solve` finds the HSIC of x with itself, which CKA needs."""
+    """`solve` finds the HSIC of x with itself, which CKA needs, or that of a few classes as one-hot rows."""
     x, labels, _, request, _ = problem
     if request.sizes is not None:
         return torch.stack([dependence(part, solve) for part in reference.split(problem)])
+    if labels.is_cpu and torch_state.is_plain_eager(labels):  # where counting the classes waits for nothing
+        classes, numbers = labels.unique(return_inverse=True)
+        if len(classes) <= _MOST_ONE_HOT:
+            return solve(problem._replace(y=functional.one_hot(numbers, len(classes)).to(x.dtype)))
     sample = x.detach()[..., :: x.shape[-2] // 36, :].to(result_dtype(x))
     centre = sample.sort(-2).values[..., sample.shape[-2] // 2, None, :]
     with torch.autocast(x.device.type, enabled=False):

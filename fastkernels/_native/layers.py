@@ -14,7 +14,11 @@ def dependence(problem: LayerProblem) -> Tensor:
     (xs, ys, keep), factors, request = problem
     sides = xs, ys, [] if factors is None else [factors]
     wanted = [torch.is_grad_enabled() and any(tensor.requires_grad for tensor in side) for side in sides]
-    result: Tensor = _layer_dependence(xs, ys, factors, keep, wanted, *request)[0]
+    result: Tensor
+    if torch_state.is_plain_eager(*xs, *ys, factors, keep):
+        result = _Eager.apply(problem, wanted, *xs, *ys, factors)
+    else:
+        result = _layer_dependence(xs, ys, factors, keep, wanted, *request)[0]
     return result
 
 
@@ -37,16 +41,9 @@ def _by_input(gradients: Sequence[Tensor], pairs: int, wanted: Sequence[bool]) -
     ]
 
 
-def _run(
-    xs: Sequence[Tensor],
-    ys: Sequence[Tensor],
-    factors: Tensor | None,
-    keep: Tensor | None,
-    wanted: Sequence[bool],
-    *fields: Any,
-) -> list[Tensor]:
-    rows, request = LayerRows(list(xs), list(ys), keep), Request(*fields)
-    contracts.check_layers(LayerProblem(rows, factors, request), wanted)
+def _run(problem: LayerProblem, wanted: Sequence[bool]) -> list[Tensor]:
+    rows, factors, request = problem
+    xs, ys, keep = rows
     result, *gradients = _new_outputs(xs, ys, factors, keep, wanted)
     x_gradients, y_gradients, (bandwidth_gradient,) = _by_input(gradients, len(xs), wanted)
     has_labels = not ys[0].is_floating_point()
@@ -68,24 +65,30 @@ def _run(
     return [result, *gradients]
 
 
+def _checked_run(
+    xs: Sequence[Tensor], ys: Sequence[Tensor], factors: Tensor | None, keep: Any, wanted: Sequence[bool], *fields: Any
+) -> list[Tensor]:
+    problem = LayerProblem(LayerRows(list(xs), list(ys), keep), factors, Request(*fields))
+    contracts.check_layers(problem, wanted)
+    return _run(problem, wanted)
+
+
 _layer_dependence = ops.register(
     "layer_dependence(Tensor[] xs, Tensor[] ys, Tensor? factors, Tensor? keep, bool[] wanted, "
     f"{ops.REQUEST}) -> Tensor[]",
-    _run,
+    _checked_run,
     _new_outputs,
 )
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    xs, ys, factors, keep, ctx.wanted, *fields = inputs
-    ctx.pairs, ctx.request = len(xs), Request(*fields)
-    ctx.save_for_backward(factors, keep, *xs, *ys, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+def _save(ctx: Any, problem: LayerProblem, wanted: Sequence[bool], gradients: Sequence[Tensor]) -> None:
+    (xs, ys, keep), factors, ctx.request = problem
+    ctx.pairs, ctx.wanted = len(xs), wanted
+    ctx.save_for_backward(factors, keep, *xs, *ys, *gradients)
 
 
-def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Any:
-    (factors, keep, *saved), pairs, cotangent = ctx.saved_tensors, ctx.pairs, cotangents[0]
+def _gradients(ctx: Any, cotangent: Tensor | None) -> tuple[list[Any], list[Any], Tensor | None]:
+    (factors, keep, *saved), pairs = ctx.saved_tensors, ctx.pairs
     xs, ys, gradients = saved[:pairs], saved[pairs : 2 * pairs], saved[2 * pairs :]
     wanted = [is_wanted and cotangent is not None for is_wanted in ctx.wanted]
     if cotangent is not None and any(wanted):
@@ -96,7 +99,7 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Any:
             leader = next(tensor for tensor in (*xs, *ys, factors) if tensor is not None and tensor.requires_grad)
             gradients = _weighed(gradients, ops.tied(cotangent, leader, leader, None), factors if wanted[2] else None)
     x_gradients, y_gradients, (by_factors,) = _by_input(gradients, pairs, wanted)
-    return x_gradients, y_gradients, by_factors, *[None] * (len(ctx.needs_input_grad) - 3)
+    return x_gradients, y_gradients, by_factors
 
 
 def _weighed(gradients: list[Tensor], cotangent: Tensor, factors: Tensor | None) -> list[Tensor]:
@@ -123,4 +126,30 @@ def _differentiable_gradients(problem: LayerProblem, wanted: Sequence[bool], cot
     return list(torch.autograd.grad(values, inputs, cotangent, create_graph=True))
 
 
-torch.library.register_autograd(_layer_dependence, _backward, setup_context=_setup)
+class _Eager(torch.autograd.Function):
+    """The op without the dispatcher, whose handling of lists costs more than a small problem does."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: LayerProblem, wanted: Sequence[bool], *_: Tensor | None) -> Tensor:
+        result, *gradients = _run(problem, wanted)
+        _save(ctx, problem, wanted, gradients)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        x_gradients, y_gradients, by_factors = _gradients(ctx, cotangent)
+        return None, None, *x_gradients, *y_gradients, by_factors
+
+
+def _setup_operation(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    xs, ys, factors, keep, wanted, *fields = inputs
+    _save(ctx, LayerProblem(LayerRows(xs, ys, keep), factors, Request(*fields)), wanted, output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _operation_backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Any:
+    return *_gradients(ctx, cotangents[0]), *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+torch.library.register_autograd(_layer_dependence, _operation_backward, setup_context=_setup_operation)

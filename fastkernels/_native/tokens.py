@@ -91,7 +91,8 @@ def _pooled(layers: list[Tensor], flags: Tensor | None, rule: TokenRule, side: i
     if callable(pool):
         return [pool(layer.where(real[..., None], 0), real) for layer, real in zip(layers, flags, strict=True)]
     if _runs_natively(flags.device):
-        return list(_token_means(layers, flags))
+        is_eager = torch_state.is_plain_eager(*layers, flags)
+        return list(_EagerMeans.apply(flags, *layers) if is_eager else _token_means(layers, flags))
     return [reference.token_means(layer, real) for layer, real in zip(layers, flags, strict=True)]
 
 
@@ -184,6 +185,19 @@ def _means_backward(ctx: Any, cotangents: Sequence[Tensor]) -> Any:
         shares = flags.to(cotangents[0].dtype) / flags.sum(2, keepdim=True).clamp_min(1)
         return [share[..., None] * part[:, None] for share, part in zip(shares, cotangents, strict=True)], None
     return _spread_means(cotangents, flags, ctx.narrow), None
+
+
+class _EagerMeans(torch.autograd.Function):
+    """The op without the dispatcher's handling of lists."""
+
+    @staticmethod
+    def forward(ctx: Any, flags: Tensor, *layers: Tensor) -> tuple[Tensor, ...]:
+        _setup_means(ctx, (layers, flags), None)
+        return tuple(_run_token_means(layers, flags))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        return None, *_means_backward(ctx, cotangents)[0]
 
 
 torch.library.register_autograd(_token_means, _means_backward, setup_context=_setup_means)

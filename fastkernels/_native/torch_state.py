@@ -66,6 +66,10 @@ def is_batched(cotangent: Tensor) -> bool:
     return bool(_transforms_active() or _is_legacy_batched(cotangent))
 
 
+def in_inference_mode() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+
+
 def in_backward() -> bool:
     """Say whether eager code is running within a backward pass, as checkpointing's repeat of a call does."""
     return not torch.compiler.is_compiling() and bool(_graph_task() != -1)

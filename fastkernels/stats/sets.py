@@ -11,7 +11,7 @@ from fastkernels._inputs.columns import Data
 from fastkernels._inputs.samples import checked_neighbours, finite_samples, unit_rows
 from fastkernels._native import ops, reductions, torch_state
 from fastkernels._progress import bar
-from fastkernels.functional import mmd, mmd_over_hsic
+from fastkernels.functional import mmd_over_hsic, summed_mmd
 
 _MOST_SIZE_OVER_SPREAD = 5  # of the mean squared norm to the total variance
 
@@ -33,9 +33,9 @@ def kid(real: Data, generated: Data) -> Tensor:
         >>> round(fk.kid(torch.zeros(5, 4), torch.ones(6, 4)).item(), 4)
         7.0
     """
-    rows, is_generated, m, n = finite_samples(real, generated, 2, names=("real", "generated"))
+    rows, is_generated, m, n = samples = finite_samples(real, generated, 2, names=("real", "generated"))
     if not _suits_float32(rows, m, n):
-        return mmd(*rows.split([m, n]), kernel="polynomial")
+        return summed_mmd(samples, "polynomial", None, [1.0], unbiased=True, median_grad=False)
     x, labels, _, request, _ = make_problem(
         "hsic",
         _with_mean_in_last_column(rows),
@@ -88,8 +88,10 @@ def cmmd(real: Data, generated: Data) -> Tensor:
         >>> round(fk.cmmd(torch.eye(2)[[0, 0]], torch.eye(2)[[1, 1]]).item(), 1)
         19.9
     """
-    rows, _, m, n = finite_samples(real, generated, 1, names=("real", "generated"))
-    return 1000 * mmd(*unit_rows(rows).split([m, n]), sigma=10.0, unbiased=False)
+    samples = finite_samples(real, generated, 1, names=("real", "generated"))
+    return 1000 * summed_mmd(
+        samples._replace(rows=unit_rows(samples.rows)), "rbf", 10.0, [1.0], unbiased=False, median_grad=False
+    )
 
 
 class PrecisionRecall(NamedTuple):

@@ -173,7 +173,7 @@ def test_one_episode_takes_no_launches_for_splitting(planned):
     assert work.grids("sum_classes") == [6 * 8 * 4] * 40  # a warp for each class and each 128 columns
 
 
-@pytest.mark.parametrize(("pool", "launches"), [("tokens", 21), ("mean", 19)])
+@pytest.mark.parametrize(("pool", "launches"), [("tokens", 21), ("mean", 21)])
 def test_a_masked_loss_on_four_layers(planned, pool, launches):
     """Torch launches at most one kernel for each of its ops, which tests/kernels/test_tokens.py counts."""
     xs, ys = zip(*(rows(4096, 1024, torch.bfloat16) for _ in range(4)), strict=True)

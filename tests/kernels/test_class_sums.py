@@ -20,10 +20,11 @@ def no_tiles_of_labels(monkeypatch):
 
 @pytest.mark.parametrize("function", [fk.hsic, fk.cka])
 @pytest.mark.parametrize("unbiased", [False, True])
-def test_labels(device, function, unbiased, monkeypatch):
+@pytest.mark.parametrize("lone_classes", [5, 90])  # few go as one-hot rows
+def test_labels(device, function, unbiased, lone_classes, monkeypatch):
     monkeypatch.setattr(class_sums, "_CHUNK_ENTRIES", 0)
     x, labels = (rows.to(device) for rows in related(2200, 5, 0))
-    labels[:40] = torch.arange(40)
+    labels[:lone_classes] = torch.arange(lone_classes)
     for rows, classes in ((x + 100, labels), (x.view(2, 1100, 5), labels.view(2, 1100))):
         assert_matches_reference(lambda x, y: function(x, y, kernel="linear", unbiased=unbiased), rows, classes)
 

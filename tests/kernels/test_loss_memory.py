@@ -53,6 +53,8 @@ def test_padding_and_massive_tokens_are_not_remembered():
 
 def test_eval_mode_an_overflow_and_a_reset_leave_no_trace(rows):
     (x, y), loss, plain = rows, fk.CKALoss(memory=30), fk.CKALoss()
+    with torch.inference_mode():
+        loss(x[30:], y[30:])
     loss(x[:8], y[:8])
     assert loss.eval()(x[20:], y[20:]) == plain(x[20:], y[20:])
     assert loss.train()(x[20:] / 0, y[20:]).isnan()

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fastkernels as fk
-from tests.helpers import assert_close, related
+from fastkernels import reference
+from tests.helpers import assert_close, related, with_gradients
 
 
 def assert_same_fit(x, labels, fit=fk.fit_projection, **options):
@@ -42,6 +43,13 @@ def test_float32_fits(target, loss, spread):
         expected = fit(x.double(), labels, sizes=[13, 57], steps=3, history=True)
     assert_close(found.losses, expected.losses, 1e-5)
     assert_close(found.weight - torch.eye(24), expected.weight - torch.eye(24), 2e-4)
+
+
+def test_copas_loss_is_that_of_its_whole_logits():
+    (x, labels), weights = related(31, 6, 0, torch.float64), torch.randn(2, 6, 6, dtype=torch.float64)
+    found, expected = (with_gradients(loss, x, labels, weights) for loss in (fk.copa_loss, reference.copa_loss))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted, 1e-10)
 
 
 def test_more_classes_than_a_tile(target):

@@ -66,6 +66,12 @@ def test_layers_of_several_widths_and_formats(target, tiles, pool):
         assert_close(actual, expected, tolerance)
 
 
+@pytest.mark.parametrize("real", [100, 270])
+def test_whole_tiles_of_padding(target, tiles, real):
+    x, mask = torch.randn(4, 128, 6), (torch.randperm(512) < real).view(4, 128)
+    assert_matches_reference(lambda x, y: fk.CKALoss(pool="tokens")([x, x], [y, x.sin()], mask=mask), x, x.tanh())
+
+
 def test_each_layer_keeps_its_own_width_in_the_polynomial_kernel(target):
     x, y = torch.randn(2, 20, 9, dtype=torch.float64)
     found = fk.HSICLoss(kernel="polynomial", reduction="none")([x[:, :2], x], [y, y[:, :3]])

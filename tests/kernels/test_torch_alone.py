@@ -1,7 +1,9 @@
 """Every function on tensors works after `pip install --no-deps`, with torch and none of our other packages."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,3 +38,9 @@ sys.exit(main())
 def test_the_docstrings_examples_and_the_self_check():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_inputs_know_nothing_of_what_computes_them():
+    for file in (Path(__file__).parents[2] / "fastkernels/_inputs").glob("*.py"):
+        imported = re.findall(r"^\s*(?:from|import) (fastkernels\S*)", file.read_text(), re.MULTILINE)
+        assert all(name.startswith("fastkernels._inputs") for name in imported), file
