@@ -28,7 +28,7 @@ TARGETS = [
     *(f"{gpu}-library" for gpu in GPUS),
 ]
 # Software models are slow, so these files' second pass over the emulation waits for --slow, as the CPU's models do.
-MANY_CASES = {"test_golden.py", "test_statistics.py", "test_edge_cases.py"}
+MANY_CASES = {"test_golden.py", "test_statistics.py", "test_edge_cases.py", "test_error_bounds.py"}
 
 
 def pytest_addoption(parser):

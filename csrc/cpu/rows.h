@@ -32,6 +32,8 @@ struct AnyMatrix {
   }
 };
 
+constexpr int kCacheLine = 64;  // bytes
+
 // How many elements below the top of a matrix each of a problem's rows lies.
 struct RowOffsets {
   const int* places;
@@ -66,6 +68,10 @@ struct Rows {
       }
       TrimmedSum<V> deviations[kTile / lanes] = {};
       for (Index i = 0; i < n && refine; ++i) {
+        // The processor can't foresee so many short pieces of rows, so the next panel's are fetched meanwhile.
+        for (int c = 0; c < kTile && panel + kTile + c < width; c += kCacheLine / sizeof *top) {
+          __builtin_prefetch(top + offset(i) + x.panel_stride + c, 0, 2);
+        }
         for (int c = 0; c < columns; c += lanes) {
           deviations[c / lanes].add(load(top + offset(i) + c, columns - c) - origin[c / lanes]);
         }

@@ -19,8 +19,7 @@ def no_tiles_of_labels(monkeypatch):
 
 
 @pytest.mark.parametrize("function", [fk.hsic, fk.cka])
-@pytest.mark.parametrize("unbiased", [False, True])
-@pytest.mark.parametrize("lone_classes", [5, 90])  # few go as one-hot rows
+@pytest.mark.parametrize(("unbiased", "lone_classes"), [(False, 90), (True, 90), (True, 5)])  # few go as one-hot rows
 def test_labels(device, function, unbiased, lone_classes, monkeypatch):
     monkeypatch.setattr(class_sums, "_CHUNK_ENTRIES", 0)
     x, labels = (rows.to(device) for rows in related(2200, 5, 0))

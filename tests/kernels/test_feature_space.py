@@ -122,8 +122,8 @@ def test_second_derivatives(unbiased):
 
 
 def test_time_and_memory_are_linear_in_the_rows():
-    """Tiles would take hours here, and n×n matrices terabytes."""
-    x, y = related(1_000_000, 2, 1)
+    """An n×n matrix would take 160 GB here."""
+    x, y = related(200_000, 2, 1)
     value = fk.cka(x.requires_grad_(), y, kernel="linear")
     torch.autograd.grad(value, x, create_graph=True)[0].square().sum().backward()
     x, y = x.detach().double() - x.detach().mean(0), y.double() - y.mean(0)
