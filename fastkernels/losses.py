@@ -189,9 +189,8 @@ class _DependenceLoss(nn.Module):
         if rows.keep is None:
             return _reduced(losses, reduction)
         # The number of kept rows stays on the device, so a pair that has too few drops out by its weight.
-        weights = (rows.keep.sum(1) >= least) * (
-            losses.new_ones(()) if soundness is None else soundness.to(losses.dtype)
-        )
+        soundness = losses.new_ones(()) if soundness is None else soundness.to(losses.dtype)
+        weights = (rows.keep.sum(1) >= least) * soundness
         weights = weights / weights.sum().clamp_min(1) if reduction == "mean" else weights
         return losses * weights if reduction == "none" else losses.dot(weights)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastkernels import backend, reference
-from fastkernels._inputs.arguments import LayerRows, result_dtype
+from fastkernels._inputs.arguments import LayerRows, as_rows, result_dtype
 from fastkernels._inputs.sequences import Pool, Sequences, TokenRule, require_fit, token_rule
 from fastkernels._native import contracts, engine, ops, torch_state
 
@@ -61,7 +61,7 @@ def kept_tokens(targets: Sequence[Tensor], rule: TokenRule) -> KeptTokens:
 def massive_tokens(tokens: Tensor, mask: Tensor | None, outliers: float) -> Tensor:
     """Return a (samples, tokens) mask of the real tokens that hold a massive activation. `mask` is boolean."""
     require_fit(mask, tokens)
-    tokens = tokens.flatten(2) if tokens.dtype.itemsize > 1 else tokens.flatten(2).bfloat16()
+    tokens = as_rows("layer", tokens.flatten(2))
     others = ~kept_tokens([tokens], token_rule(None, tokens, [None, mask], "tokens", 0, outliers)).y_flags[0]
     return others if mask is None else others & mask.to(others.device)
 
@@ -70,7 +70,7 @@ def pooled_rows(tokens: Tensor, mask: Tensor, pool: Pool) -> Tensor:
     """Return one layer's rows, where the boolean mask may be read: one for each sample, or for each real token."""
     if pool == "tokens":
         return tokens[mask].flatten(1)
-    tokens = tokens.flatten(2) if tokens.is_floating_point() else tokens.flatten(2).float()
+    tokens = as_rows("layer", tokens.flatten(2) if tokens.is_floating_point() else tokens.flatten(2).float())
     rule = token_rule(None, tokens, [None, mask], pool, 0, None)
     return _pooled([tokens], kept_tokens([tokens], rule).y_flags, rule, 1, pool)[0]
 
