@@ -25,8 +25,8 @@ from fastkernels._inputs.arguments import (
     whole_number,
 )
 from fastkernels._inputs.arrays import sample_tensors
-from fastkernels._inputs.distributed import RankSizes, gather_layers, gather_rows
-from fastkernels._inputs.memory import Memory
+from fastkernels._inputs.distributed import HasGroup, RankSizes, gather_layers, gather_rows, with_shared_classes
+from fastkernels._inputs.memory import Memory, require_lasting_classes
 from fastkernels._inputs.samples import pooled_samples
 from fastkernels._inputs.sequences import Layers, Masks, Pool
 from fastkernels._native import contracts, tokens, torch_state
@@ -66,7 +66,7 @@ def _keep_pool(loss: Any, pool: Pool | None, skip_first: int, outliers: float | 
         loss.pooling = pool
 
 
-class _DependenceLoss(nn.Module):
+class _DependenceLoss(HasGroup, nn.Module):
     batched: bool
     skip_first: int
     statistic: str
@@ -142,7 +142,8 @@ class _DependenceLoss(nn.Module):
                 raise sequences.needs_pool("x", x)
             if self.memory is None:
                 return self._of_rows(x, y, sizes, rank_sizes)
-            x, y = paired_inputs(x, y)  # type: ignore[arg-type]
+            require_lasting_classes(x, y)
+            x, y = with_shared_classes(x, y, self.group)
         if sizes is not None or self.batched:
             raise ValueError("sizes and batched split plain rows, so they go with neither a pool, lists nor a memory")
         pairs = sequences.layer_pairs(x, y, self.pairs)

@@ -269,7 +269,7 @@ def neighbours(x: Tensor, count: int, split: int) -> tuple[Tensor, Tensor]:
     distances, is_first = squared_distances(widened(x)), torch.arange(len(x), device=x.device) < split
     across = is_first[:, None] != is_first
     nearest = distances.masked_fill(across, math.inf).fill_diagonal_(math.inf).sort(dim=1, stable=True)
-    inside = across & (distances < nearest.values[:, count - 1, None])
+    inside = across & ((distances < nearest.values[:, count - 1, None]) | (distances == 0))
     return nearest.indices[:, :count], torch.stack([inside.sum(1), inside.sum(0)], 1)
 
 

@@ -23,6 +23,8 @@ KINDS_OF_DATA = {
     "rounded, with ties": lambda n: torch.randn(n, 2).round(),
     "binary": lambda n: (torch.rand(n) < 0.3).float(),
     "300 columns": lambda n: torch.randn(n, 300),
+    "flags that are 1% true": lambda n: (torch.rand(n) < 0.01).float(),
+    "amounts that are 97% zero": lambda n: (torch.rand(n) < 0.03) * torch.randn(n).exp(),
 }
 
 

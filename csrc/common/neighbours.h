@@ -42,7 +42,9 @@ struct NeighbourLists : Neighbours {
   // matter.
   FK_INLINE void meet(NeighbourPass pass, Index i, Index j, T distance) const {
     if (pass == NeighbourPass::inside) {
-      inside[2 * i] += distance < radius(i), inside[2 * i + 1] += distance < radius(j);
+      // A row that is repeated has a radius of zero, which still holds its copies.
+      inside[2 * i] += distance < radius(i) || distance == 0;
+      inside[2 * i + 1] += distance < radius(j) || distance == 0;
       return;
     }
     T* near = static_cast<T*>(distances) + i * count;

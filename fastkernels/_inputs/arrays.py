@@ -4,7 +4,7 @@ Classes are integer tensors, strings, booleans and categoricals. Integers in a f
 measurements. One array or series of integers as y is classes where it plainly is, and is otherwise refused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fastkernels._inputs import columns
 from fastkernels._inputs.columns import Column, Data, Table, is_array
 
 MOST_ONE_HOT_ENTRIES = 1 << 27  # 1 GB in float64
+_LEAST_IDENTIFIERS = 20  # rows, in which a column of classes that never repeat is taken to name them
 
 
 def is_classes(value: Any) -> bool:
@@ -22,11 +23,16 @@ def is_classes(value: Any) -> bool:
 
 
 def paired_tensors(
-    xs: Sequence[Data], ys: Sequence[Data], standardize: Sequence[bool] = (False, False), names: Sequence[str] = ()
+    xs: Sequence[Data],
+    ys: Sequence[Data],
+    standardize: Sequence[bool] = (False, False),
+    names: Sequence[str] = (),
+    among: Callable[[Table], tuple[Table, Any]] | None = None,
 ) -> list[Any]:
     """Every x and then every y, with their rows matched, on the device of any that is a tensor already.
 
     Each becomes rows of measurements, or integer classes. Anything unknown is left for the caller's check.
+    `among` gives a larger table whose classes are to be used, and the index of this one's rows in it.
     """
     given = [*xs, *ys]
     device = next((value.device for value in given if isinstance(value, Tensor)), None)
@@ -35,8 +41,9 @@ def paired_tensors(
     tables = [columns.read(names[place], given[place]) for place in places]
     for place, table in zip(places, columns.with_rows_matched(tables), strict=True):
         is_y = place >= len(xs)
-        labels = _labels(table, is_y, is_batch=is_y and getattr(given[0], "ndim", 0) == 3)
-        given[place] = (features(table, standardize[is_y]) if labels is None else labels).to(device)
+        whole, own = (table, ...) if among is None else among(table)
+        labels = _labels(whole, is_y, is_batch=is_y and getattr(given[0], "ndim", 0) == 3)
+        given[place] = (features(whole, standardize[is_y]) if labels is None else labels)[own].to(device)
     return given
 
 
@@ -48,6 +55,9 @@ def sample_tensors(x: Data, y: Data, standardize: bool = False) -> tuple[Any, An
         return rows[: len(x)], rows[len(x) :]
     tables = [columns.read(name, value) if is_array(value) else None for name, value in (("x", x), ("y", y))]
     if not any(table and (table.is_frame or any(column.is_classes for column in table.columns)) for table in tables):
+        if tables[0] and tables[1] and len(tables[0].columns) == len(tables[1].columns) == 1:
+            alike = columns.rounded_alike(tables[0].columns[0].values, tables[1].columns[0].values)
+            tables = [Table(name, [Column(None, values, False)]) for name, values in zip("xy", alike, strict=True)]
         x, y = (
             value if table is None else features(table).to(device) for value, table in zip((x, y), tables, strict=True)
         )
@@ -91,6 +101,8 @@ def feature_blocks(table: Table, standardize: bool = False) -> list[Tensor]:
         if column.is_classes:
             where = table.name if column.name is None else f"{table.name}'s column {column.name!r}"
             block = one_hot(where, _numbered(column), dtype)
+            if len(block) == block.shape[-1] >= _LEAST_IDENTIFIERS:
+                raise ValueError(f"{where}: it is read as classes, but none repeats. Drop it if it names the rows")
         else:
             block = torch.from_numpy(np.array(column.values, f"f{size}", order="C"))
         block = block[:, None] if block.ndim == 1 else block
@@ -122,28 +134,12 @@ def _labels(table: Table, is_y: bool, is_batch: bool) -> Tensor | None:
     is_single = values.ndim == 1 or (values.ndim == 2 and (is_batch or values.shape[1] == 1))
     if not (column.is_classes or (is_single and values.dtype.kind in ("biu" if is_y else "b"))):
         return None
-    if not column.is_classes and not _are_plainly_classes(values):
+    if not column.is_classes and not columns.are_plainly_classes(values):
         raise ValueError(
             f"y: its integers, from {values.min()} to {values.max()}, may be measurements or classes. "
             "For measurements use y.astype(float), and for classes y.astype(str), a categorical or an integer tensor"
         )
     return _numbered(column) if is_batch else _numbered(column).flatten()
-
-
-def _are_plainly_classes(integers: Any) -> bool:
-    """Say whether integers are plainly classes.
-
-    They are with at most two values, which either reading treats alike, or as 0…k−1 or 1…k, where at least half of them
-    repeat.
-    """
-    import numpy as np
-
-    values, counts = np.unique(integers, return_counts=True)
-    if len(values) <= 2:
-        return True
-    return bool(
-        values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1 and 2 * (counts > 1).sum() >= len(values)
-    )
 
 
 def _numbered(column: Column) -> Tensor:

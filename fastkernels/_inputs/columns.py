@@ -3,12 +3,16 @@
 NumPy and narwhals, which reads pandas, Polars and Arrow alike, are imported only once such an input is given.
 """
 
+import datetime
 import numbers
+import re
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 Data = Any  # a tensor, a NumPy array, or a series or frame
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?\s*")
 
 
 class Column(NamedTuple):
@@ -55,19 +59,27 @@ def read(name: str, value: Data) -> Table:
 
 def _read_series(name: str, series: Any, label: Any) -> Column:
     import narwhals as nw
+    import numpy as np
 
     if series.dtype.is_temporal() or series.dtype.is_nested():
         raise ValueError(
             f"{name}: expected numbers or classes{_within(label)}, but got {series.dtype}; drop it, or convert it"
         )
     is_category = series.dtype in (nw.Categorical, nw.Enum)
-    return _column(name, label, series.to_numpy(), series.is_null().to_numpy(), is_category)
+    column = _column(name, label, series.to_numpy(), series.is_null().to_numpy(), is_category)
+    # Here, since rows may be reordered and scaled before anything else looks at them.
+    if column.values.dtype.kind == "f" and not column.is_classes and np.isinf(column.values).any():
+        row = np.isinf(column.values).argmax()
+        raise ValueError(f"{name}: row {row}{_within(label, 'of')} has infinity; drop that row, or fill it")
+    return column
 
 
 def _column(name: str, label: Any, values: Any, missing: Any, is_category: bool) -> Column:
     import numpy as np
 
     values = np.asarray(values)
+    if values.dtype == object and not is_category:
+        _require_plain_cells(name, label, values)
     if not missing.any():
         missing = (values != values) | (values.dtype == object and np.equal(values, np.array(None)))
     if missing.any():
@@ -85,7 +97,56 @@ def _column(name: str, label: Any, values: Any, missing: Any, is_category: bool)
             values = inferred.astype(float) if inferred.dtype == object else inferred
     if values.dtype.kind not in "fiubOUST" and not is_category:
         raise ValueError(f"{name}: expected real numbers or classes{_within(label)}, but got {values.dtype}")
-    return Column(label, values, is_category or values.dtype.kind in "OUST")
+    is_text = values.dtype.kind in "OUST" and not is_category
+    if is_text and _are_numbers_as_text(values, in_frame=label is not None):
+        raise ValueError(
+            f"{name}: there are numbers held as text{_within(label)}, such as {str(values.flat[0])!r}. For "
+            'measurements use .astype(float), and for classes .astype("category")'
+        )
+    return Column(label, values, is_category or is_text)
+
+
+def _require_plain_cells(name: str, label: Any, values: Any) -> None:
+    """Refuse objects that would pass for classes, though they are points in time or hold several values."""
+    import numpy as np
+
+    for kind in set(map(type, values.flat)):
+        is_missing = kind.__name__ == "NaTType"
+        is_time = issubclass(kind, _TIMES) or kind.__name__ in ("Period", "datetime64", "timedelta64")
+        if (is_time and not is_missing) or issubclass(kind, (list, tuple, set, dict, np.ndarray, Tensor)):
+            raise ValueError(
+                f"{name}: expected numbers or classes{_within(label)}, but got cells of the type {kind.__name__}; "
+                "drop it, or convert it"
+            )
+
+
+def _are_numbers_as_text(values: Any, in_frame: bool) -> bool:
+    """Say whether text may be measurements. Alone, whole numbers are classes, as `y.astype(str)` means them to be."""
+    import numpy as np
+
+    texts = {str(value) for value in set(values.flat)}
+    if len(texts) <= 2 or not all(map(_NUMBER.fullmatch, texts)):
+        return False
+    found = np.array([float(text) for text in texts])
+    if (found % 1).any():
+        return True
+    return in_frame and not are_plainly_classes(np.array([float(value) for value in values.flat]))
+
+
+def are_plainly_classes(integers: Any) -> bool:
+    """Say whether integers are plainly classes.
+
+    They are with at most two values, which either reading treats alike, or as 0…k−1 or 1…k, where at least half of them
+    repeat.
+    """
+    import numpy as np
+
+    values, counts = np.unique(integers, return_counts=True)
+    if len(values) <= 2:
+        return True
+    return bool(
+        values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1 and 2 * (counts > 1).sum() >= len(values)
+    )
 
 
 def _within(label: Any, word: str = "in") -> str:
@@ -135,9 +196,33 @@ def stacked(first: Table, second: Table) -> Table:
             raise ValueError(
                 f"{second.name}: one sample has classes{_within(one.name)} and the other has numbers; convert one"
             )
-        parts = [column.values.astype(object) if column.is_classes else column.values for column in (one, other)]
+        if one.is_classes:
+            parts = [column.values.astype(object) for column in (one, other)]
+            if len({isinstance(part.flat[0], numbers.Number) for part in parts if part.size}) > 1:
+                raise ValueError(
+                    f"{second.name}: one sample's classes{_within(one.name)} are numbers and the other's are not, "
+                    f"as {parts[0].flat[0]!r} and {parts[1].flat[0]!r} are; convert one"
+                )
+        else:
+            parts = rounded_alike(one.values, other.values)
         columns.append(one._replace(values=np.concatenate(parts)))
     return Table(first.name, columns, first.is_frame or second.is_frame)
+
+
+def rounded_alike(*samples: Any) -> list[Any]:
+    """Round two samples' numbers to the narrower of their floats, so that rounding doesn't pass for a difference."""
+    import numpy as np
+
+    floats = [sample.dtype for sample in samples if sample.dtype.kind == "f"]
+    if not floats or samples[0].dtype == samples[1].dtype:
+        return list(samples)
+    narrowest, common = min(floats, key=lambda kind: kind.itemsize), np.result_type(*samples)
+    with np.errstate(over="ignore"):
+        rounded = [sample.astype(narrowest) for sample in samples]
+    return [
+        np.where(np.isinf(narrow), sample, narrow).astype(common)
+        for sample, narrow in zip(samples, rounded, strict=True)
+    ]
 
 
 def _one_by_one(columns: list[Column]) -> list[Column]:

@@ -8,13 +8,76 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastkernels._inputs.arguments import LayerRows, Sizes, checked_sizes, paired_inputs, with_gradient_gain
+from fastkernels._inputs.arrays import is_classes, one_hot, paired_tensors
+from fastkernels._inputs.columns import Table, is_array
 
 RankSizes = Sequence[Sequence[int]] | None
 
 
+class Ranks:
+    """A process group, which a copy of its owner shares. The default one can be saved too."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = None if group is dist.group.WORLD else group
+
+    @property
+    def group(self) -> Any:
+        """It is None where the default group is meant, but this process has none."""
+        return dist.group.WORLD if self._group is None else self._group
+
+    def __deepcopy__(self, _: Any) -> "Ranks":
+        return self
+
+
+class HasGroup:
+    """Gives a class the attribute `group`, with which it can still be copied and saved."""
+
+    _ranks: Ranks | None = None
+
+    @property
+    def group(self) -> Any:
+        return None if self._ranks is None else self._ranks.group
+
+    @group.setter
+    def group(self, group: Any) -> None:
+        self._ranks = None if group is None else Ranks(group)
+
+
+def with_shared_classes(x: Any, y: Any, group: Any) -> tuple[Tensor, Tensor]:
+    """Do as `paired_inputs` does, but give each class the same number, or the same one-hot column, on every rank."""
+    if group is None:
+        return paired_inputs(x, y)
+    is_batch = getattr(x, "ndim", 0) == 3
+
+    def every_ranks(values: Any) -> tuple[list[Any], slice]:
+        found: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(found, values, group)
+        return found, slice(dist.get_rank(group))
+
+    def among(table: Table) -> tuple[Table, Any]:
+        import numpy as np
+
+        found, earlier = every_ranks(table.columns)
+        axis = int(is_batch and table.columns[0].values.ndim > 1)
+        start = sum(columns[0].values.shape[axis] for columns in found[earlier])
+        own = slice(start, start + table.columns[0].values.shape[axis])
+        whole = []
+        for parts in zip(*found, strict=True):
+            filled = [part for part in parts if part.values.size] or list(parts)  # an empty one has no type to speak of
+            whole.append(filled[0]._replace(values=np.concatenate([part.values for part in filled], axis)))
+        return table._replace(columns=whole), (slice(None), own) if axis else own
+
+    if is_array(x) or is_array(y):
+        x, y = paired_tensors([x], [y], among=among)
+    if is_classes(x) and x.ndim == 1:
+        found, earlier = every_ranks(x.cpu())
+        x = one_hot("x", torch.cat(found))[sum(map(len, found[earlier])) :][: len(x)].to(x.device)
+    return paired_inputs(x, y)
+
+
 def gather_rows(x: Tensor, y: Tensor, sizes: Sizes, group: Any, rank_sizes: RankSizes) -> tuple[Tensor, Tensor, Sizes]:
     """Gather each problem's rows from all ranks, in rank order. A rank may have any number of rows, or none."""
-    x, y = paired_inputs(x, y)
+    x, y = with_shared_classes(x, y, group)
     table = _size_table(checked_sizes(sizes, x, 0) or [x.shape[-2]], group, rank_sizes)
     totals = None if sizes is None else [sum(column) for column in zip(*table, strict=True)]
     return _gather(x, x.ndim - 2, table, group), _gather(y, x.ndim - 2, table, group), totals

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastkernels._inputs import columns
 from fastkernels._inputs.arguments import LayerRows, result_dtype, with_gradient_gain
+from fastkernels._inputs.arrays import is_classes
+from fastkernels._inputs.columns import Data, is_array
 
 _FINGERPRINT = 8  # numbers for each side
 
@@ -81,6 +84,17 @@ class Memory:
             remembered.copy_(torch.cat([remembered, rows.to(remembered.dtype)])[order])
 
 
+def require_lasting_classes(x: Data, y: Data) -> None:
+    """Refuse classes that each call would number for itself, since earlier calls' numbers would mean other classes."""
+    for name, side in (("x", x), ("y", y)):
+        has_classes = is_array(side) and any(column.is_classes for column in columns.read(name, side).columns)
+        if has_classes or (name == "x" and is_classes(side)):
+            raise ValueError(
+                f"{name}: with a memory, a class needs the same number in every batch; give classes as y, in an "
+                "integer tensor"
+            )
+
+
 def _stored_dtype(layer: Tensor) -> torch.dtype:
     """Halves are kept in float32, which also serves a later call without autocast."""
     return result_dtype(layer) if layer.is_floating_point() else layer.dtype
@@ -94,5 +108,5 @@ def _fingerprint(layers: list[Tensor], keep: Tensor) -> Tensor:
             for layer, kept in zip(layers, keep, strict=True)
         ]
     )
-    columns, rates = (torch.arange(count, device=sums.device) for count in (len(sums), _FINGERPRINT))
-    return ((columns * rates[:, None]).cos() * sums).sum(1)
+    places, rates = (torch.arange(count, device=sums.device) for count in (len(sums), _FINGERPRINT))
+    return ((places * rates[:, None]).cos() * sums).sum(1)

@@ -78,7 +78,7 @@ def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None 
     """Find each row's nearest others, (n, count), among the rows on its own side of `split`.
 
     A row's radius is its distance to the last of them. The second result, (n, 2), counts the other side's rows that are
-    strictly within this row's radius, and those within whose radius this row is.
+    strictly within this row's radius or are copies of this row, and those of which the reverse holds.
     """
     if not backend.is_native(x.device):
         return reference.neighbours(x, count, split)

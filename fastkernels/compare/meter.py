@@ -13,6 +13,7 @@ from torch import Tensor
 from fastkernels import reference
 from fastkernels._inputs.arguments import KERNELS, Number, require_choice
 from fastkernels._inputs.arrays import is_classes, paired_tensors
+from fastkernels._inputs.distributed import HasGroup
 from fastkernels._inputs.sequences import (
     MASKS_DIFFER,
     Layers,
@@ -30,7 +31,7 @@ from fastkernels.compare.similarity import hsic_table
 _GROUPS = 32  # of batches, whose sums are kept apart for an interval
 
 
-class CKA:
+class CKA(HasGroup):
     """CKA over a stream of batches: unbiased HSIC, summed and then normalised.
 
     Memory does not grow with the data. Nothing is differentiable.

@@ -80,9 +80,21 @@ def relabelled(problem: Problem, count: int, key: int, listener: Listener) -> Dr
 
 
 def sign_flipped(problem: Problem, count: int, key: int, listener: Listener) -> Draws:
-    """The wild bootstrap: with random signs ε, εᵀ(K∘L)ε of the centred kernels is a draw from the null, as n grows."""
+    """The wild bootstrap: with random signs ε, εᵀ(K∘L)ε of the centred kernels is a draw from the null, as n grows.
+
+    Where two rare events never meet, those draws vary far less than the statistic does. So they are scaled up to its
+    variance under permutations wherever they fall short of it.
+    """
     x, y, _, request, _ = problem
-    return Draws(*_forms(request, x, y, x.new_ones(len(x)), None, count, key, listener))
+    alignments, sizes = _forms(request, x, y, x.new_ones(len(x)), None, count, key, listener)
+    spreads = alignments[:, 1:].square().mean(1, keepdim=True).sqrt() / _null_deviation(len(x))
+    alignments[:, 1:] /= spreads.clamp_max(1).where(spreads > 0, 1)
+    return Draws(alignments, sizes)
+
+
+def _null_deviation(n: int) -> float:
+    """Return the standard deviation of unbiased CKA over all the orders of one side's rows."""
+    return math.sqrt(2 / (n * (n - 3)))
 
 
 def _forms(
@@ -120,7 +132,7 @@ def combined(draws: Draws, n: int) -> tuple[float, int]:
     Each scale's statistic is divided by its null standard deviation, which no resample changes, and the scales are
     joined by the log of their summed exponentials (Biggs, Schrab and Gretton 2023). So the rank stays exact.
     """
-    scores = draws.alignments * math.sqrt(n * (n - 3) / 2)
+    scores = draws.alignments / _null_deviation(n)
     informative = draws.sizes > 0
     if not informative.any():
         return 1.0, 0

@@ -97,6 +97,8 @@ def cmmd(real: Data, generated: Data) -> Tensor:
 class PrecisionRecall(NamedTuple):
     """What `precision_recall` found. A row's radius is the distance to the k-th nearest other row of its own set.
 
+    It holds the rows that are strictly nearer and, even where repeats make it zero, the row's copies.
+
     Attributes:
         precision: The share of generated rows that are inside some real row's radius.
         recall: The share of real rows that are inside some generated row's radius.

@@ -1,5 +1,6 @@
 """Arrays, series and frames give what tensors give, by one rule for classes and measurements."""
 
+import datetime
 import importlib
 
 import numpy as np
@@ -116,6 +117,25 @@ def test_two_samples_share_their_columns_classes_and_scales(library):
         fk.mmd(x, frame(new | {"height": np.where(np.arange(30) == 1, np.nan, 1.0)}))
 
 
+def test_rounding_is_not_drift():
+    old, new = (pd.DataFrame({"amount": people(80, seed)["income"], "rate": 0.2, "id": 2**24 + 1}) for seed in (0, 1))
+    expected = fk.two_sample_test(old, new, seed=0).pvalue
+    assert expected > 0.05
+    assert fk.two_sample_test(old.astype("float32"), new, seed=0).pvalue == pytest.approx(expected, abs=0.01)
+    for form in (np.asarray, pd.Series):
+        assert fk.two_sample_test(form(old["rate"]), form(new["rate"].astype("float32"))).pvalue == 1
+    assert fk.mmd(np.float16([1, 2]), np.array([1e9, 2e9]), kernel="linear") > 1e18  # which float16 can't hold
+
+
+def test_classes_of_two_types_and_infinity_are_named():
+    codes = pd.DataFrame({"region": np.arange(30) % 3}).astype("category")
+    with pytest.raises(ValueError, match="classes in the column 'region' are numbers and the other's are not"):
+        fk.two_sample_test(codes, codes.astype(str).astype("category"))
+    assert fk.two_sample_test(codes.astype(str), codes.astype(str)).pvalue == 1  # which are plainly classes
+    with pytest.raises(ValueError, match="y: row 7 of the column 'a' has infinity"):
+        fk.two_sample_test(*(pd.DataFrame({"a": np.where(np.arange(9) == row, np.inf, 1)}) for row in (-1, 7)))
+
+
 def test_a_frame_beside_an_array_or_a_tensor():
     x, y = torch.randn(2, 20, 3)
     frame = pd.DataFrame(x.numpy(), columns=list("abc"))
@@ -163,7 +183,16 @@ def test_whole_numbers_among_features():
         (np.ones(4), pd.Series(["a", None, "b", "a"]), "y: row 1 has a missing"),
         (np.ones(4), np.array(["a", "b", None, "a"]), "y: row 2 has a missing"),
         (pd.DataFrame({"a": [1.0, 2, "n/a", 4]}), np.ones(4), "numbers in the column 'a', but also 'n/a'"),
-        (pd.DataFrame({"id": np.arange(20_000).astype(str)}), np.ones(20_000), "column 'id': 20,000 classes"),
+        (pd.DataFrame({"id": [f"u{at}" for at in range(20_000)]}), np.ones(20_000), "column 'id': 20,000 classes"),
+        (pd.DataFrame({"id": [f"u{at}" for at in range(30)]}), np.ones(30), "column 'id'.*none repeats"),
+        (pd.DataFrame({"day": pd.date_range("2020", periods=4).date}), np.ones(4), "column 'day'.*type date"),
+        (np.ones(4), pd.Series(pd.period_range("2020", periods=4, freq="D")), "y: expected numbers or classes"),
+        (np.ones(4), np.array([datetime.time(9), datetime.time(10)] * 2), "type time"),
+        (pd.DataFrame({"tags": [["a"], ["b"], ["a"], []]}), np.ones(4), "column 'tags'.*type list"),
+        (pd.DataFrame({"vector": list(np.eye(4))}), np.ones(4), "column 'vector'.*type ndarray"),
+        (pd.DataFrame({"age": ["31", "45", "31", "60"]}), np.ones(4), "held as text in the column 'age'"),
+        (np.ones(4), np.array(["1.5", "2", "1.5", "3e-2"]), "y: there are numbers held as text"),
+        (pd.DataFrame({"a": np.ones(4)}), pd.Series([1, np.inf, 2, 3], index=[3, 2, 1, 0]), "y: row 1 has infinity"),
         (torch.ones(4, 2).long(), np.ones(4), r"x.float\(\)"),
     ],
 )

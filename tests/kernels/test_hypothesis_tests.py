@@ -98,6 +98,17 @@ def test_results():
     assert (two.statistic, two.pvalue) == (statistic, pvalue) and "scale" in repr(two)
 
 
+@pytest.mark.parametrize("amounts", [False, True], ids=["flags", "zero-inflated"])
+def test_the_bootstrap_keeps_its_level_on_rare_events(amounts):
+    def rare():
+        return (torch.rand(300) < 0.03) * (torch.randn(300).exp() if amounts else 1.0)
+
+    pvalues = [fk.independence_test(rare(), rare(), method="bootstrap", permutations=99).pvalue for _ in range(60)]
+    assert sum(pvalue <= 0.05 for pvalue in pvalues) <= 5
+    x = rare()
+    assert fk.independence_test(x, x + rare(), method="bootstrap", permutations=99).pvalue <= 0.05
+
+
 def test_a_long_test_reports_its_progress_and_stops(monkeypatch, request):
     shares = []
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored

@@ -117,6 +117,8 @@ def test_mistakes_are_named(rows):
     for call, message in [
         (lambda: loss(y, x), "reset_memory"),
         (lambda: loss(x, y, [20, 20]), "nor a memory"),
+        (lambda: loss(x, (y[:, 0] > 0).numpy().astype(str)), "the same number in every batch"),
+        (lambda: loss(y[:, 0] > 0, x), "the same number in every batch"),
         (lambda: fk.CKALoss(memory=8, batched=True), "can't go with batched"),
         (lambda: fk.CKALoss(memory=-1), "memory: expected a whole number"),
     ]:

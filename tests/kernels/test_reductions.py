@@ -120,6 +120,13 @@ def test_a_set_against_itself(target, n, d, dtype):
     assert fk.precision_recall(x, x) == (1, 1, 1, 1)
 
 
+def test_repeated_rows_hold_their_copies(target):
+    x = torch.randn(25, 32)
+    assert fk.precision_recall(x.repeat(6, 1), x.repeat(6, 1)) == (1, 1, 6 / 5, 1)
+    collapsed = fk.precision_recall(x, x[:2].repeat(9, 1))
+    assert (collapsed.precision, collapsed.recall) == (1, 2 / 25)
+
+
 @pytest.mark.parametrize("kernel", ["polynomial", "energy"])
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_gradients_of_the_kernels_without_a_bandwidth(target, tiles, kernel, unbiased):

@@ -1,10 +1,14 @@
 """Two gloo processes under torchrun, against one process. This file is also the script that they run."""
 
+import copy
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,8 +69,27 @@ def remembered_gradient(group):
     return value.detach(), next(layer.parameters()).grad
 
 
+def with_named_classes(group):
+    """Each rank meets the classes in another order, and the first lacks one. The loss is a saved copy."""
+    torch.manual_seed(0)
+    sites, own = np.array(["north", "south"] * 3 + ["east", "south", "north"] * 3), slice(None)
+    numbers = torch.tensor(np.unique(sites, return_inverse=True)[1])
+    x, table = torch.randn(15, 3).double() + numbers[:, None], pd.DataFrame({"site": sites, "size": np.arange(15.0)})
+    if group is not None:
+        own = [slice(6), slice(6, 15)][dist.get_rank()]
+    loss, _ = pickle.loads(pickle.dumps(copy.deepcopy([fk.HSICLoss(group=group), fk.CKA(group=group)])))
+    values = [loss(x[own], y[own]) for y in (sites, pd.Series(sites, dtype="category"), table)]
+    return torch.stack([*values, *(loss(classes[own], x[own]) for classes in (sites, numbers, table))])
+
+
 def over(group):
-    return *cka_gradient(group), *masked_gradient(group), *remembered_gradient(group), metered(group)
+    return (
+        with_named_classes(group),
+        *cka_gradient(group),
+        *masked_gradient(group),
+        *remembered_gradient(group),
+        metered(group),
+    )
 
 
 def metered(group):
