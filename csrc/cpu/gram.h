@@ -50,7 +50,8 @@ class Gram {
         kernel(kernel),
         // With few rows and many columns, a copy would cost as much as the product and leave the cache.
         streamed(keep && rows.width >= 2048 && rows.n <= 6 * kTile),
-        splits(kHasMatrixUnit<T> && is_worth_splitting(lesser(rows.n, rows.width))),
+        // Rows that can't be centred need more digits than the matrix unit keeps.
+        splits(kHasMatrixUnit<T> && kind_of(kernel).shifts && is_worth_splitting(lesser(rows.n, rows.width))),
         norms(arena.take<T>(round_up(rows.n, kTile))),
         kept(keep ? arena.take<T>(tiles.count() * kTileArea) : nullptr) {
     rows.centre = arena.take<T>(round_up(rows.width, kTile));
