@@ -162,9 +162,9 @@ def _checked_dependence(
 ) -> tuple[Tensor, ...]:
     request, keep = split_fields(fields)
     contracts.check_problem(x, factors, request, _DIFFERENTIABLE, dtypes)
-    contracts.check_tensor("keep", keep, x, x.shape[:-1], torch.bool)
+    contracts.check_tensor("used", keep, x, x.shape[:-1], torch.bool)
     if keep is not None and request.sizes is not None:
-        raise ValueError("keep: a ragged batch keeps all its rows, so expected None")
+        raise ValueError("used: a ragged batch keeps all its rows, so expected None")
     contracts.check_partner(x, y, dtypes, wanted)
     contracts.check_tensor("weights", weights, x, contracts.value_shape(x, request), result_dtype(x))
     return _without_none(run_dependence(x, y, factors, weights, wanted, request, keep), x)
@@ -177,8 +177,9 @@ def _fake_dependence(
 
 
 # Two names for one kernel. `dependence` promises outputs in the dtype of its inputs, which halves can't keep.
+# `used` is a problem's `keep`. Don't rename an argument: the code in torch.compile's cache on disk passes them by name.
 _DEPENDENCE = (
-    f"(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {REQUEST}, Tensor? keep=None) "
+    f"(Tensor x, Tensor y, Tensor? factors, Tensor? weights, bool[] wanted, {REQUEST}, Tensor? used=None) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 dependence = _register_batched(f"dependence{_DEPENDENCE}", partial(_checked_dependence, FULL), _fake_dependence)
