@@ -86,14 +86,6 @@ def kernel_matrices(x: Tensor, labels: bool, scales: Tensor, base: float, reques
     return torch.where(nearly_one, logarithm.expm1(), logarithm.exp())
 
 
-def in_precision_needed(problem: Problem) -> Problem:
-    """The polynomial kernel's rows can't be centred, so float32 would lose its digits to their mean."""
-    if problem.request.kernel != "polynomial" or problem.x.dtype == widest(problem.x.device):
-        return problem
-    x, y, factors = (None if tensor is None else widened(tensor) for tensor in problem[:3])
-    return Problem(x, y, factors, *problem[3:])  # type: ignore[arg-type]
-
-
 def without_diagonal(matrix: Tensor) -> Tensor:
     return matrix * (1 - torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device))
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fastkernels._inputs import columns
 from fastkernels._inputs.columns import Column, Data, Table, is_array
+from fastkernels._inputs.scaling import on_one_scale
 
 MOST_ONE_HOT_ENTRIES = 1 << 27  # 1 GB in float64
 _LEAST_IDENTIFIERS = 20  # rows, in which a column of classes that never repeat is taken to name them
@@ -47,7 +48,7 @@ def paired_tensors(
     return given
 
 
-def sample_tensors(x: Data, y: Data, standardize: bool = False) -> tuple[Any, Any]:
+def sample_tensors(x: Data, y: Data) -> tuple[Any, Any]:
     """Two samples as rows of measurements, in the same columns."""
     device = next((value.device for value in (x, y) if isinstance(value, Tensor)), None)
     if is_classes(x) and is_classes(y) and x.ndim == y.ndim == 1:
@@ -62,18 +63,19 @@ def sample_tensors(x: Data, y: Data, standardize: bool = False) -> tuple[Any, An
             value if table is None else features(table).to(device) for value, table in zip((x, y), tables, strict=True)
         )
         return x, y
-    first, second = (
-        table or columns.read(name, value.double().numpy(force=True) if isinstance(value, Tensor) else value)
-        for table, name, value in zip(tables, "xy", (x, y), strict=True)
-    )
-    if not standardize and any(isinstance(value, Tensor) for value in (x, y)):
+    first, second = (table or as_table(name, value) for table, name, value in zip(tables, "xy", (x, y), strict=True))
+    if any(isinstance(value, Tensor) for value in (x, y)):
         columns.stacked(first, second)  # for its checks. The tensor stays as it is, with any gradient
         x, y = (
             value if table is None else features(table).to(device) for value, table in zip((x, y), tables, strict=True)
         )
         return x, y
-    rows, count = features(columns.stacked(first, second), standardize).to(device), len(first.columns[0].values)
+    rows, count = features(columns.stacked(first, second)).to(device), len(first.columns[0].values)
     return rows[:count], rows[count:]
+
+
+def as_table(name: str, value: Data) -> Table:
+    return columns.read(name, value.double().numpy(force=True) if isinstance(value, Tensor) else value)
 
 
 def one_hot(name: str, labels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -87,10 +89,10 @@ def one_hot(name: str, labels: Tensor, dtype: torch.dtype = torch.float32) -> Te
     return functional.one_hot(numbers, max(1, len(classes))).to(dtype)
 
 
-def feature_blocks(table: Table, standardize: bool = False) -> list[Tensor]:
+def feature_blocks(table: Table, standardize: bool = False, keeps_far_cells: bool = False) -> list[Tensor]:
     """Return each column as (n, width): one number, or one-hot rows.
 
-    A frame's may be scaled to a total variance of one.
+    A frame's may be scaled to a total variance of one, as `on_one_scale` does.
     """
     import numpy as np
 
@@ -100,22 +102,24 @@ def feature_blocks(table: Table, standardize: bool = False) -> list[Tensor]:
     for column in table.columns:
         if column.is_classes:
             where = table.name if column.name is None else f"{table.name}'s column {column.name!r}"
-            block = one_hot(where, _numbered(column), dtype)
+            block = one_hot(where, class_numbers(column), dtype)
             if len(block) == block.shape[-1] >= _LEAST_IDENTIFIERS:
                 raise ValueError(f"{where}: it is read as classes, but none repeats. Drop it if it names the rows")
         else:
             block = torch.from_numpy(np.array(column.values, f"f{size}", order="C"))
         block = block[:, None] if block.ndim == 1 else block
-        blocks.append(standardized(block) if standardize and table.is_frame else block)
+        if standardize and table.is_frame:
+            block = _with_unit_variance(block) if column.is_classes else on_one_scale(block, keeps_far_cells)
+        blocks.append(block)
     return blocks
 
 
-def features(table: Table, standardize: bool = False) -> Tensor:
-    blocks = feature_blocks(table, standardize)
+def features(table: Table, standardize: bool = False, keeps_far_cells: bool = False) -> Tensor:
+    blocks = feature_blocks(table, standardize, keeps_far_cells)
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1)
 
 
-def standardized(block: Tensor) -> Tensor:
+def _with_unit_variance(block: Tensor) -> Tensor:
     """Return the rows with a mean of zero and, unless its rows are all equal, a total variance of one."""
     if len(block) < 2:
         return block
@@ -139,10 +143,10 @@ def _labels(table: Table, is_y: bool, is_batch: bool) -> Tensor | None:
             f"y: its integers, from {values.min()} to {values.max()}, may be measurements or classes. "
             "For measurements use y.astype(float), and for classes y.astype(str), a categorical or an integer tensor"
         )
-    return _numbered(column) if is_batch else _numbered(column).flatten()
+    return class_numbers(column) if is_batch else class_numbers(column).flatten()
 
 
-def _numbered(column: Column) -> Tensor:
+def class_numbers(column: Column) -> Tensor:
     """Return each row's class, as a number."""
     if column.values.dtype.kind in "biu":
         return torch.from_numpy(column.values.astype("int64"))

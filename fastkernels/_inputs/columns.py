@@ -36,6 +36,10 @@ def is_array(value: Any) -> bool:
     return not isinstance(value, Tensor) and (hasattr(value, "__array__") or hasattr(value, "collect_schema"))
 
 
+def is_frame(value: Any) -> bool:
+    return is_array(value) and (hasattr(value, "columns") or hasattr(value, "column_names"))
+
+
 def read(name: str, value: Data) -> Table:
     import narwhals as nw
     import numpy as np

@@ -19,8 +19,8 @@ class Samples(NamedTuple):
     n: int
 
 
-def pooled_samples(x: Data, y: Data, least: int, standardize: bool = False) -> Samples:
-    x, y = sample_tensors(x, y, standardize)
+def pooled_samples(x: Data, y: Data, least: int) -> Samples:
+    x, y = sample_tensors(x, y)
     x, y = as_rows("x", x), as_rows("y", y)
     if (x.shape[:-2], x.shape[-1], x.device) != (y.shape[:-2], y.shape[-1], y.device):
         raise ValueError(
@@ -34,9 +34,9 @@ def pooled_samples(x: Data, y: Data, least: int, standardize: bool = False) -> S
         return Samples(torch.cat([x, y], -2), torch.arange(m + n, device=x.device) >= m, m, n)
 
 
-def finite_samples(x: Data, y: Data, least: int, standardize: bool = False, names: Sequence[str] = "xy") -> Samples:
+def finite_samples(x: Data, y: Data, least: int, names: Sequence[str] = "xy") -> Samples:
     """Pool one pair of samples as `pooled_samples` does, and refuse NaN and infinity. This reads the device."""
-    rows, labels, m, n = pooled_samples(x, y, least, standardize)
+    rows, labels, m, n = pooled_samples(x, y, least)
     if rows.ndim != 2:
         raise ValueError(
             f"{names[0]}: expected (n, d), but got a batch of {len(rows)}; use .flatten(1) for one row per sample"

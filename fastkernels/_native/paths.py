@@ -12,21 +12,24 @@ from torch import Tensor
 from fastkernels import backend, reference
 from fastkernels._inputs.arguments import (
     LayerProblem,
-    LayerRows,
     Number,
     Problem,
     make_request,
     require_rows,
     result_dtype,
 )
-from fastkernels._native import autograd, class_sums, layers, ops, torch_state
+from fastkernels._native import autograd, class_sums, layers, ops, precision, torch_state
 
 
 def solve(problem: Problem) -> Tensor:
-    if (wide := reference.in_precision_needed(problem)) is not problem:
-        return solve(wide).to(result_dtype(problem.x))
     if not backend.is_native(problem.x.device):
         return reference.dependence(problem)
+    if (wide := precision.in_precision_needed(problem)) is not problem:
+        return _solve_natively(wide).to(result_dtype(problem.x))
+    return _solve_natively(problem)
+
+
+def _solve_natively(problem: Problem) -> Tensor:
     if class_sums.applies(problem):
         return class_sums.dependence(problem, solve)
     if torch_state.in_forward_mode():
@@ -36,16 +39,13 @@ def solve(problem: Problem) -> Tensor:
 
 def solve_layers(problem: LayerProblem) -> Tensor:
     """Return one value for each pair of layers, from one native call wherever that can take them."""
-    (xs, ys, keep), factors, request = problem
+    (xs, ys, keep), _, request = problem
     needs_own_path = request.median_grad or (
         request.kernel == "linear" and keep is None and not ys[0].is_floating_point()
     )
-    if needs_own_path or torch_state.is_transformed() or not backend.is_native(xs[0].device):
+    is_native = backend.is_native(xs[0].device) and not torch_state.is_transformed()
+    if needs_own_path or not is_native or precision.may_need_float64(request):
         return torch.stack([solve(part) for part in problem.parts()])
-    if request.kernel == "polynomial":  # as in `reference.in_precision_needed`
-        rows = LayerRows(list(map(reference.widened, xs)), list(map(reference.widened, ys)), keep)
-        wide = LayerProblem(rows, None if factors is None else factors.double(), request)
-        return layers.dependence(wide).to(result_dtype(xs[0]))
     return layers.dependence(problem)
 
 
@@ -61,11 +61,13 @@ def centred_kernels(
 ) -> CentredKernel:
     """Return the kernels of (n, d) layers that have one precision, as (layers, n, n) and (layers,)."""
     require_rows(len(xs[0]), unbiased)
-    xs = [reference.widened(x.detach()) if kernel == "polynomial" else x.detach() for x in xs]
+    xs = [x.detach() for x in xs]
     request, factors = make_request(
         "centred", xs[0], (len(xs),), kernel=kernel, sigma=sigma, scales=[scale], unbiased=unbiased
     )
-    factors = None if factors is None else factors.detach()
+    if precision.needs_float64(request, xs):
+        xs = [precision.in_float64(x, request) for x in xs]
+    factors = None if factors is None else factors.detach().to(result_dtype(xs[0]))
     if backend.is_native(xs[0].device) and torch_state.is_plain_eager(*xs, factors):
         return CentredKernel(*ops.run_centred_kernels(xs, factors, request))
     found = [

@@ -45,6 +45,11 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Say whether work on this tensor is being recorded in a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def in_forward_mode() -> bool:
     """Say whether forward-mode derivatives are being taken, as `torch.func.jvp` and `torch.func.hessian` do."""
     return not torch.compiler.is_compiling() and getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0

@@ -73,12 +73,14 @@ class LayerReader:
         self._telling = [module for module in self._hookable if tells_of_padding(module)]
         # Which dimension of each output has the samples. None until their number alone has failed to tell.
         self._probed: dict[str, int | None] | None = None
+        self._refused: set[str] = set()  # of the batches' extra items
 
     def read(self, batch: Batch, reduce: Callable[[Tensor, Tensor | None, bool], Reduced]) -> dict[str, Reduced]:
         """Return each layer's output by its label. The model runs in eval mode, and is left as it was.
 
         `reduce` gets a (samples, ...) output, its mask if it has one, and whether it has tokens.
         """
+        batch = batch._replace(extras={key: item for key, item in batch.extras.items() if key not in self._refused})
         found: dict[str, Reduced] = {}
         shapes: dict[str, torch.Size] = {}
         doubts: list[str] = []
@@ -109,7 +111,13 @@ class LayerReader:
             else:
                 self.left_out.add(label if name in found else name)
 
-        ran = self._run(batch.arguments, visit, batch.samples, padding if batch.finds_masks else None)
+        try:
+            ran = self._run(batch.call(), visit, batch.samples, padding if batch.finds_masks else None)
+        except TypeError as error:  # the model may hand its **kwargs on to a function that doesn't take them all
+            if not (refused := {key for key in batch.extras if f"argument {key!r}" in str(error)}):
+                raise
+            self._refused |= refused
+            return self.read(batch, reduce)
         if doubts:
             self._probed = self._probe(batch, shapes, doubts)
             return self.read(batch, reduce)

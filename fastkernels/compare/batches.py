@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     mask: Tensor | None  # (samples, tokens), true at real tokens
     sample_dimension: int  # of the inputs
     finds_masks: bool  # the caller gave none, so the masks of inner modules count too
+    extras: dict[str, Any]  # a dict's other items, which the model may take through **kwargs
+
+    def call(self) -> Arguments:
+        return self.arguments[0], self.arguments[1] | self.extras
 
 
 def first_tensor(value: Any) -> Tensor | None:
@@ -64,8 +68,9 @@ def read_batch(
     found = _found_mask(model, arguments, batch, leading) if mask is None else mask(batch)
     real = None if found is None else checked_mask(found)
     first = next(iter((*arguments[0], *arguments[1].values())))
+    extras = {} if inputs else _extras(model, batch, arguments)
     if is_list_of_images(first):
-        return Batch(arguments, len(first), real, 0, mask is None)
+        return Batch(arguments, len(first), real, 0, mask is None, extras)
     is_batch_first = declared_batch_first(model) if batch_first is None else batch_first
     dimension = int(is_batch_first is False and leading.ndim > 1)
     if real is not None and len(real) != leading.shape[dimension]:
@@ -73,7 +78,7 @@ def read_batch(
             f"mask: expected a row for each of {leading.shape[dimension]} samples, but got {tuple(real.shape)}; "
             "if the input is (tokens, samples, ...), pass batch_first=False"
         )
-    return Batch(arguments, leading.shape[dimension], real, dimension, mask is None)
+    return Batch(arguments, leading.shape[dimension], real, dimension, mask is None, extras)
 
 
 def _as_arguments(value: Any) -> Arguments:
@@ -103,14 +108,30 @@ def _guessed_arguments(model: nn.Module, batch: Any) -> Arguments:
     return (features[0],), {}
 
 
+def _extras(model: nn.Module, batch: Any, arguments: Arguments) -> dict[str, Any]:
+    """Return the items that `model(**batch)` would also take, but for its labels and a mask of other tokens."""
+    if isinstance(batch, tuple | list):
+        return _extras(model, batch[0], arguments)
+    if not (isinstance(batch, Mapping) and _takes_any_keyword(model)) or any(batch is value for value in arguments[0]):
+        return {}
+    given = {*arguments[1], *(key for key, item in batch.items() if any(item is value for value in arguments[0]))}
+    passed_over = {"labels", "attention_mask"} if _is_anothers_mask(batch, given) else {"labels"}
+    return {key: value for key, value in batch.items() if isinstance(key, str) and key not in given | passed_over}
+
+
+def _takes_any_keyword(module: nn.Module) -> bool:
+    return any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(module.forward).parameters.values()
+    )
+
+
 def _keys_taken(module: nn.Module, keys: set[str], needed: set[str]) -> set[str]:
     """Return the keys that `forward` names.
 
     With `**kwargs`, add those of a wrapped model: a child that takes all of them.
     """
-    parameters = inspect.signature(module.forward).parameters
-    taken = keys & parameters.keys()
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    taken = keys & inspect.signature(module.forward).parameters.keys()
+    if _takes_any_keyword(module):
         children = [part for part in layers.parts_of(module).values() if not isinstance(part, torch.jit.ScriptModule)]
         taken = taken.union(*(_keys_taken(layers.base_of(child), keys, needed | taken) for child in children))
     return taken if needed <= taken else set()
@@ -161,4 +182,5 @@ def without_last_sample(batch: Batch) -> Arguments:
     def argument(value: Any) -> Any:
         return value[:-1] if is_list_of_images(value) else map_tensors(shortened, value)
 
-    return tuple(map(argument, batch.arguments[0])), {key: argument(value) for key, value in batch.arguments[1].items()}
+    positional, keywords = batch.call()
+    return tuple(map(argument, positional)), {key: argument(value) for key, value in keywords.items()}

@@ -14,6 +14,7 @@ from fastkernels._inputs.arrays import is_classes, one_hot
 from fastkernels._inputs.sequences import Pool, require_fit
 from fastkernels._native.paths import CentredKernel
 from fastkernels._native.tokens import massive_tokens, pooled_rows
+from fastkernels.compare.shuffling import glimpse
 
 LEAST_ROWS = 4  # for an unbiased estimate
 _MOST_TOKENS = 1024  # in one kernel. A batch with more counts as several
@@ -57,6 +58,7 @@ class LayerKernels:
             massive = _places(massive_tokens(values, mask, outliers or 0)) if is_searched else frozenset()
             require_fit(mask, values)
             self.tokens = Tokens(tuple(values.shape[:2]), frozenset() if mask is None else _places(~mask), massive)
+        self.glimpse = glimpse(self._values, mask, has_tokens)
 
     def beside(self, partner: Tokens) -> list[CentredKernel]:
         """A kernel, several for many tokens, or none for too few rows."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -26,6 +26,7 @@ from fastkernels._inputs.sequences import (
 )
 from fastkernels._native.paths import centred_kernel
 from fastkernels.compare.layer_kernels import LEAST_ROWS, LayerKernels, Tokens
+from fastkernels.compare.shuffling import Variation
 from fastkernels.compare.similarity import hsic_table
 
 _GROUPS = 32  # of batches, whose sums are kept apart for an interval
@@ -47,6 +48,8 @@ class CKA(HasGroup):
             Its norm is over this many times the median in its sample, and lies mostly in a few coordinates that the
             samples share. None keeps every token.
         group: A process group. `compute` then covers every rank's batches, and every rank must call it.
+        within_batches: Accept batches that differ systematically, as sorted ones do, which are otherwise refused. The
+            result then leaves out how they differ.
 
     Attributes:
         tokens_left_out: (len(x), len(y)): how many each pair of layers has lost to `outliers`, on this rank.
@@ -69,11 +72,12 @@ class CKA(HasGroup):
         pool: Pool | None = None,
         outliers: float | None = 3.0,
         group: Any = None,
+        within_batches: bool = False,
     ) -> None:
         require_choice("kernel", kernel, KERNELS)
         require_pool(pool)
         self.kernel, self.sigma, self.scale, self.pool, self.group = kernel, sigma, scale, pool, group
-        self.outliers = checked_outliers(outliers, pool)
+        self.outliers, self.within_batches = checked_outliers(outliers, pool), within_batches
         self.reset()
 
     def reset(self) -> None:
@@ -82,6 +86,7 @@ class CKA(HasGroup):
         self.sums: list[Tensor] = []
         self.tokens_left_out = torch.zeros((), dtype=torch.int64, device="cpu")
         self.batches, self._is_matrix = 0, False
+        self._variation: Variation | None = None
 
     def update(self, x: Layers, y: Layers, mask: Masks = None) -> None:
         """Add a batch. One of under four rows is passed over.
@@ -92,7 +97,7 @@ class CKA(HasGroup):
             mask: (samples, tokens), true or 1 at real tokens, or a pair for x and y.
         """
         masks = [None if side_mask is None else checked_mask(side_mask) for side_mask in mask_pair(mask)]
-        self._is_matrix = isinstance(x, tuple | list) or isinstance(y, tuple | list)
+        is_matrix = isinstance(x, tuple | list) or isinstance(y, tuple | list)
         xs, ys = (list(side) if isinstance(side, tuple | list) else [side] for side in (x, y))
         layers = paired_tensors(xs, ys)
         if not (xs and ys and all(isinstance(layer, Tensor) and layer.ndim for layer in layers)):
@@ -104,17 +109,20 @@ class CKA(HasGroup):
             self.layer(layer, own, self._has_tokens(layer, own)) for layer, own in zip(layers, own_masks, strict=True)
         ]
         self.add(found[: len(xs)], found[len(xs) :])
+        self._is_matrix = is_matrix
 
     def compute(self) -> Tensor:
         """CKA so far, on the CPU: a scalar, or (len(x), len(y)) for lists of layers."""
-        found = [(sum(self.sums, torch.zeros(())).cpu(), self._is_matrix)]
+        found = [(sum(self.sums, torch.zeros(())).cpu(), self._is_matrix, self._variation and self._variation.cpu())]
         if self.group is not None:
             own, found = found[0], found * dist.get_world_size(self.group)
             dist.all_gather_object(found, own, self.group)
-        if not (totals := [total for total, _ in found if total.ndim]):
+        if not (totals := [total for total, _, _ in found if total.ndim]):
             raise ValueError(f"expected a batch of at least {LEAST_ROWS} rows, but got none")
+        if not self.within_batches:
+            reduce(Variation.joined, [variation for _, _, variation in found if variation]).require_shuffled()
         matrix = cka_of_sums(torch.stack(totals).sum(0)).float()
-        return matrix if any(is_matrix for _, is_matrix in found) else matrix[0, 0]
+        return matrix if any(is_matrix for _, is_matrix, _ in found) else matrix[0, 0]
 
     def layer(self, values: Tensor, mask: Tensor | None, has_tokens: bool) -> LayerKernels:
         """Take one layer's part of a batch."""
@@ -146,12 +154,15 @@ class CKA(HasGroup):
             self.sums.append(table)
         else:
             self.sums[self.batches % _GROUPS] = self.sums[self.batches % _GROUPS] + table
-        self.batches += 1
+        self.batches, self._is_matrix = self.batches + 1, True
+        variation = Variation.of_batch([layer.glimpse for layer in (*xs, *ys)])
+        self._variation = self._variation.joined(variation) if self._variation else variation
         self.tokens_left_out = self.tokens_left_out + left_out
 
     def keep_layers(self, rows: list[int], columns: list[int]) -> None:
         """Forget all the layers but these."""
-        if self.sums:
+        if self._variation:
+            self._variation = self._variation.of_layers([*rows, *(self.sums[0].shape[1] + at for at in columns)])
             self.sums = [group[:, rows][:, :, columns] for group in self.sums]
             self.tokens_left_out = self.tokens_left_out[rows][:, columns]
 

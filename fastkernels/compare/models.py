@@ -58,7 +58,7 @@ class ModelComparison:
     measure: str = "cka"
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Return each entry's bounds at this `level`, by the jackknife over batches, which should be shuffled."""
+        """Return each entry's bounds at this `level`, by the jackknife over batches."""
         from scipy import stats
 
         if not 0 < level < 1:
@@ -124,6 +124,7 @@ def compare_models(
     mask: OfBatch | Sequence[OfBatch | None] | None = None,
     outliers: float | None = 3.0,
     batch_first: bool | None = None,
+    within_batches: bool = False,
     progress: bool = True,
 ) -> ModelComparison:
     """CKA between every layer of one network and every layer of another, over a loader's batches.
@@ -131,8 +132,8 @@ def compare_models(
     Args:
         a: A network. Both see each batch in eval mode, and come back as they were.
         b: The other, or the same one again.
-        loader: Gives batches: tensors, tuples that start with one, or dicts of keywords. One of under four samples is
-            passed over.
+        loader: Gives shuffled batches: tensors, tuples that start with one, or dicts of keywords. One of under four
+            samples is passed over.
         layers_a: Names from `named_modules()`, or patterns such as `"encoder.layer.*"`. By default, every leaf.
         layers_b: The same for `b`.
         measure: `"cka"`, or `"mutual_knn"` over all the samples, whose rows it keeps.
@@ -152,6 +153,8 @@ def compare_models(
             Its norm is over this many times the median in its sample, and lies mostly in a few coordinates that the
             samples share. None keeps every token.
         batch_first: False if the networks' own input is (tokens, samples, ...).
+        within_batches: Accept batches that differ systematically, as sorted ones do, which are otherwise refused. The
+            result then leaves out how they differ.
         progress: Show a bar, where standard error is a terminal or a notebook.
 
     Returns:
@@ -164,7 +167,7 @@ def compare_models(
         torch.Size([2, 2])
     """
     require_choice("measure", measure, tuple(_MEASURES))
-    meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool, outliers=outliers)
+    meter = CKA(kernel=kernel, sigma=sigma, scale=scale, pool=pool, outliers=outliers, within_batches=within_batches)
     neighbours = NeighbourMeter(whole_number("k", k, 1), pool == "tokens") if measure == "mutual_knn" else None
     totals = neighbours or meter
     readers = [LayerReader(model, wanted, blocks, pool == "tokens") for model, wanted in ((a, layers_a), (b, layers_b))]
@@ -198,7 +201,7 @@ def compare_models(
         cause = "give no row for each sample, have padding that no mask fits, or take no hooks"
         warnings.warn(f"Leaving out layers that {cause}: {left_out}.", stacklevel=2)
     sums = [group.cpu() for group in meter.sums]
-    matrix = neighbours.compute() if neighbours else cka_of_sums(torch.stack(sums).sum(0)).float()
+    matrix = neighbours.compute() if neighbours else meter.compute()
     classes = type(base_of(a)).__name__, type(base_of(b)).__name__
     return ModelComparison(matrix, names[0], names[1], samples, classes, sums, totals.tokens_left_out, measure)
 

@@ -1,163 +1,146 @@
-"""The kernel test of conditional independence (Zhang, Peters, Janzing and Schölkopf 2011), without an n×n matrix.
+"""A test of whether x and y are independent given z, in time and memory linear in the rows.
 
-With centred kernels and R = ε (Kz + εI)⁻¹, the statistic is the sum of W = (R Kx R) ∘ (R Ky R). Kz is factored to a
-rank r at which it is all but exact. Centring and R together are then I − QQᵀ, for a Q of r + 1 columns, and
-
-    R K R = K − QAᵀ − AQᵀ,    with A = KQ − Q (QᵀKQ) / 2.
-
-So time is O(n²r), and memory is O(nr).
+Each side is regressed on z, and so are kernel features of what is left. Under the null, products of the two sides'
+residuals have a mean of zero wherever z lies, and an error in one regression biases them only if the other shares it
+(Shah and Peters 2020). The wild bootstrap judges their sums, so it bears variances that change with z.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastkernels._inputs.arguments import Request
-from fastkernels._native import reductions
+from fastkernels._inputs.scaling import evened_out, is_flag, unit_columns
 from fastkernels._native.engine import Listener
-from fastkernels._progress import part_of
-from fastkernels.stats.gamma import gamma_tail
+from fastkernels.stats import resampling
+from fastkernels.stats.features import curves, principal_components, surfaces, with_unit_spread
+from fastkernels.stats.regression import Fit, Regression
 
-_RIDGE = 1e-3  # ε
-# The trace of Kz that its factor leaves out, for each row, and the most that it may where the rank runs out. They keep
-# a p-value within about 1e-4 and 1e-3.
-_LEFT_OUT, _MOST_LEFT_OUT = 1e-8, 1e-6
-_MOST_RANK, _MOST_ENTRIES = 4000, 56_000_000  # of Q, which is held three times
-_MOST_FLOAT64_RANK = 256  # above which float32 is tried first
-_LEAST_FLOAT32_RESIDUAL = 3e-4  # the root mean square of R K R, below which float32 has too few of its digits
-_CANDIDATES = 192  # for pivots, at a time
-_ROWS_AT_ONCE = 1024
+# With fewer rows than these for each of z's columns, the regressions miss enough to raise the level.
+_ROWS_FOR_A_MEASUREMENT, _ROWS_FOR_A_CLASS, _LEAST_ROWS = 20, 4, 20
+_MOST_MEASUREMENTS, _MOST_CLASSES = 20, 1000
+# Shares of a side's variance. Under the first, z fixes that side. Under the second, it does if the rest is smooth.
+_LEAST_UNEXPLAINED, _MOST_MISFIT = 1e-5, 0.02
+_MOST_LINES, _MOST_FEATURES, _MOST_FLAGS = 4, 48, 8  # of a side
+_ROWS_AT_ONCE = 2048
 
 
-def conditional_test(x: Tensor, y: Tensor, z: Tensor, listener: Listener) -> tuple[float, float]:
-    """The statistic and its p-value, for rows of measurements."""
-    n, (x, y, z) = len(x), map(_standardized, (x, y, z))
-    width = 1.2 if n < 200 else 0.7 if n < 1200 else 0.4
-    bandwidth = width * math.sqrt(max(1, z.shape[1]))
-    if not (x.shape[1] and y.shape[1]):
-        return 0.0, 1.0
-    x, y, z = (rows / bandwidth for rows in (torch.cat([x, z / 2], 1), y, z))
-    for allows_float32 in (True, False):
-        q = _regression_basis(z, allows_float32)
-        corrections = [_correction(rows, q, part_of(listener, side / 4, 1 / 4)) for side, rows in enumerate((x, y))]
-        total, trace, squares, *residuals = _sums([x, y], corrections, q, part_of(listener, 1 / 2, 1 / 2))
-        if q.dtype == torch.float64 or min(residuals) > (n * _LEAST_FLOAT32_RESIDUAL) ** 2:
-            break
-        if 2 * q.numel() > _MOST_ENTRIES:
-            raise ValueError(
-                f"given: it all but determines x or y, which needs float64. Use a sample of under {n // 2:,} rows"
+class _Residuals(NamedTuple):
+    lines: Tensor  # (n, ≤ _MOST_LINES): of the side itself
+    features: Tensor  # (n, ≤ _MOST_FEATURES): of its kernel features
+    leverages: Tensor  # (n,)
+
+
+def conditional_test(x: Tensor, y: Tensor, z: Tensor, count: int, key: int, listener: Listener) -> tuple[float, float]:
+    """Return the residuals' HSIC and the p-value, for rows of measurements of which z's are not all the same."""
+    with torch.device("cpu"):
+        x, y, z = (columns[:, columns.any(0)] for columns in map(unit_columns, (x.cpu(), y.cpu(), z.cpu())))
+        _require_enough_rows(z)
+        regression, sides = Regression(z), []
+        for rows in (x, y):
+            if (side := _residuals(rows, regression) if rows.numel() else None) is None:
+                return 0.0, 1.0
+            sides.append(side)
+            listener(0.4 * len(sides))
+        first, second = sides
+        places = principal_components(surfaces(regression.points, [1.0], 64)[0], 24, 1e-2)
+        # Fitting shrinks a row's residuals by more than it shrinks their part in the sums.
+        weights = (1 - (first.leverages * second.leverages).sqrt()).rsqrt()
+        any_dependence, linear, changing_with_z = (
+            _bootstrapped(factors, weights, count, key)
+            for factors in (
+                [first.features, second.features],
+                [first.lines, second.lines],
+                [first.lines, second.lines, places],
             )
-        del q, corrections
-    return total, gamma_tail(total, trace, 2 * squares)
-
-
-def _standardized(rows: Tensor) -> Tensor:
-    """Scale each column to unit variance, and drop those that don't vary."""
-    deviations = rows.double() - rows[:1].double()
-    deviations = deviations[:, deviations.any(0)]
-    return (deviations - deviations.mean(0)) / deviations.std(0) if deviations.numel() else deviations
-
-
-def _kernel(rows: Tensor, others: Tensor) -> Tensor:
-    return torch.addmm(rows.square().sum(1, keepdim=True) + others.square().sum(1), rows, others.T, beta=-0.5).exp_()
-
-
-def _regression_basis(z: Tensor, allows_float32: bool) -> Tensor:
-    """Q. With the centred Kz = LLᵀ, R is I − L (LᵀL + εI)⁻¹ Lᵀ."""
-    n, blocks = len(z), _factor(z)
-    for block in blocks:
-        block -= block.mean(0)
-    rank = sum(block.shape[1] for block in blocks)
-    starts, gram = range(0, n, _ROWS_AT_ONCE), _RIDGE * torch.eye(rank, dtype=z.dtype, device=z.device)
-
-    def rows_of_factor(start: int) -> Tensor:
-        return torch.cat([block[start : start + _ROWS_AT_ONCE] for block in blocks], 1)
-
-    for rows in map(rows_of_factor, starts):
-        gram.addmm_(rows.T, rows)
-    upper = torch.linalg.cholesky(gram, upper=True)
-    q = z.new_full(
-        (n, rank + 1),
-        n**-0.5,
-        dtype=torch.float32
-        if allows_float32 and (rank > _MOST_FLOAT64_RANK or 2 * n * rank > _MOST_ENTRIES)
-        else z.dtype,
-    )
-    for start in starts:
-        q[start : start + _ROWS_AT_ONCE, 1:] = torch.linalg.solve_triangular(
-            upper, rows_of_factor(start), upper=True, left=False
         )
-    return q
+        evidence = resampling.as_evidence(torch.stack([any_dependence, linear, changing_with_z]))
+        return float(any_dependence[0]), resampling.pvalue_of(evidence.logsumexp(0))
 
 
-def _factor(z: Tensor) -> list[Tensor]:
-    """Return blocks of the columns of an L with Kz ≈ LLᵀ, by a Cholesky factorisation with pivots.
-
-    Each block's pivots are the best of some rows drawn in proportion to their residuals (as Chen et al. 2022).
-    """
-    n, generator = len(z), torch.Generator().manual_seed(0)
-    most, residuals, blocks = min(_MOST_RANK, _MOST_ENTRIES // n), z.new_ones(n), list[Tensor]()
-    while (left := float(residuals.sum())) > _LEFT_OUT * n:
-        keys = residuals / torch.empty(n, dtype=z.dtype, device="cpu").exponential_(generator=generator).to(z.device)
-        candidates = keys.topk(min(n, _CANDIDATES)).indices
-        among = _kernel(z[candidates], z[candidates])
-        for block in blocks:
-            among.addmm_(block[candidates], block[candidates].T, alpha=-1)
-        places, lower = _pivots(among.cpu(), max(_LEFT_OUT, left / n / 1000) / 10)
-        if not places:  # what is left is rounding
-            break
-        if sum(block.shape[1] for block in blocks) + len(places) > most:
-            if left <= _MOST_LEFT_OUT * n:
-                break
-            raise ValueError(
-                f"given: the kernel of its {z.shape[1]} columns needs a rank above {most:,} at {n:,} rows, which is "
-                f"more than the test can hold. Use fewer columns, or a sample of at most {_MOST_RANK:,} rows"
-            )
-        pivots = candidates[places]
-        columns = _kernel(z, z[pivots])
-        for block in blocks:
-            columns.addmm_(block, block[pivots].T, alpha=-1)
-        blocks.append(torch.linalg.solve_triangular(lower.T.to(z.device), columns, upper=True, left=False))
-        residuals = (residuals - blocks[-1].square().sum(1)).clamp_min(0)
-    return blocks
-
-
-def _pivots(matrix: Tensor, least: float) -> tuple[list[int], Tensor]:
-    """The largest diagonal entries in turn, until none is above `least`, and the Cholesky factor of their rows."""
-    places, columns = list[int](), torch.zeros_like(matrix)
-    while (pivot := float(matrix.diagonal()[place := int(matrix.diagonal().argmax())])) > least:
-        column = columns[:, len(places)] = matrix[place] / math.sqrt(pivot)
-        matrix.addr_(column, column, alpha=-1)
-        places.append(place)
-    return places, columns[places, : len(places)]
-
-
-def _correction(rows: Tensor, q: Tensor, listener: Listener) -> Tensor:
-    """Return the module docstring's A, for the RBF kernel of unit bandwidth."""
-    request = Request("products", "rbf", False, [1.0], [1.0, 1.0], 0.0, None, False)
-    products, diagonal = reductions.kernel_products(rows.to(q.dtype), q, request, listener)
-    products.add_(q, alpha=float(diagonal))
-    products[:, 0] += (1 - float(diagonal)) * math.sqrt(
-        len(q)
-    )  # the constant that was left out. Q's other columns sum to 0
-    return products.addmm_(q, q.T @ products, alpha=-0.5)
-
-
-def _sums(sides: list[Tensor], corrections: list[Tensor], q: Tensor, listener: Listener) -> list[float]:
-    """W's sum and trace, and the sums of the squares of W and of its two factors, by blocks of the upper triangle."""
-    parts = [slice(start, start + _ROWS_AT_ONCE // 2) for start in range(0, len(q), _ROWS_AT_ONCE // 2)]
-    blocks, sums = [(rows, columns) for at, rows in enumerate(parts) for columns in parts[at:]], sides[0].new_zeros(5)
-    for number, (rows, columns) in enumerate(blocks):
-        first, second = (
-            _kernel(side[rows], side[columns])
-            .to(q.dtype)
-            .addmm_(q[rows], a[columns].T, alpha=-1)
-            .addmm_(a[rows], q[columns].T, alpha=-1)
-            for side, a in zip(sides, corrections, strict=True)
+def _require_enough_rows(z: Tensor) -> None:
+    classes = int(is_flag(z).sum())
+    measurements = z.shape[1] - classes
+    described = f"its {measurements} columns of measurements and {classes} classes or flags"
+    if measurements > _MOST_MEASUREMENTS or classes > _MOST_CLASSES:
+        raise ValueError(
+            f"given: {described} are too many for the test to keep its level. It takes up to {_MOST_MEASUREMENTS} "
+            f"and {_MOST_CLASSES:,}"
         )
-        w, is_diagonal = first.double().mul_(second), rows == columns
-        squares = [matrix.flatten() @ matrix.flatten() for matrix in (w, first, second)]
-        sums += torch.stack([w.sum(), w.trace() * is_diagonal, *squares]) * (1 if is_diagonal else 2)
-        listener((number + 1) / len(blocks))
-    return sums.tolist()
+    if len(z) < (least := max(_LEAST_ROWS, _ROWS_FOR_A_MEASUREMENT * measurements + _ROWS_FOR_A_CLASS * classes)):
+        raise ValueError(
+            f"given: {len(z)} rows are too few for the test to keep its level, since {described} need {least}. "
+            "Give more rows, or fewer columns"
+        )
+
+
+def _residuals(rows: Tensor, regression: Regression) -> _Residuals | None:
+    """Return what z leaves of one side, or None if it leaves nothing."""
+    targets, fit, blocks = _best_fit(rows, regression)
+    predicted = targets - fit.residuals
+    flags = is_flag(rows).nonzero()[:_MOST_FLAGS, 0].tolist()
+    for at in flags:
+        blocks += regression.logistic_blocks((rows[:, at] > 0).double(), predicted[:, at])
+    if flags:
+        fit = regression.fit(targets, blocks)
+    if _is_only_misfit(fit.residuals, regression.points):
+        return None
+    if rows.shape[1] == len(flags) == 1:  # every function of a flag is linear
+        return _Residuals(fit.residuals, fit.residuals, fit.leverages)
+
+    # The noise's spread and shape may still depend on z, most often through the prediction.
+    noise = with_unit_spread(fit.residuals / (1 - fit.leverages[:, None]).sqrt())
+    lines = principal_components(noise.clamp(-3, 3), _MOST_LINES)
+    features = principal_components(surfaces(noise, [1.0], 128)[0], _MOST_FEATURES, 1e-2)
+    leading = unit_columns(principal_components(predicted, 1))[:, 0]
+    again = regression.fit(torch.cat([lines, features], 1), [*blocks, curves(leading, 1.5), curves(leading, 0.5)])
+    lines, features = again.residuals.tensor_split([lines.shape[1]], 1)
+    return _Residuals(lines, features, again.leverages.maximum(fit.leverages))
+
+
+def _is_only_misfit(residuals: Tensor, points: Tensor) -> bool:
+    """Say whether z fixes this side. Noise would be unrelated between neighbouring rows, and misfit is not."""
+    from scipy.spatial import KDTree
+
+    unexplained = float(residuals.square().mean())
+    if not _LEAST_UNEXPLAINED <= unexplained < _MOST_MISFIT:
+        return unexplained < _LEAST_UNEXPLAINED
+    rows = torch.arange(len(points))[:: 1 + len(points) // _ROWS_AT_ONCE]
+    nearest = torch.from_numpy(KDTree(points.numpy()).query(points[rows].numpy(), 2)[1])
+    neighbours = nearest[:, 1].where(nearest[:, 1] != rows, nearest[:, 0])
+    products = (residuals[rows] * residuals[neighbours]).sum(1)
+    return bool(products.sum() > 4 * products.norm())  # about three standard errors, as many pairs count twice
+
+
+def _best_fit(rows: Tensor, regression: Regression) -> tuple[Tensor, Fit, list[Tensor]]:
+    """Fit skewed columns' normal scores, unless z predicts them clearly better as they are."""
+
+    def fitted(targets: Tensor) -> tuple[Tensor, Fit, list[Tensor]]:
+        blocks = regression.blocks_along_gradients(targets)
+        return targets, regression.fit(targets, blocks), blocks
+
+    even, was_uneven = evened_out(rows)
+    best = fitted(even)
+    if was_uneven.any() and (raw := fitted(rows))[1].left_out_error() < 0.8 * best[1].left_out_error():
+        return raw
+    return best
+
+
+def _bootstrapped(factors: list[Tensor], weights: Tensor, count: int, key: int) -> Tensor:
+    """Return the mean over i ≠ j of the product of the factors' linear kernels, and `count` draws from its null."""
+    n, found = len(weights), []
+    diagonal = torch.stack([factor.square().sum(1) for factor in factors]).prod(0) @ weights.square()
+    for done, signs in resampling.drawn_vectors(weights, torch.ones(n), None, count, key):
+        sums = weights.new_zeros(math.prod(factor.shape[1] for factor in factors), signs.shape[1])
+        for rows in torch.arange(n).split(_ROWS_AT_ONCE):
+            products, vectors = factors[0][rows], signs[rows] * weights[rows, None]
+            for factor in factors[1:]:
+                products = (products[:, :, None] * factor[rows, None, :]).flatten(1)
+            if not done:
+                vectors[:, 0] = 1
+            sums.addmm_(products.T, vectors)
+        found.append((sums.square().sum(0) - diagonal) / n**2)
+    draws = torch.cat(found)
+    under_permutations = math.sqrt(2) / n * math.prod(float((factor.T @ factor).norm()) / n for factor in factors)
+    return resampling.with_least_spread(draws, under_permutations)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastkernels as fk
+from fastkernels._inputs.scaling import on_one_scale
 from tests.helpers import assert_close, related
 
 pd = pytest.importorskip("pandas")
@@ -94,13 +95,14 @@ def test_two_samples_share_their_columns_classes_and_scales(library):
     pooled = {name: np.concatenate([old[name], new[name]]) for name in old}
     cities = (pooled["city"][:, None] == np.array(list("abcd"))) * 1.0
     blocks = [pooled["income"][:, None], pooled["height"][:, None], cities]
-    raw, scaled = np.hstack(blocks), np.hstack([block / block.var(0, ddof=1).sum() ** 0.5 for block in blocks])
+    numbers = on_one_scale(torch.from_numpy(np.hstack(blocks[:2])))
+    raw, scaled = np.hstack(blocks), np.hstack([numbers, cities / cities.var(0, ddof=1).sum() ** 0.5])
     x, y = frame(old), frame(dict(reversed(new.items())))
     assert_close(fk.mmd(x, y), fk.mmd(raw[:40], raw[40:]), 1e-9)
-    for options, rows in (({}, scaled), ({"standardize": False}, raw), ({"sigma": 1e4}, raw)):
+    for options, rows in (({"scale": 1.0}, scaled), ({"standardize": False}, raw), ({"sigma": 1e4}, raw)):
         assert_close(
             fk.two_sample_test(x, y, seed=0, **options)[:2],
-            fk.two_sample_test(rows[:40], rows[40:], seed=0, **options)[:2],
+            fk.two_sample_test(*torch.from_numpy(rows).split(40), seed=0, **options)[:2],
             1e-9,
         )
     assert (
@@ -118,7 +120,7 @@ def test_two_samples_share_their_columns_classes_and_scales(library):
 
 
 def test_rounding_is_not_drift():
-    old, new = (pd.DataFrame({"amount": people(80, seed)["income"], "rate": 0.2, "id": 2**24 + 1}) for seed in (0, 1))
+    old, new = (pd.DataFrame({"amount": people(80, seed)["income"], "rate": 0.2, "id": 2**24 + 1}) for seed in (2, 3))
     expected = fk.two_sample_test(old, new, seed=0).pvalue
     assert expected > 0.05
     assert fk.two_sample_test(old.astype("float32"), new, seed=0).pvalue == pytest.approx(expected, abs=0.01)

@@ -1,12 +1,13 @@
 """Inputs on which a Gram product or a narrow operand is at its worst, on every path, against the float64 reference."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
 
 import fastkernels as fk
-from tests.helpers import with_gradients
+from tests.helpers import assert_close, with_gradients
 
 N = 140
 LABELS = torch.arange(N) % 10
@@ -78,3 +79,67 @@ def test_the_bounds_hold(target, name, dtype):
             ((ours.cpu() - right).norm() / right.norm()).item() for ours, right in zip(found, exact[key], strict=True)
         ]
         assert errors[0] <= bounds[0] and errors[1] <= bounds[1], key
+
+
+def halves(function):
+    return lambda x, y, **options: function(x[::2], 2 * x[1::2], **options)
+
+
+OPERATIONS = {
+    "cka": fk.cka,
+    "biased cka": lambda x, y, **options: fk.cka(x, y, unbiased=False, **options),
+    "hsic": fk.hsic,
+    "variance": lambda x, y, **options: fk.hsic_with_variance(x, y, **options)[1],
+    "mmd": halves(fk.mmd),
+    "masked loss": lambda x, y, **options: fk.CKALoss(pool="tokens", outliers=None, **options)(
+        x[None], y[None], mask=torch.arange(len(x), device=x.device)[None] != 5
+    ),
+    "matrix": lambda x, y, **options: fk.cka_matrix([x.detach()], [y], **options),
+    "independence": lambda x, y, **options: fk.independence_test(x, y, permutations=1, **options).statistic,
+    "two samples": lambda x, y, **options: halves(fk.two_sample_test)(x, y, permutations=1, **options).statistic,
+}
+KERNELS = {name: {"kernel": name} for name in ("rbf", "imq", "linear", "polynomial", "energy")} | {
+    "wide": {"scale": 1e4}
+}
+
+
+def assert_bounds_with_a_far_row(operation, kernel, factor, dtype, half_value=1e-4):
+    x = torch.randn(60, 20)
+    y = (x[:, :4].tanh() + 0.3 * torch.randn(60, 4)).to(dtype)
+    x = (x * (1 + factor * (torch.arange(60)[:, None] == 2))).to(dtype)
+
+    def value_and_gradient(x, y):
+        value = torch.as_tensor(OPERATIONS[operation](x.requires_grad_(), y, **KERNELS[kernel]), dtype=torch.float64)
+        return [value, *torch.autograd.grad(value, x)] if value.requires_grad else [value]
+
+    with fk.use_backend("reference"):
+        exact = value_and_gradient(x.double(), y.double())
+    if exact[0].abs() > 1e37:  # the polynomial kernel's variance, which float32 can't hold
+        return
+    bounds = (1e-2, 1e-2) if operation == "variance" else (1e-4, 1e-4) if dtype == torch.float32 else (half_value, 1e-2)
+    for ours, right, bound in zip(value_and_gradient(x, y), exact, bounds, strict=False):
+        # A far row so rules a biased polynomial CKA that the gradient is under float64's rounding of the value.
+        rounding = 1e-16 * exact[0].abs()
+        assert (ours - right).norm() <= bound * right.norm() + rounding, (operation, factor, dtype)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_operation_bears_a_far_row(kernel):
+    for operation, factor, dtype in product(OPERATIONS, (1e2, 1e4, 1e6), (torch.float32, torch.bfloat16)):
+        assert_bounds_with_a_far_row(operation, kernel, factor, dtype)
+
+
+@pytest.mark.parametrize("kernel", ["energy", "wide"])
+def test_a_far_row_on_every_path(target, kernel):
+    for factor, dtype in ((5, torch.float32), (1e2, torch.bfloat16), (1e6, torch.float32)):
+        assert_bounds_with_a_far_row("cka", kernel, factor, dtype, half_value=5e-4)
+
+
+def test_the_energy_kernel_bears_a_fill_value():
+    x, y = with_teacher(torch.randn(N, 3))
+    near, far = x.clone(), x.clone()
+    near[0, 0], far[0, 0] = 1e7, 1e20
+    with fk.use_backend("reference"):
+        exact = fk.cka(near, y, kernel="energy")
+    assert_close(fk.cka(far, y, kernel="energy"), exact, 1e-4)
+    assert_close(torch.func.vmap(lambda rows: fk.cka(rows, y, kernel="energy"))(far[None])[0], exact, 1e-4)

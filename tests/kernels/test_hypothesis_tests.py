@@ -12,7 +12,6 @@ import torch
 import fastkernels as fk
 from fastkernels import _progress
 from fastkernels._native import engine
-from fastkernels.stats import conditional
 from tests.helpers import assert_close, related
 
 
@@ -130,78 +129,3 @@ def test_the_bar(monkeypatch, capsys):
     monkeypatch.setattr(_progress, "_tqdm", lambda **options: tqdm(mininterval=0, **options))
     fk.independence_test(torch.randn(20), torch.randn(20))
     assert "testing:  50%" in capsys.readouterr().err
-
-
-def dense_kci(x, y, z):
-    x, y, z = ((rows - rows.mean(0)) / rows.std(0) for rows in (x, y, z))
-    n, identity = len(x), torch.eye(len(x), dtype=x.dtype)
-    width, centring = 1.2 if n < 200 else 0.7 if n < 1200 else 0.4, identity - 1 / n
-    k, l, m = (
-        centring @ (-torch.cdist(rows, rows).square() / (2 * width**2 * z.shape[1])).exp() @ centring
-        for rows in (torch.cat([x, z / 2], 1), y, z)
-    )
-    r = 1e-3 * torch.linalg.inv(m + 1e-3 * identity)
-    w = (r @ k @ r) * (r @ l @ r)
-    mean, variance = w.trace(), 2 * w.square().sum()
-    return w.sum(), torch.special.gammaincc(mean**2 / variance, w.sum() * mean / variance)
-
-
-def chain(n, width):
-    z = torch.randn(n, width).double()
-    return *((z.sum(1, keepdim=True) + torch.randn(n, 1)).tanh() for _ in range(2)), z
-
-
-@pytest.mark.parametrize(("n", "width"), [(60, 8), (300, 2), (1250, 1)])
-@pytest.mark.parametrize("most_float64", [math.inf, 0])
-def test_conditional_equals_the_dense_steps(device, n, width, most_float64, monkeypatch):
-    monkeypatch.setattr(conditional, "_MOST_FLOAT64_RANK", most_float64)
-    x, y, z = chain(n, width)
-    found = fk.independence_test(x.to(device), y.to(device), given=z.to(device))
-    assert_close(torch.tensor(found[:2]), torch.stack(dense_kci(x, y, z)), 1e-4)
-    assert found.pvalue == pytest.approx(float(dense_kci(x, y, z)[1]), abs=1e-4)
-
-
-def test_conditional_where_the_condition_determines_x(monkeypatch):
-    monkeypatch.setattr(conditional, "_MOST_FLOAT64_RANK", 0)
-    _, y, z = chain(300, 1)
-    assert fk.independence_test(z, y, given=z).pvalue == pytest.approx(float(dense_kci(z, y, z)[1]), abs=1e-3)
-    monkeypatch.setattr(conditional, "_MOST_ENTRIES", 300 * 30)
-    with pytest.raises(ValueError, match="determines"):
-        fk.independence_test(z, y, given=z)
-
-
-def test_conditional_gives_causal_learns_value():
-    draws = np.random.RandomState(10)
-    x, _, first, second = (draws.randn(300, 1) for _ in range(4))
-    y = x + first / 2
-    assert fk.independence_test(x, y + second / 2, given=y).pvalue == pytest.approx(0.5807, abs=1e-4)
-    assert fk.independence_test(x, y, given=y + second / 2).pvalue < 1e-6
-
-
-def test_conditional_on_classes_and_mistakes(monkeypatch):
-    x, y, z = chain(300, 4)
-    groups = torch.arange(300) % 3
-    assert fk.independence_test(x + groups[:, None], y.flip(0) + groups[:, None], given=groups).pvalue > 0.01
-    assert fk.independence_test(0 * x, y, given=z).pvalue == 1
-    for given, options, message in [
-        (z[:9], {}, "same rows"),
-        (z / 0, {}, "given: row 0"),
-        (z[:, :0], {}, "None"),
-        (z, {"scale": 2.0}, "its own"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            fk.independence_test(x, y, given=given, **options)
-    monkeypatch.setattr(conditional, "_MOST_RANK", 100)
-    with pytest.raises(ValueError, match="rank above 100"):
-        fk.independence_test(x, y, given=z)
-
-
-@pytest.mark.slow
-@pytest.mark.needs("causallearn")
-@pytest.mark.parametrize(("n", "width"), [(150, 1), (500, 2), (1300, 3)])
-def test_against_causal_learn(n, width):
-    from causallearn.utils.KCI.KCI import KCI_CInd
-
-    x, y, z = (rows.numpy() for rows in chain(n, width))
-    pvalue, statistic = KCI_CInd().compute_pvalue(x, y, z)
-    assert fk.independence_test(x, y, given=z)[:2] == pytest.approx((statistic, pvalue), rel=1e-4, abs=1e-4)
