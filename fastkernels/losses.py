@@ -97,7 +97,9 @@ class _DependenceLoss(HasGroup, nn.Module):
         require_choice("kernel", kernel, KERNELS)
         require_choice("reduction", reduction, REDUCTIONS)
         _keep_pool(self, pool, skip_first, outliers, batched)
-        self.kernel, self.unbiased, self.median_grad = kernel, unbiased is None or unbiased, median_grad
+        if unbiased not in (True, False):
+            raise ValueError(f"unbiased: expected True or False, but got {unbiased!r}")
+        self.kernel, self.unbiased, self.median_grad = kernel, unbiased, median_grad
         self.reduction, self.group, self.pairs = reduction, group, pairs
         self.memory = Memory(memory) if whole_number("memory", memory, 0) else None
         if memory and batched:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from fastkernels import backend, reference
+from fastkernels import reference
 from fastkernels._inputs.arguments import (
     WITH_BANDWIDTH,
     Number,
@@ -19,7 +19,7 @@ from fastkernels._inputs.arguments import (
     result_dtype,
     whole_number,
 )
-from fastkernels._native import ops, torch_state
+from fastkernels._native import choice, ops, torch_state
 from fastkernels.functional import distinct_scales
 
 LOSSES = ("mokd", "ssl-hsic", "centroid")
@@ -176,7 +176,7 @@ def _fit(problem: Problem, steps: int, lr: float, weight_decay: float, history: 
     lr = positive_number("lr", lr, or_zero=True)
     weight_decay = positive_number("weight_decay", weight_decay, or_zero=True)
     x, factors = x.detach().to(result_dtype(x)), None if factors is None else factors.detach()
-    if not backend.is_native(x.device):
+    if not choice.is_native(x.device):
         problem = Problem(x, labels, factors, request)
         return ProjectionFit(
             *reference.fit_projection(problem, steps=steps, lr=lr, decay=weight_decay, history=history)

@@ -30,8 +30,8 @@ from url_models.backbones.embedder import Embedder
 from url_models.backbones.inputs import framed
 from url_models.backbones.text_side import read_names
 from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE
-from url_models.classifier.crops import CROPS, crops_of
-from url_models.classifier.familiarity import Familiarity
+from url_models.classifier.fit.familiarity import Familiarity
+from url_models.classifier.images import crops_of
 from url_models.methods.auto import Auto, Whitening
 from url_models.methods.auto.multi_label import MultiLabel
 from url_models.methods.auto.names import NameLogits, WithNames
@@ -44,7 +44,7 @@ HALF_PRECISION_IMAGES = 6  # of each class
 class Photographs(NamedTuple):
     data: Embedded
     members: np.ndarray  # (classes, images) places in `data.rows`. A class's candidates come first
-    crops: torch.Tensor  # (classes, CANDIDATES, CROPS, d)
+    crops: torch.Tensor  # (classes, CANDIDATES, 2, d)
     names: torch.Tensor | None  # (classes, e)
     meaningless: torch.Tensor | None
 
@@ -72,7 +72,7 @@ def prepared(backbone: um.Backbone, embedder: Embedder, domain: um.Domain, with_
         if with_names
         else [None, None]
     )
-    return Photographs(data, members, crops.unflatten(0, (-1, CANDIDATES, CROPS)), *names)
+    return Photographs(data, members, crops.unflatten(0, (-1, CANDIDATES, 2)), *names)
 
 
 def finals(task: um.Task, query: torch.Tensor) -> tuple[um.Task, torch.Tensor]:

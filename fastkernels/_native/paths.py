@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import backend, reference
+from fastkernels import reference
 from fastkernels._inputs.arguments import (
     LayerProblem,
     Number,
@@ -18,11 +18,11 @@ from fastkernels._inputs.arguments import (
     require_rows,
     result_dtype,
 )
-from fastkernels._native import autograd, class_sums, layers, ops, precision, torch_state
+from fastkernels._native import autograd, choice, class_sums, layers, ops, precision, torch_state
 
 
 def solve(problem: Problem) -> Tensor:
-    if not backend.is_native(problem.x.device):
+    if not choice.is_native(problem.x.device):
         return reference.dependence(problem)
     if (wide := precision.in_precision_needed(problem)) is not problem:
         return _solve_natively(wide).to(result_dtype(problem.x))
@@ -43,7 +43,7 @@ def solve_layers(problem: LayerProblem) -> Tensor:
     needs_own_path = request.median_grad or (
         request.kernel == "linear" and keep is None and not ys[0].is_floating_point()
     )
-    is_native = backend.is_native(xs[0].device) and not torch_state.is_transformed()
+    is_native = choice.is_native(xs[0].device) and not torch_state.is_transformed()
     if needs_own_path or not is_native or precision.may_need_float64(request):
         return torch.stack([solve(part) for part in problem.parts()])
     return layers.dependence(problem)
@@ -68,11 +68,11 @@ def centred_kernels(
     if precision.needs_float64(request, xs):
         xs = [precision.in_float64(x, request) for x in xs]
     factors = None if factors is None else factors.detach().to(result_dtype(xs[0]))
-    if backend.is_native(xs[0].device) and torch_state.is_plain_eager(*xs, factors):
+    if choice.is_native(xs[0].device) and torch_state.is_plain_eager(*xs, factors):
         return CentredKernel(*ops.run_centred_kernels(xs, factors, request))
     found = [
         ops.centred_kernel(x, own, *request)
-        if backend.is_native(x.device)
+        if choice.is_native(x.device)
         else reference.centred_kernel(x, own, request)
         for x, own in zip(xs, [None] * len(xs) if factors is None else factors, strict=True)
     ]

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from fastkernels import backend, reference
+from fastkernels import reference
 from fastkernels._inputs.arguments import Request, result_dtype
-from fastkernels._native import engine
+from fastkernels._native import choice, engine
 from fastkernels._native.engine import Listener
 
 _LEAST_BAND = 64  # rows, of which each band writes its own part of a form
@@ -21,7 +21,7 @@ def quadratic_forms(
     M is x's U-centred kernel over its norm, times the same of y's, entry by entry, if there is a y. The second result
     is the product of those norms, (scales,), in units in which a norm's square is the kernel's HSIC with itself.
     """
-    if not backend.is_native(x.device):
+    if not choice.is_native(x.device):
         return reference.quadratic_forms(x, y, vectors, request)
     vectors = vectors.to(torch.float64 if x.dtype == torch.float64 else torch.bfloat16)
     parts = x.new_zeros(math.ceil(len(x) / _LEAST_BAND), len(request.scales), vectors.shape[1], dtype=result_dtype(x))
@@ -34,7 +34,7 @@ def kernel_products(
 ) -> tuple[Tensor, Tensor]:
     """KV, in the precision of x, for a kernel of distances less some constant and without its diagonal. Then the value
     that the diagonal would have."""
-    if not backend.is_native(x.device):
+    if not choice.is_native(x.device):
         return reference.kernel_products(x, vectors, request)
     products = x.new_zeros(vectors.shape, dtype=result_dtype(x))
     return products, _multiply(
@@ -67,7 +67,7 @@ def resamples(like: Tensor, count: int, chosen: int | None, seed: int, first: in
 
     They are those from number `first` on in the seed's sequence, which is the same on every device.
     """
-    if not backend.is_native(like.device):
+    if not choice.is_native(like.device):
         return reference.resamples(len(like), count, chosen, seed, first).to(like.device)
     out, chosen = like.new_empty((len(like), count), dtype=torch.bfloat16), -1 if chosen is None else chosen
     engine.run("draw_resamples", like.device, out=out, n=len(like), count=count, chosen=chosen, seed=seed, first=first)
@@ -80,7 +80,7 @@ def neighbours(x: Tensor, count: int, split: int = 0, listener: Listener | None 
     A row's radius is its distance to the last of them. The second result, (n, 2), counts the other side's rows that are
     strictly within this row's radius or are copies of this row, and those of which the reverse holds.
     """
-    if not backend.is_native(x.device):
+    if not choice.is_native(x.device):
         return reference.neighbours(x, count, split)
     rows, inside = x.new_zeros(len(x), count, dtype=torch.int64), x.new_zeros(len(x), 2, dtype=torch.int64)
     distances = x.new_full(rows.shape, math.inf, dtype=result_dtype(x))

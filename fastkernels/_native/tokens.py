@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import backend, reference
+from fastkernels import reference
 from fastkernels._inputs.arguments import LayerRows, as_rows, result_dtype
 from fastkernels._inputs.sequences import Pool, Sequences, TokenRule, require_fit, token_rule
-from fastkernels._native import contracts, engine, ops, torch_state
+from fastkernels._native import choice, contracts, engine, ops, torch_state
 
 
 class KeptTokens(NamedTuple):
@@ -76,7 +76,7 @@ def pooled_rows(tokens: Tensor, mask: Tensor, pool: Pool) -> Tensor:
 
 
 def _runs_natively(device: torch.device) -> bool:
-    return backend.is_native(device) and not torch_state.is_transformed()
+    return choice.is_native(device) and not torch_state.is_transformed()
 
 
 def _pooled(layers: list[Tensor], flags: Tensor | None, rule: TokenRule, side: int, pool: Pool | None) -> list[Tensor]:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastkernels import backend, reference
+from fastkernels import reference
 from fastkernels._inputs.arguments import Problem, Sigma, sigma_pair
 from fastkernels._inputs.arrays import one_hot
-from fastkernels._native import engine
+from fastkernels._native import choice, engine
 from fastkernels._native.engine import Listener
 from fastkernels._native.paths import centred_kernel
 from fastkernels.stats.resampling import Draws, label_gaps
@@ -53,7 +53,7 @@ def _unit_kernel(rows: Tensor, kernel: str, sigma: float | None, scale: float) -
 
 def _sums(k: Tensor, l: Tensor, orders: Tensor) -> Tensor:
     """Σ K_ij L_πi,πj for each order π, in float64 on the CPU."""
-    if k.is_cpu and backend.is_native(k.device):
+    if k.is_cpu and choice.is_native(k.device):
         return 2 * engine.permuted_sums(k, l, orders)
     n, at_once, found = len(k), _ENTRIES_AT_ONCE["cpu" if k.is_cpu else "cuda"], []
     for some in orders.long().split(max(1, at_once // (n * n))):

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastkernels import backend
 from fastkernels._inputs.arguments import make_problem
 from fastkernels._inputs.columns import Data
 from fastkernels._inputs.samples import checked_neighbours, finite_samples, unit_rows
-from fastkernels._native import ops, reductions, torch_state
+from fastkernels._native import choice, ops, reductions, torch_state
 from fastkernels._progress import bar
 from fastkernels.functional import mmd_over_hsic, summed_mmd
 
@@ -62,9 +61,7 @@ def _suits_float32(rows: Tensor, m: int, n: int) -> bool:
 
     Its rows can't be centred, so their mean must not be far larger than their spread. Its gradient needs float64.
     """
-    is_direct = (
-        backend.is_native(rows.device) and torch_state.is_plain_eager(rows) and not torch_state.in_forward_mode()
-    )
+    is_direct = choice.is_native(rows.device) and torch_state.is_plain_eager(rows) and not torch_state.in_forward_mode()
     if not is_direct or rows.requires_grad or rows.dtype == torch.float64 or min(m, n) < max(256, (m + n) / 8):
         return False
     norms, sample = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square(), rows[:: len(rows) // 256]

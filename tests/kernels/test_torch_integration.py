@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastkernels as fk
-from fastkernels import backend
-from fastkernels._native import engine, torch_state
+from fastkernels._native import choice, engine, torch_state
 from tests.helpers import assert_close, related, with_gradients
 
 FUNCTIONS = {
@@ -168,7 +167,7 @@ def test_missing_kernels_warn_once_or_raise(monkeypatch):
     x, y = related(20, 3, 2)
     expected = fk.cka(x, y)
     monkeypatch.setattr(engine, "module_for", missing)
-    monkeypatch.setattr(backend, "_warned", set())
+    monkeypatch.setattr(choice, "_warned", set())
     with pytest.raises(RuntimeError, match="too old"):
         fk.cka(x, y)
     with fk.use_backend("auto"), warnings.catch_warnings(record=True) as caught:
@@ -183,7 +182,7 @@ def test_checkpointed_backward_keeps_its_backend(inputs):
     x, y, _ = inputs
     with fk.use_backend("reference"):
         value = checkpoint(fk.cka, x.requires_grad_(), y, use_reentrant=False)
-        backend._choice.name = "auto"  # as on the thread that runs a GPU's backward pass
+        choice._choice.name = "auto"  # as on the thread that runs a GPU's backward pass
         gradient = torch.autograd.grad(value, x)[0]
     assert_close(gradient, with_gradients(fk.cka, x, y)[1], 1e-10)
 

@@ -51,6 +51,6 @@ def use_text_side(monkeypatch, pictures):
         ]
         return NameFeatures(100 * functional.normalize(torch.stack(rows)), None)
 
-    monkeypatch.setattr("url_models.classifier.model.read_names", read_names)
-    monkeypatch.setattr("url_models.classifier.model.require_text_side", lambda backbone: None)
+    monkeypatch.setattr("url_models.classifier.images.read_names", read_names)
+    monkeypatch.setattr("url_models.classifier.images.require_text_side", lambda backbone: None)
     return read

@@ -15,11 +15,12 @@ import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import write_classes
 from url_models.backbones.backbone import fingerprint
-from url_models.classifier.estimate import cross_validate
+from url_models.classifier.fit.estimate import cross_validate
+from url_models.classifier.labels.targets import OneLabel
 from url_models.data.images import read_image
-from url_models.methods.base import Task
 from url_models.methods.fitting import tune_copy
 from url_models.methods.parsing import as_method
+from url_models.methods.task import Task
 from url_models.methods.tuned import tuning
 
 NAMES = ["=SUM(1,2)", 'cat, "big"', "é"]
@@ -104,9 +105,9 @@ def test_the_estimate_is_cross_validation():
     x = torch.randn(4, 6)[labels] + torch.randn(40, 6)
     folds = model_selection.PredefinedSplit(np.arange(40) % 5)
     expected = model_selection.cross_val_score(neighbors.KNeighborsClassifier(1, metric="cosine"), x, labels, cv=folds)
-    found = cross_validate(as_method("knn"), Task(x, labels, 4))
+    found = cross_validate(as_method("knn"), Task(x, labels, 4), OneLabel())
     assert found.accuracy == pytest.approx(100 * expected.mean()) and found.low < found.accuracy < found.high
-    assert cross_validate(as_method("knn"), Task(x[::10], labels[::10], 4)) is None
+    assert cross_validate(as_method("knn"), Task(x[::10], labels[::10], 4), OneLabel()) is None
 
 
 def test_fit_and_predict_commands(teachers, support, tmp_path, command):

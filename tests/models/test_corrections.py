@@ -16,8 +16,8 @@ from tests.models.helpers import contents, write_classes
 from tests.models.stand_ins import use_bag_of_words
 from tests.models.test_improving import Page
 from url_models.backbones.embedder import Embedder
-from url_models.classifier.copies import folder_name
-from url_models.classifier.label_table import key_cell
+from url_models.classifier.labels.corrections import key_cell
+from url_models.classifier.outputs.sorted_folders import folder_name
 
 HOSTILE = "=<img src=x onerror=\"document.title='run'\">, é"
 

@@ -162,7 +162,7 @@ def check_every_use(backbone, expected, tmp_path, monkeypatch):
         except um.UserError as error:
             assert "3×3" in str(error) and (not has_3x3 or "MobileNetV2" in str(backbone))  # which pads by itself
             continue
-        learned = um.FewShotClassifier.load(tmp_path / "tuned.pt", backbone)._state
+        learned = um.FewShotClassifier.load(tmp_path / "tuned.pt", backbone)._fit
         tuned, scorer = learned.tuned, learned.scorer
         features = tuned.embed(IMAGES)
         assert_close(features if scorer.weight is None else features @ scorer.weight.T, trained[-1], 1e-3)

@@ -8,7 +8,6 @@ import torch
 import url_models as um
 from scripts.head_memory import HEADS, Job, added_megabytes
 from tests.helpers import assert_close
-from url_models.methods import base
 from url_models.methods.auto import whitening
 
 
@@ -23,8 +22,8 @@ def test_1200_classes(head):
 def test_working_in_parts_changes_nothing(task, monkeypatch, head):
     x, labels, query, _ = task
     expected = um.fit_head(x, labels, head).logits(query)
-    monkeypatch.setattr(base, "ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr(base, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr(task, "ENTRIES_AT_ONCE", 1)
+    monkeypatch.setattr(task, "_QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(whitening, "ENTRIES_AT_ONCE", 8 * 4 * 5)
     assert_close(um.fit_head(x, labels, head).logits(query), expected, 1e-10)
 

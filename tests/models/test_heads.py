@@ -10,8 +10,8 @@ import fastkernels as fk
 import url_models as um
 from tests.helpers import assert_close, assert_summary, golden_task
 from url_models.methods.auto import whitening
-from url_models.methods.base import Task
 from url_models.methods.parsing import as_method
+from url_models.methods.task import Task
 
 HEADS = [
     "auto",

@@ -15,11 +15,9 @@ from sklearn.metrics import roc_auc_score
 import url_models as um
 from tests.models.helpers import write_classes
 from tests.models.test_stored_formats import STORED, teacher
-from url_models.classifier.estimate import with_interval
-from url_models.classifier.image_source import ImageSource
-from url_models.classifier.review import most_useful
-from url_models.classifier.sources import labelled
-from url_models.data.images import ImageReader, read_image
+from url_models.classifier.fit.estimate import with_interval
+from url_models.classifier.review.findings import most_useful
+from url_models.data.images import read_image
 
 
 @pytest.fixture
@@ -187,7 +185,7 @@ def test_score(teachers, support):
 def test_tables_as_spreadsheets_save_them(support, text):
     (support / "labels.csv").write_bytes(text.encode())
     expected = [support / "bee/00.png", support / "cow/01.png"], ["a b", "é"]
-    paths, labels, *_ = labelled(ImageSource(ImageReader()), support / "labels.csv", None)
+    paths, labels = um.FewShotClassifier.read_examples(support / "labels.csv")
     assert (paths, labels.tolist()) == expected
 
 
@@ -207,7 +205,7 @@ def test_tables_as_spreadsheets_save_them(support, text):
 def test_bad_tables(support, content, message):
     (support / "labels.csv").write_bytes(content)
     with pytest.raises(um.UserError, match=message):
-        labelled(ImageSource(ImageReader()), support / "labels.csv", None)
+        um.FewShotClassifier.read_examples(support / "labels.csv")
 
 
 def test_the_commands_in_turn(teachers, tmp_path, command, monkeypatch):

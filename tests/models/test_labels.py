@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import url_models as um
 from tests.models.helpers import write_classes
-from url_models.classifier.labels import clean
+from url_models.classifier.labels.spelling import clean
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from torch.nn import functional
 
 import url_models as um
 from tests.helpers import assert_close
-from url_models.classifier.estimate import cross_validate
+from url_models.classifier.fit.estimate import cross_validate
+from url_models.classifier.labels.targets import SeveralLabels
 from url_models.methods.auto import multi_label
 from url_models.methods.auto.multi_label import MultiLabel, Regression, best_thresholds
 
@@ -82,7 +83,10 @@ def test_a_common_label_that_cannot_be_foreseen_is_not_given_to_everything():
 
 def test_labels_that_come_in_turn_are_spread_over_the_folds():
     labels = torch.eye(5, dtype=torch.bool).repeat(8, 1)
-    assert cross_validate(MultiLabel(), um.Task(labels + 0.1 * torch.randn(40, 5), labels, 5)).accuracy > 90
+    assert (
+        cross_validate(MultiLabel(), um.Task(labels + 0.1 * torch.randn(40, 5), labels, 5), SeveralLabels()).accuracy
+        > 90
+    )
 
 
 @given(strategies.lists(strategies.floats(0.01, 0.99), min_size=2, max_size=20))
@@ -188,3 +192,19 @@ def test_the_fewest_examples_and_what_cannot_take_several_labels(teachers, table
         um.FewShotClassifier(teachers[0], "ncc").fit(files, lists)
     with pytest.raises(um.UserError, match="one label to each"):
         model.fit(files[:2], ["a", "b"]).add(files[2:4], lists[2:4])
+
+
+def test_any_embeddings_take_several_labels(tmp_path):
+    draws, names = np.random.default_rng(0), np.array(list("abc"))
+    table = draws.random((80, 3)) < 0.4
+    rows, lists = (
+        table @ draws.normal(size=(3, 20)) + 0.1 * draws.normal(size=(80, 20)),
+        [list(names[own]) for own in table],
+    )
+    model = um.FeatureClassifier().fit(rows[:50], lists[:50])
+    assert model.predict(rows[50:]) == lists[50:] and model.estimate_.accuracy > 90 and model.thresholds_.shape == (3,)
+    assert model.score(rows[50:54], [*lists[50:53], [*lists[53], "d"]]) == 0.75
+    model.save(tmp_path / "model.pt")
+    assert um.FeatureClassifier.load(tmp_path / "model.pt").predict(rows[50:]) == lists[50:]
+    with pytest.raises(um.UserError, match="auto or whitened"):
+        um.FeatureClassifier("ncc").fit(rows, lists)

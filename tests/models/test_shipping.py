@@ -71,7 +71,7 @@ def test_a_subject_at_the_edge(tmp_path, resize, sees):
     um.FewShotClassifier(network, resize=resize, image_size=size).fit(images, [0, 1]).save(tmp_path / "model.pt")
     model = um.FewShotClassifier.load(tmp_path / "model.pt", network)
     assert (model.predict(images).tolist() == [0, 1]) == sees
-    assert (model._images.resize, model._images.image_size) == (resize, size)
+    assert (model._encoder.options.resize, model._encoder.options.image_size) == (resize, size)
 
 
 def test_preprocessing_of_your_own_is_kept():
@@ -184,7 +184,7 @@ def test_a_hugging_face_backbone_inside_the_file(support, tmp_path):
     )
     transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path / "vit")
     model = um.FewShotClassifier(tmp_path / "vit").fit(support)
-    assert model._state.scorer.widths == (16, *(16, 144) * 3)
+    assert model._fit.scorer.widths == (16, *(16, 144) * 3)
     expected = pickle.loads(pickle.dumps(model)).predict_proba(support)
     model.save(tmp_path / "a.pt", with_backbone=True)
     shutil.rmtree(tmp_path / "vit")
@@ -242,7 +242,7 @@ def test_a_full_disk_during_an_export_is_an_error(teachers, support, tmp_path):
 def test_large_weights_lie_beside_the_onnx_file(teachers, support, tmp_path, monkeypatch):
     import onnxruntime
 
-    monkeypatch.setattr("url_models.classifier.export._MOST_ONNX_BYTES", 1000)
+    monkeypatch.setattr("url_models.classifier.outputs.export._MOST_ONNX_BYTES", 1000)
     model, pixels = um.FewShotClassifier(teachers[0], "ncc").fit(support), photos()[0]
     session = onnxruntime.InferenceSession(model.export(tmp_path / "out/model.onnx"))
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["model.onnx", "model.onnx.data"]

@@ -33,7 +33,7 @@ def offline(monkeypatch, tmp_path):
 def test_it_is_the_same_head_as_on_bare_features(offline):
     (texts, labels), (new, truth) = sentences(4), sentences(5, seed=1)
     model = um.TextClassifier().fit(pd.Series(texts), pd.Series(labels), unlabelled=new)
-    rows, new_rows = (model._embedder.embed(own)[0].final for own in (texts, new))
+    rows, new_rows = (model._encoder.embed(own)[0].final for own in (texts, new))
     expected = um.FeatureClassifier().fit(rows, labels, unlabelled=new_rows)
     np.testing.assert_allclose(model.predict_proba(new), expected.predict_proba(new_rows), atol=1e-5)
     np.testing.assert_allclose(model.familiarity(new), expected.familiarity(new_rows), atol=1e-5)
@@ -72,7 +72,9 @@ def test_names_several_labels_and_long_texts(offline):
         'text,label\n"a, b",x\né,y\nc,x\n',
         "\ufeffLabel;Text;;\r\nx;a, b;;\r\n;;;\r\ny;e\u0301;;\r\nx;c;;",
         'Tickets, May\n\nid\tmessage\tintent\n1\t"a,\nb"\tx\n2\té \ty\n3\tc\tx\n4\tc\tx\n',
-        "a,\xa0b;x\né;y\nc;x\n",
+        'Exported:,2 May\ntext,label\n"a, b",x\né,y\nc,x\n',
+        '"text";"label"\n"a, b";"x"\n"é";"y"\n"c";"x"',
+        ',text,label\n0,"a, b",x\n1,é,y\n2,c,x\n',
     ],
 )
 def test_tables_as_spreadsheets_save_them(offline, text):
@@ -86,6 +88,9 @@ def test_tables_as_spreadsheets_save_them(offline, text):
     [
         ("Satz,Thema\na,x\nb,y\nc,x\n", "Head two of them text and label"),
         ("x,a\ny,b\nx,c\n", "Head two of them"),
+        ("id,body,kind\n1,a,b\n2,text,class\n3,c,d\n", "Head two of them"),
+        ("text,label,Label\na,x,y\n", "two columns headed label"),
+        ('text\tlabel\n"a\tx\n"b\nc"\ty\n', "Line 3 .* stray quotation mark"),
         ("text,label\na,x\n ,y\n", "text on line 3 of table.csv is empty"),
         ("text,label\na, b,x\n", "Line 2 .* more cells"),
         ('text,label\n"a,x\nb,y\n"c",x\n', "stray quotation mark"),
@@ -123,6 +128,39 @@ def test_no_output_replaces_one_of_several_files_of_texts(offline):
         um.TextClassifier().fit(*sentences(1)).review([Path("new.txt")]).save("new.txt")
     with pytest.raises(um.UserError, match="is an input"):
         um.TextClassifier().fit(*sentences(1), unlabelled=[Path("new.txt")]).save("new.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("plain.tsv", 'id\ttext\n1\t"free trial\n2\tno box\n3\tit is 27"\n', ['"free trial', "no box", 'it is 27"']),
+        ("plain.tsv", 'text\tid\n"Late" again\t1\nno box\t2\n', ['"Late" again', "no box"]),
+        ("excel.tsv", 'id\ttext\r\n1\t"it is 27"""\r\n2\t"no\nbox"\r\n', ['it is 27"', "no box"]),
+        ("one.csv", 'text\r\nlate, again\r\n"no; box"\r\ntext\r\n', ["late, again", "no; box", "text"]),
+        ("titled.csv", "Inbox\n\nText\nno box\n", ["no box"]),
+        ("titled.csv", "Inbox,,\nid,message,channel\n1,no box,text\n", ["no box"]),
+        ("cell.csv", "id,body,channel\n1,no box,text\n2,late,email\n", "no column headed text"),
+        ("cell.csv", "body\ntext\nlate\n", "no column headed text"),
+        ("one.tsv", 'text\n"free trial\nno box\nit is 27"\n', "stray quotation mark"),
+    ],
+)
+def test_files_of_texts_lose_no_row(offline, name, content, texts):
+    Path(name).write_bytes(content.encode())
+    model = um.TextClassifier().fit(*sentences(2))
+    if isinstance(texts, str):
+        with pytest.raises(um.UserError, match=texts):
+            model.predict(Path(name))
+    else:
+        assert sorted(example.name for example in model.review(name).to_label) == sorted(texts)
+
+
+def test_the_verbs_take_their_own_keyword_and_either_kind_loads(offline):
+    texts, labels = sentences(3)
+    model = um.TextClassifier().fit(texts=texts, labels=labels)
+    model.save("model.pt")
+    loaded = um.load_classifier("model.pt")
+    assert (loaded.noun, loaded.labels_.tolist()) == ("text", labels)
+    assert loaded.predict(texts=texts).tolist() == labels and loaded.measure(texts, labels).tested == 9
 
 
 def test_the_commands(offline, command):

@@ -1,4 +1,4 @@
-"""A fitted head on the caller's own features and label values."""
+"""`fit_head`: a method alone, on the caller's own features, with no estimate, familiarity or file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,15 +11,16 @@ from torch import Tensor
 from url_models.backbones.checks import require_finite, usable_rows
 from url_models.backbones.embedder import Embedding
 from url_models.backbones.loading import BackboneLike, as_backbones
-from url_models.classifier.fitted import Fitted
-from url_models.classifier.numbering import numbered_labels
+from url_models.classifier.fit.fitted import require_no_hindsight, require_use_for_unlabelled
+from url_models.classifier.labels.targets import numbered_labels
 from url_models.errors import UserError, some_of
 from url_models.methods.auto.unlabelled import evenly_thinned
-from url_models.methods.base import Method, Scorer, Task, widened
-from url_models.methods.fitting import check_fit, combined, fit_scorer, is_transductive, task_for
+from url_models.methods.base import Method
+from url_models.methods.fitting import check_fit, combined, fit_scorer, task_for
 from url_models.methods.learned_state import needs_state, ready_for
 from url_models.methods.parsing import MethodLike, as_method
 from url_models.methods.scorers import Centroids
+from url_models.methods.task import Scorer, Task, widened
 
 Features = Tensor | np.ndarray | Sequence[Tensor]  # (n, d), or one such matrix for each teacher
 
@@ -29,6 +30,9 @@ class Head:
     """A fitted few-shot head, as `fit_head` gives it. Each method takes queries as `fit_head` takes features.
 
     Attributes:
+        scorer: What the method learned.
+        classes: The labels, in the order of the columns of `logits` and `predict_proba`.
+        teachers: How several teachers' features are combined.
         widths: Of each teacher's features.
         dtype: Queries are brought to it.
         device: And to this.
@@ -40,25 +44,12 @@ class Head:
         torch.Size([5, 3])
     """
 
-    _fitted: Fitted = field(repr=False)
+    scorer: Scorer = field(repr=False)
+    classes: Tensor | np.ndarray = field(repr=False)
+    teachers: str = field(repr=False)
     widths: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-
-    @property
-    def scorer(self) -> Scorer:
-        """What the method learned."""
-        return self._fitted.scorer
-
-    @property
-    def classes(self) -> Tensor | np.ndarray:
-        """The labels, in the order of the columns of `logits` and `predict_proba`."""
-        return self._fitted.classes
-
-    @property
-    def teachers(self) -> str:
-        """How several teachers' features are combined."""
-        return self._fitted.method.teachers
 
     def logits(self, query: Features) -> Tensor:
         """Return (n, classes) logits. The row of a query that holds NaN or infinity is NaN."""
@@ -131,23 +122,23 @@ def fit_head(
         >>> um.fit_head(torch.eye(3), [7, 8, 9], "ncc").predict(torch.eye(3)[1:]).tolist()
         [8, 9]
     """
-    chosen, task, classes = prepared(features, labels, as_method(method, **options), unlabelled, trained)
+    chosen, task = prepared(features, as_method(method, **options), unlabelled, trained)
+    classes, numbers = numbered_labels(labels, len(task.features), task.features.device)
+    task = task._replace(labels=numbers, classes=len(classes))
     with torch.autocast(task.features.device.type, enabled=False):
         check_fit(chosen, scorer := fit_scorer(chosen, task))
-    fitted = Fitted(method=chosen, scorer=scorer, classes=classes)
-    return Head(fitted, task.widths, task.features.dtype, task.features.device)
+    return Head(scorer, classes, chosen.teachers, task.widths, task.features.dtype, task.features.device)
 
 
 def prepared(
-    features: Features, labels: Any, chosen: Method, unlabelled: Features | None, trained: BackboneLike | None
-) -> tuple[Method, Task, Any]:
-    """Return the method with any learned state, the checked support set, and the distinct label values."""
+    features: Features, chosen: Method, unlabelled: Features | None, trained: BackboneLike | None
+) -> tuple[Method, Task]:
+    """Return the method with any learned state, and the checked rows as a task that has no labels yet."""
     require_no_hindsight(chosen)
     _require_features_suffice(chosen)
     parts = [part.detach() for part in feature_matrices(features)]
     widths, device = tuple(part.shape[1] for part in parts), parts[0].device
     chosen._require_widths(widths)
-    classes, numbers = numbered_labels(labels, len(parts[0]), device)
     for part in parts:
         require_finite(part, "The features")
     if trained is not None:
@@ -158,12 +149,12 @@ def prepared(
     elif needs_state(chosen) and chosen.state is None:
         raise UserError(f"{chosen.name} needs its learned state. Give the run that has it, as trained=RUN.")
     with torch.autocast(device.type, enabled=False):
-        task = task_for(chosen, list(map(Embedding, parts)), numbers, len(classes))
+        task = task_for(chosen, list(map(Embedding, parts)), torch.empty(0), 0)
     if trained is not None and chosen.state is not None:
         chosen.state.to(task.features.dtype)
     if unlabelled is not None:
         task = task._replace(unlabelled=_unlabelled_rows(unlabelled, chosen, widths).to(task.features))
-    return chosen, task, classes
+    return chosen, task
 
 
 def _unlabelled_rows(unlabelled: Features, method: Method, widths: tuple[int, ...]) -> Tensor:
@@ -176,18 +167,6 @@ def _unlabelled_rows(unlabelled: Features, method: Method, widths: tuple[int, ..
     return combined(parts, method.teachers)
 
 
-def require_use_for_unlabelled(method: Method) -> None:
-    if not method.uses_unlabelled:
-        raise UserError(f"{method.name} can't learn from unlabelled examples. Leave them out, or use auto or whitened.")
-
-
 def _require_features_suffice(method: Method) -> None:
     if method.needs_images:
         raise UserError(f"{method.name} adapts the backbone, so it needs images. Use FewShotClassifier or evaluate.")
-
-
-def require_no_hindsight(method: Method) -> None:
-    if method.teachers == "best":
-        raise UserError("teachers=best compares query accuracies, so only evaluate has it.")
-    if is_transductive(method):
-        raise UserError("transductive=true is for evaluate's queries. Here, give those rows as unlabelled.")

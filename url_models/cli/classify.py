@@ -1,7 +1,7 @@
 """`fit`, `predict`, `review`, `add`, `remove`, `score` and `export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,6 +10,9 @@ from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE, DEFA
 from url_models.cli.shared import BACKBONE_HELP, METHODS_HELP, Amp, BitDepth, Device, SkipUnreadable
 from url_models.errors import UserError, printable, some_of
 from url_models.progress import note
+
+if TYPE_CHECKING:
+    from url_models.classifier.classifier import Classifier
 
 _LABELLED_HELP = "A folder with one folder of images for each class, or a CSV of path,label or text,label."
 Model = Annotated[Path, Argument(help="A file from fit.")]
@@ -53,39 +56,37 @@ def fit(
         raise UserError(
             "--resize, --image-size, --bit-depth, --with-backbone and several backbones are only for images."
         )
-
-    from url_models.classifier.image_source import ImageSource
-    from url_models.classifier.naming import declared_classes
-    from url_models.classifier.sources import labelled
-    from url_models.classifier.text_source import TextSource
-    from url_models.data.images import ImageReader
-    from url_models.storage.writer import claim
-
     # All that can be checked without the backbone comes first.
-    source = TextSource() if text else ImageSource(ImageReader(bit_depth, skip_unreadable))
-    declared = declared_classes(_described(classes) if classes else names)
-    known = list(declared or ())
-    given = labelled(source, support or [], None if support else [], known, literal_labels, multi_label)
-    if not multi_label and len(found := {*known, *given.labels.tolist()}) < 2:
+    kind: Any = um.TextClassifier if text else um.FewShotClassifier
+    described = _described(classes or [])
+    reading = {} if text else {"bit_depth": bit_depth, "skip_unreadable": skip_unreadable}
+    items, labels = [], []
+    if support:
+        items, labels = kind.read_examples(
+            support, classes=described, multi_label=multi_label, literal_labels=literal_labels, **reading
+        )
+    if not multi_label and len(found := {*described, *map(str, labels)}) < 2:
         raise UserError(
             f"{support or '--class'} has only the class {some_of(map(repr, found))}, and a classifier needs at least 2."
         )
-    others = None if unlabelled is None else source.unlabelled(unlabelled)
-    options: dict[str, Any] = {"method": method, "names": declared or names, "device": device, "amp": amp}
-    model: Any = (
-        um.TextClassifier(*backbone or (), **options)
-        if text
-        else um.FewShotClassifier(
-            backbone or None, bit_depth=bit_depth, resize=resize, image_size=image_size, **options
-        )
+    options = {"method": method, "names": described or names, "device": device, "amp": amp}
+    if text:
+        model = kind(*backbone or (), **options)
+    else:
+        model = kind(backbone or None, bit_depth=bit_depth, resize=resize, image_size=image_size, **options)
+    model.check_save(out, [path for path in (support, unlabelled, *items) if isinstance(path, Path)])
+    model.fit(
+        items,
+        labels,
+        unlabelled=unlabelled,
+        multi_label=multi_label,
+        skip_unreadable=skip_unreadable,
+        literal_labels=True,
     )
-    inputs = source.files_among([support, unlabelled, *given.items, *(others or ())])
-    claim(out, _kind(model), [*inputs, *model.files])
-    model.fit(given.items, given.labels, unlabelled=others, multi_label=multi_label, literal_labels=True)
-    _save(model, out, with_backbone)
-    basis = f"{len(given.items)} {source.noun}s" + f" and {len(others or ())} unlabelled ones" * bool(others)
-    if declared is not None:
-        basis = f"their names, with {basis}" if given.items or others else "their names"
+    model.save(out, with_backbone=with_backbone)
+    basis = f"{len(items)} {model.noun}s" + f" and {model.unlabelled_count_} unlabelled ones" * bool(unlabelled)
+    if described or names:
+        basis = f"their names, with {basis}" if items or unlabelled else "their names"
     print(printable(f"Fitted {len(model.classes_)} classes on {basis}, and saved {out}"))
     _print_estimate(model)
 
@@ -99,35 +100,13 @@ def _described(classes: list[str]) -> dict[str, str | None]:
     return described
 
 
-def _kind(model: Any) -> str:
-    return "text classifier" if isinstance(model, um.TextClassifier) else "classifier"
-
-
-def _load(path: Path, **options: Any) -> Any:
-    from url_models.storage.reader import user_path
-    from url_models.storage.writer import file_kind
-
-    try:
-        return um.FewShotClassifier.load(path, **options)
-    except UserError:  # asking the kind first would read every file twice, and one with a backbone is large
-        if file_kind(user_path(path)) != "text classifier":
-            raise
-    return um.TextClassifier.load(path, **options)
-
-
-def _save(model: Any, out: Path, with_backbone: bool) -> None:
-    if with_backbone and isinstance(model, um.TextClassifier):
-        raise UserError("--with-backbone is only for images. To work offline, fit with a model's folder as --backbone.")
-    model.save(out, **{"with_backbone": True} if with_backbone else {})
-
-
-def _print_estimate(model: Any) -> None:
-    fitted, plural = model._fitted(), f"{model._source().noun}s"
-    with_examples = set(fitted.support.labels.tolist()) if fitted.names else range(len(fitted.classes))
-    bare = [label for number, label in enumerate(fitted.classes.tolist()) if number not in with_examples]
+def _print_estimate(model: "Classifier[Any, Any]") -> None:
+    plural, is_several = f"{model.noun}s", model.thresholds_ is not None
+    with_examples = set(model.classes_.tolist() if is_several else model.labels_.tolist())
+    bare = [label for label in model.classes_.tolist() if label not in with_examples]
     if found := model.estimate_:
         interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
-        measure = "share with every label right" if fitted.multi_label else "accuracy"
+        measure = "share with every label right" if is_several else "accuracy"
         print(f"Estimated {measure}: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} {plural})")
     elif model.method.needs_images:
         print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
@@ -158,7 +137,7 @@ def predict(
     """Classify images or texts."""
     if threshold is not None and unknown is None:
         raise UserError("--threshold decides which images get the --unknown label, so give that too.")
-    classifier = _load(model, method=method, device=device, amp=amp)
+    classifier = um.load_classifier(model, method=method, device=device, amp=amp)
     threshold = THRESHOLD if threshold is None else threshold
     count = um.write_predictions(
         classifier, images, out, skip_unreadable=skip_unreadable, unknown=unknown, threshold=threshold, copy_to=copy_to
@@ -178,9 +157,9 @@ def review(
     """Write a page in which to check labels and give new ones. It saves a CSV for add."""
     from url_models.storage.writer import claim
 
-    classifier = _load(model, method=method, device=device, amp=amp)
+    classifier = um.load_classifier(model, method=method, device=device, amp=amp)
     claim(out, "review", classifier.files)
-    found = classifier._review(classifier._source(skip_unreadable), unlabelled)
+    found = classifier.review(unlabelled, skip_unreadable=skip_unreadable)
     print(printable(f"Wrote {found.save(out)}"))
     print(
         f"Labels to check: {len(found.wrong_labels)}. To label next: {len(found.to_label)}. "
@@ -200,11 +179,10 @@ def add(
     literal_labels: LiteralLabels = False,
 ) -> None:
     """Give a classifier more examples, classes or corrections, without embedding the old ones again."""
-    from url_models.storage.writer import claim
 
-    classifier = _load(model, method=method, device=device, amp=amp)
-    claim(out, _kind(classifier), [more, *classifier.files])
-    classifier._add(classifier._source(skip_unreadable), more, None, literal_labels)
+    classifier = um.load_classifier(model, method=method, device=device, amp=amp)
+    classifier.check_save(out, [more])
+    classifier.add(more, skip_unreadable=skip_unreadable, literal_labels=literal_labels)
     _save_changed(classifier, out, with_backbone)
 
 
@@ -221,16 +199,14 @@ def remove(
     if not images and not classes:
         raise UserError("Give the examples to remove, or a --class.")
 
-    from url_models.storage.writer import claim
-
-    classifier = _load(model, method=method, device=device)
-    claim(out, _kind(classifier), [model, *(images or ()), *classifier.files])
+    classifier = um.load_classifier(model, method=method, device=device)
+    classifier.check_save(out, [model, *(images or ())])
     _save_changed(classifier.remove(images or None, classes=classes or None), out, with_backbone)
 
 
-def _save_changed(model: Any, out: Path, with_backbone: bool) -> None:
-    _save(model, out, with_backbone)
-    print(printable(f"Saved {out}, with {len(model.classes_)} classes and {len(model._fitted().keys)} examples"))
+def _save_changed(model: "Classifier[Any, Any]", out: Path, with_backbone: bool) -> None:
+    model.save(out, with_backbone=with_backbone)
+    print(printable(f"Saved {out}, with {len(model.classes_)} classes and {len(model.labels_)} examples"))
     _print_estimate(model)
 
 
@@ -244,22 +220,17 @@ def score(
     literal_labels: LiteralLabels = False,
 ) -> None:
     """Measure a classifier's accuracy on labelled examples that it has not seen."""
-    from url_models.classifier.estimate import with_interval
-
-    classifier = _load(model, method=method, device=device, amp=amp)
-    right = classifier._right_answers(source := classifier._source(skip_unreadable), labelled, None, literal_labels)
-    found, measure = (
-        with_interval(sum(right), len(right)),
-        "Accuracy" if classifier.thresholds_ is None else "Every label right",
-    )
+    classifier = um.load_classifier(model, method=method, device=device, amp=amp)
+    found = classifier.measure(labelled, skip_unreadable=skip_unreadable, literal_labels=literal_labels)
+    measure = "Accuracy" if classifier.thresholds_ is None else "Every label right"
     interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
-    print(f"{measure}: {found.accuracy:.1f}% ({interval}; {found.tested} {source.noun}s)")
+    print(f"{measure}: {found.accuracy:.1f}% ({interval}; {found.tested} {classifier.noun}s)")
 
 
 def export(
     model: Model, out: Annotated[Path, Option(help="A name that ends in .onnx or .pt2.")], method: OwnMethod = None
 ) -> None:
     """Write one graph from uint8 pixels to probabilities and familiarity."""
-    if isinstance(classifier := _load(model, method=method, device="cpu"), um.TextClassifier):
+    if not isinstance(classifier := um.load_classifier(model, method=method, device="cpu"), um.FewShotClassifier):
         raise UserError(f"{model} classifies texts, and a graph can't hold its tokenizer. Load it with TextClassifier.")
     note(f"Wrote {classifier.export(out)}")

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from url_models.backbones.checks import require_finite
-from url_models.classifier.head import Features, feature_matrices, numbered_labels
-from url_models.methods.base import Task
+from url_models.classifier.head import Features, feature_matrices
+from url_models.classifier.labels.targets import numbered_labels
 from url_models.methods.fitting import combined
 from url_models.methods.heads.mokd import Mokd
+from url_models.methods.task import Task
 from url_models.storage.reader import PathLike
 from url_models.storage.writer import claim, write_figure
 

@@ -15,8 +15,9 @@ from url_models.data.episodes import Episode
 from url_models.data.preprocessing import batched
 from url_models.devices import gather, rank, to_device, world_size
 from url_models.errors import printable
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
 from url_models.methods.fitting import combined, fit_scorers, is_transductive, rows_for, task_for, tune_copy
+from url_models.methods.task import Scorer, Task
 from url_models.progress import progress
 
 _QUERIES_AT_ONCE = 64

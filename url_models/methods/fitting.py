@@ -10,8 +10,9 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.embedder import Embedding
 from url_models.data.domain import Pixels
 from url_models.errors import UserError, warn
-from url_models.methods.base import Method, Scorer, Task
-from url_models.methods.external import Refitted
+from url_models.methods.base import Method
+from url_models.methods.refitted import as_scorer
+from url_models.methods.task import Scorer, Task
 
 
 def combined(features: Sequence[Tensor], how: str = "concat") -> Tensor:
@@ -42,7 +43,7 @@ def _views_for(method: Method, embeddings: Sequence[Embedding]) -> list[Tensor]:
 def fit_scorers(method: Method, tasks: Sequence[Task]) -> list[Scorer]:
     """Fit the method on each task, and wrap whatever is not a `Scorer` in one."""
     fits = zip(tasks, method.fit_many(tasks), strict=True)
-    return [fit if isinstance(fit, Scorer) else Refitted.of(task, fit) for task, fit in fits]
+    return [as_scorer(task, fit) for task, fit in fits]
 
 
 def fit_scorer(method: Method, task: Task) -> Scorer:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, InstanceOf, PlainSerializer
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.base import Scorer
+from url_models.methods.task import Scorer
 
 COSINE_SCALE = 10.0
 

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.errors import UserError
-from url_models.methods.base import Lesson, Method
+from url_models.methods.base import Method
+from url_models.methods.task import Lesson
 
 
 def trains_on_features(method: Method) -> bool:

@@ -143,7 +143,7 @@ class LastCheckpoint(Checkpoint):
     training: TrainingState | None = None
 
 
-# Classifiers. Their `fitted` is checked as a `classifier.fitted.Fitted`, once its method and device are known.
+# Classifiers. Their `fitted` is checked by classifier/outputs/saving.py, once its method and device are known.
 
 
 class StoredMethod(Record):
@@ -172,14 +172,21 @@ class ImageOptions(Record):
     image_size: Annotated[int, Field(ge=1, le=MOST["image_size"])] | None = None
 
 
-class ClassifierFile(File):
-    KIND, NEWEST, REMEDY = "classifier", 6, "Copy it again, or fit it again."
+class FitFile(File):
+    """What every kind of classifier's file holds."""
+
+    REMEDY = "Copy it again, or fit it again."
+    method: StoredMethod
+    fitted: Table
+    previews: Table = {}  # as in `PreviewsFile`, if they came within the file
+
+
+class ClassifierFile(FitFile):
+    KIND, NEWEST = "classifier", 6
     backbones: list[StoredBackbone] = Field(min_length=1)
     images: ImageOptions
-    method: StoredMethod
     states: dict[str, LearnedState] = {}
     tuned: Table | list[Any] | None  # the weights, if the method adapted the backbone. Up to format 4, with no names
-    fitted: Table
 
 
 class PreviewsFile(File):
@@ -190,21 +197,17 @@ class PreviewsFile(File):
     previews: Table
 
 
-class TextClassifierFile(File):
-    KIND, NEWEST, REMEDY = "text classifier", 1, "Copy it again, or fit it again."
+class TextClassifierFile(FitFile):
+    KIND, NEWEST = "text classifier", 1
     backbone: str  # a sentence-transformers model's name or folder
     fingerprint: str
-    method: StoredMethod
-    fitted: Table
 
 
-class FeatureClassifierFile(File):
-    KIND, NEWEST, REMEDY = "feature classifier", 2, "Copy it again, or fit it again."
-    method: StoredMethod
+class FeatureClassifierFile(FitFile):
+    KIND, NEWEST = "feature classifier", 2
     width: Size
     double: bool
     columns: list[Any] | None
-    fitted: Table
 
 
 # Stores.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from url_models.storage.keys import key_of, sketches_of
+
 Content = dict[str, Any]
 
 
@@ -41,7 +43,17 @@ def _classifier_4(content: Content) -> Content:
         "backbones": [content, *content.get("other_backbones", [])],
         "images": content,
         "fitted": fitted_from_flat(content, content["method"]["teachers"]),
+        "previews": _with_paths(content.get("support") or {}),
     }
+
+
+def _with_paths(previews: Content) -> Content:
+    """Previews once had no absolute paths beside their names."""
+    return previews and {"paths": previews.get("names")} | previews
+
+
+def _private_1(content: Content) -> Content:
+    return content | {"previews": _with_paths(content["previews"])}
 
 
 def _feature_classifier_1(content: Content) -> Content:
@@ -49,9 +61,7 @@ def _feature_classifier_1(content: Content) -> Content:
 
 
 def fitted_from_flat(content: Content, teachers: str) -> Content:
-    """Return the fields of a `Fitted` from the top level of a classifier of format 4."""
-    from url_models.classifier.duplicates import key_of, sketches_of  # which builds on this module
-
+    """Return the fields of a file's `fitted` from the top level of a classifier of format 4."""
     if not (support := content.get("support")):
         return content
     finals, views = support["features"], support["views"]
@@ -69,7 +79,6 @@ def fitted_from_flat(content: Content, teachers: str) -> Content:
     keys = torch.tensor([key_of(thumbnail) for thumbnail in support["thumbnails"].numpy()])
     return content | {
         "support": task,
-        "previews": support,
         "keys": keys,
         "sketches": sketches_of(support["thumbnails"]),
     }
@@ -81,4 +90,5 @@ _STEPS = {  # by the kind of file, and the format that the step starts from
     ("classifier", 3): _classifier_3,
     ("classifier", 4): _classifier_4,
     ("feature classifier", 1): _feature_classifier_1,
+    ("private", 1): _private_1,
 }

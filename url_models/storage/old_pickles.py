@@ -1,26 +1,29 @@
-"""Classifiers that were pickled before a pickle held the stored format. Those name private modules that have moved."""
+"""Classifiers that were pickled before a pickle held the stored format. Those name private modules that have moved.
+
+Each is turned into the state that a pickle holds today. Classes are found by name, as they are in any pickle.
+"""
 
 import pickle
 import pkgutil
+from collections import namedtuple
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import url_models as um
-from url_models import methods
-from url_models.classifier.fitted import Fitted
-from url_models.classifier.parts import Parts
-from url_models.storage.formats import ImageOptions
+import torch
+
+from url_models.storage.formats import FeatureClassifierFile
 from url_models.storage.migrations import fitted_from_flat
 from url_models.storage.reader import PathLike, user_path
 
 _RENAMED = {  # by the last part of the old module's name
-    "task": "base",
     "method": "base",
     "foreign": "external",
     "methods": "external",
     "whitened": "auto",
 }
-_MOVED_NAMES = {"Centroids": "scorers", "Linear": "scorers"}
+_MOVED_NAMES = {"Centroids": "scorers", "Linear": "scorers", "Refitted": "refitted"}
+_Estimate = namedtuple("_Estimate", "accuracy low high tested")
 _PLAIN_STATES = ("Learned", "Fitted", "Familiarity", "Examples", "Viewing")  # classes whose attributes are all we need
 
 
@@ -50,35 +53,65 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith("url_models."):
             if name in _PLAIN_STATES:
                 return SimpleNamespace
-            if name in ("FewShotClassifier", "FeatureClassifier"):
-                return _OldImageClassifier if name == "FewShotClassifier" else _OldFeatureClassifier
+            if name == "AccuracyEstimate":
+                return _Estimate
+            if name in _CONVERSIONS:
+                return _converting(pkgutil.resolve_name(f"url_models:{name}"), _CONVERSIONS[name])
         if module.startswith(("url_models.adaptation.", "url_models.methods.")):
             last = module.rpartition(".")[2]
             last = _MOVED_NAMES.get(name) or _RENAMED.get(last, last)
-            today = pkgutil.walk_packages(methods.__path__, f"{methods.__name__}.")
+            today = pkgutil.walk_packages(pkgutil.resolve_name("url_models.methods").__path__, "url_models.methods.")
             module = next(found.name for found in today if found.name.endswith(f".{last}"))
         return super().find_class(module, "External" if name == "_Borrowed" else name)
 
 
-def _fields_of(old: SimpleNamespace) -> dict[str, Any]:
-    return vars(old) | {"familiarity": old.familiarity and vars(old.familiarity)}
+def _stored_fit(old: SimpleNamespace) -> dict[str, Any]:
+    """A scorer goes as it is, with anything that a caller's own method fitted."""
+    return vars(old) | {
+        "classes": old.classes.tolist(),
+        "estimate": old.estimate and tuple(old.estimate),
+        "familiarity": old.familiarity and vars(old.familiarity),
+    }
 
 
-class _OldImageClassifier(Parts):
-    def __setstate__(self: Any, old: dict[str, Any]) -> None:
-        self.__class__, learned = um.FewShotClassifier, old["_learned"]
-        backbones = [old["backbone"], *old["_other_backbones"]]
-        self._assemble(backbones, old["method"], ImageOptions.model_validate(old))
-        vars(self).update(batch_size=old["batch_size"], _own_networks=backbones, _transform=None)
-        if learned:
-            support = learned.examples and vars(learned.examples) | {"labels": learned.labels, "pile": learned.pile}
-            fields = fitted_from_flat(_fields_of(learned.fitted) | {"support": support}, self.method.teachers)
-            self._state = Fitted(method=self.method, tuned=learned.tuned, **fields)
+def _converting(kind: type, convert: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> type:
+    """Return a subclass whose instances take an old state, and are then of this `kind`."""
+
+    def take_state(self: Any, old: dict[str, Any]) -> None:
+        self.__class__ = kind
+        self.__setstate__(convert(kind, old))
+
+    return type(kind.__name__, (kind,), {"__setstate__": take_state})
 
 
-class _OldFeatureClassifier:
-    def __setstate__(self: Any, old: dict[str, Any]) -> None:
-        self.__class__ = um.FeatureClassifier
-        vars(self).update({name: value for name, value in old.items() if name not in ("_method", "estimate_")})
-        if "_fitted" in old:
-            self._fitted = Fitted(method=old["_method"], **_fields_of(old["_fitted"]))
+def _image_state(kind: Any, old: dict[str, Any]) -> dict[str, Any]:
+    learned = old["_learned"]
+    backbones = [old["backbone"], *old["_other_backbones"]]
+    options = {name: old[name] for name in ("batch_size", "bit_depth", "resize", "image_size")}
+    state = kind(backbones, old["method"], device=backbones[0].device, **options).__getstate__()
+    if learned:
+        support = learned.examples and vars(learned.examples) | {"labels": learned.labels, "pile": learned.pile}
+        state["file"] |= {
+            "fitted": fitted_from_flat(_stored_fit(learned.fitted) | {"support": support}, old["method"].teachers),
+            "previews": {"paths": support["names"]} | support if support else {},
+            "tuned": learned.tuned and learned.tuned.network.state_dict(),
+        }
+    return state
+
+
+def _feature_state(kind: Any, old: dict[str, Any]) -> dict[str, Any]:
+    state = {name: value for name, value in old.items() if name not in ("_method", "estimate_")}
+    if "_fitted" in old:
+        method = old["_method"]
+        file = FeatureClassifierFile.header() | {
+            "method": {"name": method.name, "options": method.options, "teachers": method.teachers},
+            "fitted": _stored_fit(old["_fitted"]),
+            "width": old["n_features_in_"],
+            "double": old["_dtype"] == torch.float64,
+            "columns": None,  # any are among the other attributes
+        }
+        state["_fitted"] = {"file": file, "method": method, "options": {}}
+    return state
+
+
+_CONVERSIONS = {"FewShotClassifier": _image_state, "FeatureClassifier": _feature_state}

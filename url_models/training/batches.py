@@ -13,8 +13,9 @@ from url_models.data.episodes import Caps, Episode, EpisodeSampler
 from url_models.data.preprocessing import Preprocessing, prefetched
 from url_models.devices import rank, to_device, world_size
 from url_models.errors import UserError, warn
-from url_models.methods.base import Lesson, Method
+from url_models.methods.base import Method
 from url_models.methods.fitting import combined
+from url_models.methods.task import Lesson
 from url_models.methods.training import trains_on_features
 from url_models.progress import progress
 from url_models.training.augmentation import augment, draw_parameters

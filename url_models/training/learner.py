@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checkpoints import from_checkpoint, to_checkpoint
 from url_models.devices import world_size
-from url_models.methods.base import Lesson, Method, Scheduled
+from url_models.methods.base import Method, Scheduled
 from url_models.methods.learned_state import load_state, stored_state
+from url_models.methods.task import Lesson
 from url_models.methods.training import step_share, trained_weights
 from url_models.training.settings import Settings
 

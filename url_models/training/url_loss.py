@@ -12,7 +12,7 @@ from torch.nn import functional
 import fastkernels as fk
 from url_models.errors import UserError, require_choice
 from url_models.limits import require_at_least
-from url_models.methods.base import widened
+from url_models.methods.task import widened
 
 FeatureLoss = Callable[[Tensor, Tensor], Tensor]  # (adapted student rows, teacher rows), both normalised, to a mean
 PerDomain = float | Sequence[float]

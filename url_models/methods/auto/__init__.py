@@ -10,7 +10,8 @@ help, or into multi_label.py's.
 
 from url_models.methods.auto.unlabelled import Capped, guessed_labels
 from url_models.methods.auto.views import Views, blended, heads_for
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
+from url_models.methods.task import Scorer, Task
 
 
 class Whitening(Method):

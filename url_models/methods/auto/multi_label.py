@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from url_models.backbones.embedder import GRID, STAGES
 from url_models.methods.auto.whitening import trust_in, unit_rows
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
+from url_models.methods.task import Scorer, Task
 
 _RIDGE = 0.3  # in units of the centred rows' mean squared norm
 _TOTAL_SLOPE = 2.0  # the prior's, in log-odds for each standard deviation of a score

@@ -14,7 +14,8 @@ from torch.nn import functional
 from url_models.methods.auto.unlabelled import Capped, guessed_labels
 from url_models.methods.auto.views import Views, blended, heads_for
 from url_models.methods.auto.whitening import RIDGE_PRIOR, Prior, Scatter
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
+from url_models.methods.task import Scorer, Task
 
 # What multiplies the names' own logits, and how likely each value is before any example is seen. 0 means useless names.
 _SHARPNESSES = (0.0, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0, 1.2)

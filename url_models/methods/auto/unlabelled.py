@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from url_models.methods.auto.views import Views
 from url_models.methods.auto.whitening import unit_rows
-from url_models.methods.base import Scorer, Task
+from url_models.methods.task import Scorer, Task
 
 MOST_ROWS = 2000  # the graph's solve and the scatter's axes take cubic time
 _NEIGHBOURS, _REACH = 10, 0.7  # _REACH is the share of a label that passes on at each edge

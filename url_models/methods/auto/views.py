@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.methods.auto.whitening import Scatter, Whitened, trust_in, unit_rows
-from url_models.methods.base import Scorer, Task
+from url_models.methods.task import Scorer, Task
 
 _TOTAL_WEIGHT = 10.0
 _STAGE_WEIGHTS = (0.3, 0.6, 1.0, 1.5, 1.0, 1.5)  # relative: each of three stages' mean and grid, from the earliest

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.base import ENTRIES_AT_ONCE, Scorer, Task
+from url_models.methods.task import ENTRIES_AT_ONCE, Scorer, Task
 
 
 class Prior(NamedTuple):

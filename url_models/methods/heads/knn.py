@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
 from url_models.methods.scorers import cosine_logits
+from url_models.methods.task import Scorer, Task
 
 
 @dataclass

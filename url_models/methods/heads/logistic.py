@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from url_models.methods.base import ENTRIES_AT_ONCE, Method, Scorer, Task
+from url_models.methods.base import Method
 from url_models.methods.heads.scikit import arrays_of, quietly_fit, votes
+from url_models.methods.task import ENTRIES_AT_ONCE, Scorer, Task
 
 
 @dataclass

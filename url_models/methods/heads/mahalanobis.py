@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
+from url_models.methods.task import Scorer, Task
 
 
 @dataclass

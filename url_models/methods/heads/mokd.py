@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import fastkernels as fk
-from url_models.methods.base import EvaluationSetting, Task
+from url_models.methods.base import EvaluationSetting
 from url_models.methods.fitting import diverged
 from url_models.methods.heads.projection import Kernel, Projection, has_dependence
+from url_models.methods.task import Task
 from url_models.presets import TRAINING_DOMAINS
 
 _LOW_GAMMA = ("omniglot", "aircraft", "cu_birds", "quickdraw", "mnist")

@@ -1,7 +1,8 @@
 """`ncc`: the nearest centroid by cosine."""
 
-from url_models.methods.base import Method, Task
+from url_models.methods.base import Method
 from url_models.methods.scorers import Centroids
+from url_models.methods.task import Task
 
 
 class Ncc(Method):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from url_models.errors import UserError
 from url_models.limits import MOST_HISTORY_ENTRIES
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
 from url_models.methods.scorers import Centroids
+from url_models.methods.task import Scorer, Task
 
 Kernel = Literal["rbf", "imq", "linear"]
 # A CPU needs a few problems for each thread, and a GPU as many as its memory holds.

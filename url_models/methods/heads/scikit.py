@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from url_models.methods.base import Task
+from url_models.methods.task import Task
 
 
 def arrays_of(task: Task) -> tuple[np.ndarray, np.ndarray]:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 import fastkernels as fk
-from url_models.methods.base import Task
 from url_models.methods.heads.projection import Kernel, Projection, has_dependence
+from url_models.methods.task import Task
 
 
 class SslHsic(Projection):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.base import Method, Scorer, Task
+from url_models.methods.base import Method
 from url_models.methods.scorers import cosine_logits
+from url_models.methods.task import Scorer, Task
 
 
 def _gated(features: Tensor, gates: Tensor, widths: Sequence[int]) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Task
 from url_models.methods.meta import film
 from url_models.methods.meta.norms import Norm, batch_norms, moments_of, norms_of, observe, with_norms
 from url_models.methods.scorers import Linear
+from url_models.methods.task import Task
 
 
 class TaskNorm(Norm):

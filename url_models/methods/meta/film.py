@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Lesson, Method, Scorer, Task, widened
+from url_models.methods.base import Method
 from url_models.methods.meta.norms import batch_norms, with_norms
 from url_models.methods.meta.set_encoder import WIDTH, SetEncoder
+from url_models.methods.task import Lesson, Scorer, Task, widened
 
 Generator = Literal["plain", "autoregressive"]
 _PAPER_TASKS = 16  # in a step. The loss is divided by it however many there are

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import EvaluationSetting, Lesson, widened
+from url_models.methods.base import EvaluationSetting
 from url_models.methods.meta import meta_dataset
 from url_models.methods.meta.meta_dataset import TensorFlowAdam
 from url_models.methods.meta.norms import observe, with_norms
 from url_models.methods.scorers import Linear
+from url_models.methods.task import Lesson, widened
 from url_models.progress import progress
 
 

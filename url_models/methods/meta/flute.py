@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Lesson, Scheduled, Scorer, Task, widened
+from url_models.methods.base import Scheduled
 from url_models.methods.meta import meta_dataset
 from url_models.methods.meta.meta_dataset import TensorFlowAdam
 from url_models.methods.meta.norms import batch_norms, norms_of, observe, substituted, with_norms
 from url_models.methods.meta.set_encoder import WIDTH, SetEncoder
+from url_models.methods.task import Lesson, Scorer, Task, widened
 from url_models.presets import half_from_imagenet
 
 _BLENDER_RATE, _BLENDER_DECAY = 1e-3, 7e-4

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from url_models.data.episodes import Episode
 from url_models.devices import rank, world_size
-from url_models.methods.base import Task
 from url_models.methods.heads.ncc import Ncc
+from url_models.methods.task import Task
 from url_models.presets import url_training
 
 

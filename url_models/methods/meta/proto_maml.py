@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Lesson, Task, widened
 from url_models.methods.meta import meta_dataset
 from url_models.methods.meta.norms import follow_moments, observe, substituted, with_norms
 from url_models.methods.scorers import Linear
+from url_models.methods.task import Lesson, Task, widened
 from url_models.presets import IMAGENET
 
 Weights = list[Tensor]

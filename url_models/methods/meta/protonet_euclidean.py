@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import EvaluationSetting, Scorer, Task, widened
+from url_models.methods.base import EvaluationSetting
 from url_models.methods.meta import meta_dataset
 from url_models.methods.meta.norms import follow_moments, observe, with_norms
+from url_models.methods.task import Scorer, Task, widened
 from url_models.presets import IMAGENET
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Scorer, Task
 from url_models.methods.meta import film
+from url_models.methods.task import Scorer, Task
 
 # The covariance of a class with one example. The released code, by accident, fills every entry of it with the
 # variance of that example's coordinates.

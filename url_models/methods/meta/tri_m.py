@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import Lesson, Task
 from url_models.methods.meta import film
 from url_models.methods.meta.set_encoder import WIDTH
 from url_models.methods.meta.simple_cnaps import Ellipsoids, OneShot, ellipsoids
+from url_models.methods.task import Lesson, Task
 
 _HEAD_WIDTH, _MOST_EMBEDDING = 32, 96
 _GATE_WEIGHT = 0.1

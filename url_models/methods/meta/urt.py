@@ -11,7 +11,8 @@ from torch.nn import functional
 from url_models.backbones.backbone import Backbone
 from url_models.errors import UserError
 from url_models.limits import require_within
-from url_models.methods.base import Lesson, Method, Scorer, Task
+from url_models.methods.base import Method
+from url_models.methods.task import Lesson, Scorer, Task
 from url_models.presets import half_from_imagenet
 
 _DIVERSITY_WEIGHT = 0.1  # of ‖MᵀM − I‖², which sends the heads to different teachers

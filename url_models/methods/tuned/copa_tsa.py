@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 import fastkernels as fk
 from url_models.backbones.backbone import Backbone
-from url_models.methods.base import EvaluationSetting, Method, Task
+from url_models.methods.base import EvaluationSetting, Method
 from url_models.methods.heads.copa import TwoProjections
+from url_models.methods.task import Task
 from url_models.methods.tuned import tuning
 
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import no_gradient
 from url_models.errors import UserError
-from url_models.methods.base import Task, widened
 from url_models.methods.scorers import Centroids
+from url_models.methods.task import Task, widened
 from url_models.progress import progress
 
 SupportLoss = Callable[[Task], Tensor]

@@ -2,21 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import InstanceOf
 from torch.nn import functional
 
 from url_models.backbones.text_side import NameFeatures
-from url_models.classifier.labels import clean, given_labels, on_one_line
+from url_models.classifier.labels.spelling import Label, clean, given_labels, on_one_line
 from url_models.errors import UserError
 from url_models.methods.auto.names import NameLogits
 from url_models.methods.scorers import AS_STATE
 from url_models.storage.formats import Record
 
 NamesLike = bool | Mapping[Any, str | None] | Iterable[str]
-Declared = dict[Any, str]  # the classes that were given by name, with their words. They need no example
+Declared = dict[Label, str]  # the classes that were given by name, with their words. They need no example
 _SAME = 1 - 1e-5  # a cosine
 
 
@@ -48,18 +48,32 @@ def declared_classes(names: NamesLike | None) -> Declared | None:
     }
 
 
-def _words_of(name: Any) -> str:
+def _words_of(name: Label) -> str:
     return on_one_line(str(name).replace("_", " "))
 
 
-def class_names(
-    classes: Sequence[Any],
+class Naming(NamedTuple):
+    """How to get any classes' names. `read` loads the text model, and is called only for words that `earlier` lacks."""
+
+    declared: Declared
+    read: Callable[[list[str]], NameFeatures]
+    earlier: ClassNames | None = None
+
+    def of(self, classes: Sequence[Label], device: torch.device) -> ClassNames:
+        return _class_names(classes, *self, device)
+
+    def knowing(self, classes: Sequence[Label], device: torch.device) -> "Naming":
+        """Read and check these classes' names now."""
+        return self._replace(earlier=self.of(classes, device))
+
+
+def _class_names(
+    classes: Sequence[Label],
     declared: Declared,
     read: Callable[[list[str]], NameFeatures],
+    earlier: ClassNames | None,
     device: torch.device,
-    earlier: ClassNames | None = None,
 ) -> ClassNames:
-    """Return the classes' names. `read` loads the text model, and is called only for words that `earlier` lacks."""
     words = [declared.get(label) or _words_of(label) for label in classes]
     if "" in words:
         raise UserError(f"The class {classes[words.index('')]!r} has no words to read. Give it a description.")
@@ -75,7 +89,7 @@ def class_names(
     return ClassNames(declared=list(declared.items()), words=words, logits=logits)
 
 
-def _require_distinct(classes: Sequence[Any], logits: NameLogits) -> None:
+def _require_distinct(classes: Sequence[Label], logits: NameLogits) -> None:
     units = functional.normalize(logits.vectors)
     if len(pairs := ((units @ units.T).triu(1) > _SAME).nonzero()):
         first, second = (classes[place] for place in pairs[0].tolist())

@@ -1,18 +1,14 @@
 """The examples' names and thumbnails, for reviews. They are private, so they have a file of their own."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import ValidationError, model_validator
 from torch import Tensor
 
-from url_models.errors import UserError
-from url_models.storage.formats import PreviewsFile, Record
+from url_models.storage.formats import Record
 
 SIDE, _GREY = 64, 200
 
@@ -30,11 +26,6 @@ class Previews(Record):
     paths: list[str]  # absolute, or empty for an example that was no file
     thumbnails: Tensor  # (n, 64, 64, 3) uint8, squashed, on the CPU. A text's has no pixels
     aspects: list[float]  # width over height
-
-    @model_validator(mode="before")
-    @staticmethod
-    def _with_paths(fields: Any) -> Any:
-        return {"paths": fields.get("names")} | fields if isinstance(fields, dict) else fields
 
     @staticmethod
     def of(previews: Sequence[Preview]) -> "Previews":
@@ -69,17 +60,3 @@ class Previews(Record):
         aspect = self.aspects[row]
         width, height = (max(1, round(SIDE * min(1, ratio))) for ratio in (aspect, 1 / aspect))
         return Image.fromarray(self.thumbnails[row].numpy()).resize((width, height))
-
-
-def private_path(classifier: Path) -> Path:
-    return classifier.with_name(f"{classifier.name[:200]}.private")
-
-
-def read_previews(classifier: Path, keys: Tensor) -> Previews | None:
-    """Return the previews that lie beside a classifier's file, if they are sound and are of its examples."""
-    with suppress(UserError, OSError, ValidationError):
-        file = PreviewsFile.read(private_path(classifier))
-        previews = Previews.model_validate(file.previews)
-        if torch.equal(file.keys, keys.cpu()) and {len(part) for _, part in previews} == {len(keys)}:
-            return previews
-    return None

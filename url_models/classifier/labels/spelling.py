@@ -14,6 +14,7 @@ from torch import Tensor
 
 from url_models.errors import UserError, some_of
 
+Label = str | int | float
 # What pandas, R, spreadsheets and databases write for a missing value.
 _MISSING_MARKS = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"})
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
@@ -59,7 +60,7 @@ def with_one_spelling(labels: np.ndarray) -> np.ndarray:
     return np.array([cleaned.get(label, label) for label in labels.tolist()], labels.dtype) if cleaned else labels
 
 
-def given_labels(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray:
+def given_labels(labels: Any, known: Sequence[Label], literal: bool) -> np.ndarray:
     """Return a caller's own labels, with any text cleaned, and spelled as the `known` classes are."""
     require_present(labels := _on_host(labels))
     values = np.asarray(labels)
@@ -84,7 +85,7 @@ def has_several(labels: Any) -> bool:
     return is_list and any(isinstance(own, _COLLECTIONS) and getattr(own, "ndim", 1) for own in labels)
 
 
-def given_label_sets(labels: Any, known: Sequence[Any], literal: bool) -> np.ndarray:
+def given_label_sets(labels: Any, known: Sequence[Label], literal: bool) -> np.ndarray:
     """Do as `given_labels` does, for several labels each. A bare label stands for a list of one."""
     lists = [list(own) if isinstance(own, _COLLECTIONS) else [own] for own in _on_host(labels)]
     if getattr(labels, "ndim", 1) > 1 or any(len(own) > len(set(own)) and set(own) <= {0, 1} for own in lists):
@@ -93,12 +94,12 @@ def given_label_sets(labels: Any, known: Sequence[Any], literal: bool) -> np.nda
     return label_sets([next(values) for _ in own] for own in lists)
 
 
-def label_sets(lists: Iterable[Iterable[Any]]) -> np.ndarray:
+def label_sets(lists: Iterable[Iterable[Label]]) -> np.ndarray:
     """Return an array with one tuple of distinct labels for each example."""
     return np.fromiter((tuple(dict.fromkeys(own)) for own in lists), object)
 
 
-def require_one_in_a_cell(labels: set[Any], source: Path) -> None:
+def require_one_in_a_cell(labels: set[Label], source: Path) -> None:
     if lists := sorted(label for label in labels if isinstance(label, str) and re.search("[,;|]", label)):
         raise UserError(
             f"{source} has the label {lists[0]!r}, which may be several. Give each label its own row or, "
@@ -110,7 +111,7 @@ def _on_host(labels: Any) -> Any:
     return labels.numpy(force=True) if isinstance(labels, Tensor) else labels
 
 
-def written_labels(texts: list[str], known: Sequence[Any], literal: bool, source: Path) -> list[Any]:
+def written_labels(texts: list[str], known: Sequence[Label], literal: bool, source: Path) -> list[Label]:
     """Return the labels in a table's cells or in folders' names, as `known` classes wherever they name one.
 
     Spreadsheets change the case of words and the form of numbers, so a table's labels that differ only so are refused.
@@ -140,7 +141,7 @@ def written_labels(texts: list[str], known: Sequence[Any], literal: bool, source
         ) from error
 
 
-def _as_known(texts: list[str], known: Sequence[Any]) -> list[Any]:
+def _as_known(texts: list[str], known: Sequence[Label]) -> list[Any]:
     spellings = {clean(as_in_a_csv(label)): label for label in known}
     spellings |= {clean(str(label)): label for label in known} | {str(label): label for label in known}
     return [spellings.get(text, spellings.get(clean(text), clean(text))) for text in texts]
@@ -150,7 +151,7 @@ def _loosely(text: str) -> str | Decimal:
     return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else text.casefold()
 
 
-def _refuse_marks(marks: set[str], known: Sequence[Any], owner: str) -> None:
+def _refuse_marks(marks: set[str], known: Sequence[Label], owner: str) -> None:
     if marks := marks - set(known):
         raise UserError(
             f"{owner} include {some_of(map(repr, sorted(marks)))}, which usually stands for a missing one. "

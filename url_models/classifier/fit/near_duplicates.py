@@ -4,7 +4,6 @@ All are learned from, but wherever an example is left out, its whole group is. N
 set's own distances, so that a fixed camera's images don't all count as one. Distances here are squared.
 """
 
-import hashlib
 import math
 from collections.abc import Callable
 
@@ -14,7 +13,8 @@ from scipy.sparse import coo_array, csgraph
 from torch import Tensor
 from torch.nn import functional
 
-from url_models.methods.base import Task
+from url_models.classifier.labels.targets import combinations
+from url_models.methods.task import Task
 
 # Shares of the distance to the other classes, chosen on validation classes with simulated bursts. Two images are near
 # if both their sketches and their features are, or their sketches alone very much so: saving again can move features.
@@ -25,36 +25,15 @@ _OF_CLASS, _OF_NEIGHBOURHOOD, _NEIGHBOURS = 0.002, 0.01, 16
 _WINDOW = 1024  # rows that are compared with each other at once
 
 
-def key_of(pixels: np.ndarray) -> int:
-    """Return a number that only a true copy shares."""
-    digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
-    return int.from_bytes(digest[:8], signed=True)
-
-
-def sketches_of(thumbnails: Tensor) -> Tensor:
-    """Return 64 random projections of each image's coarse layout: enough to compare images, and too few to show one."""
-    if not thumbnails.shape[1]:  # of texts
-        return torch.empty(len(thumbnails), 0)
-    coarse = functional.avg_pool2d(thumbnails.permute(0, 3, 1, 2).float(), 4)
-    layouts = functional.normalize((coarse - coarse.mean((2, 3), keepdim=True)).flatten(1), eps=1)
-    directions = np.random.RandomState(0).normal(size=(layouts.shape[1], 64))  # stored classifiers depend on these
-    return layouts @ torch.from_numpy(directions).float()
-
-
 def example_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     """Return a number for each example, which near-duplicates share."""
-    task = task._replace(labels=label_numbers(task.labels))
+    task = task._replace(labels=combinations(task.labels))
     if len(keys) < 2:
         return torch.zeros_like(task.labels)
     if sketches.shape[1]:
         return _image_groups(task, keys, sketches)
     on_host = task._replace(features=task.features.cpu(), labels=task.labels.cpu())
-    return feature_groups(on_host, keys.numpy(force=True)).to(task.labels.device)
-
-
-def label_numbers(labels: Tensor) -> Tensor:
-    """Where examples have several labels, as (n, classes), each combination counts as one class here."""
-    return labels if labels.ndim == 1 else labels.unique(dim=0, return_inverse=True)[1]
+    return _feature_groups(on_host, keys.numpy(force=True)).to(task.labels.device)
 
 
 def _image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
@@ -72,7 +51,7 @@ def _image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     return _connected(near, sketches, labels, keys.numpy(force=True)).to(task.labels.device)
 
 
-def feature_groups(task: Task, keys: np.ndarray | None = None) -> Tensor:
+def _feature_groups(task: Task, keys: np.ndarray) -> Tensor:
     """Do the same for bare features, with each column in units of its own spread."""
     rows, labels = task.features - task.features.mean(0), task.labels
     rows = rows / rows.std(0).clamp_min(torch.finfo(rows.dtype).tiny)
@@ -86,13 +65,12 @@ def feature_groups(task: Task, keys: np.ndarray | None = None) -> Tensor:
         neighbourhoods = distances.topk(min(1 + _NEIGHBOURS, len(places)), largest=False).values[:, -1:]
         return distances < (_OF_NEIGHBOURHOOD * neighbourhoods).clamp_max(_OF_CLASS * usual)
 
-    keys = np.array([key_of(row) for row in task.features.numpy()]) if keys is None else keys
     return _connected(near, rows, labels, keys)
 
 
 def with_groups(task: Task, groups: Tensor) -> Task:
     """Return the task with these groups, split by label: a copy under another label doesn't vouch for its original."""
-    kinds, numbers = (groups * max(task.classes, len(groups)) + label_numbers(task.labels)).unique(return_inverse=True)
+    kinds, numbers = (groups * max(task.classes, len(groups)) + combinations(task.labels)).unique(return_inverse=True)
     return task._replace(groups=numbers if len(kinds) < len(groups) else None)
 
 

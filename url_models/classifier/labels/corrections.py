@@ -1,13 +1,12 @@
 """What a table's rows say: each example's label, and the corrections that a review page saved."""
 
 import re
-from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from url_models.classifier.labels import clean
-from url_models.classifier.tables import Table, filled_rows
-from url_models.errors import UserError, some_of, warn
+from url_models.classifier.labels.csv import Table
+from url_models.classifier.labels.spelling import clean
+from url_models.errors import UserError
 from url_models.progress import note
 from url_models.storage.writer import as_text
 
@@ -15,7 +14,7 @@ UNKNOWN_COLUMN = "unknown_label"  # in `predict`'s CSV: the label that stood for
 ACTION_COLUMN, KEY_COLUMN = "review_action", "review_key"  # in a review page's CSV
 
 
-class Held(NamedTuple):
+class KnownExample(NamedTuple):
     """An example that the classifier has already, so that its file isn't needed."""
 
     key: int
@@ -25,9 +24,9 @@ class Entry(NamedTuple):
     line: int
     name: str  # a path, or a text
     label: str
-    key: int | None
-    is_dropped: bool
-    is_unknown: bool
+    key: int | None = None
+    is_dropped: bool = False
+    is_unknown: bool = False
 
 
 def key_cell(key: int) -> str:
@@ -36,7 +35,8 @@ def key_cell(key: int) -> str:
 
 
 def entries_of(table: Table, path: Path) -> list[Entry]:
-    rows = [(line, list(map(as_written, cells))) for line, cells in filled_rows(table, path)]
+    rows = [(line, list(map(as_written, cells))) for line, cells in table.rows]
+    assert table.label_column is not None
     heading = [re.sub("[ -]", "_", name) for name in table.heading]
 
     def cell(cells: list[str], column: str) -> str:
@@ -54,32 +54,11 @@ def entries_of(table: Table, path: Path) -> list[Entry]:
     return entries
 
 
-def labelled_items(
-    entries: list[Entry], path: Path, find: Callable[[Entry], Any], multi_label: bool, held: Container[int]
-) -> list[tuple[Any, str]]:
-    """Return each item with a label, in the table's order. With `multi_label`, items repeat, and "" is no label."""
-    pairs, first_labels = dict[tuple[Any, str], str](), dict[Any, str]()
-    blank, undecided = list[int](), list[int]()
-    for entry in entries:
-        if entry.is_dropped:
-            continue
-        if entry.is_unknown or (not (label := clean(entry.label)) and not multi_label):
-            (undecided if entry.is_unknown else blank).append(entry.line)
-            continue
-        item = Held(entry.key) if entry.key is not None and entry.key in held else find(entry)
-        if first_labels.setdefault(item, label) != label and not multi_label:
-            raise UserError(
-                f"Line {entry.line} of {path} calls {entry.name!r} {label!r}, after {first_labels[item]!r}. "
-                "Keep one of them, or fit with --multi-label."
-            )
-        pairs.setdefault((item, label), entry.label if label else "")
-    if not pairs and not any(entry.is_dropped for entry in entries):
-        raise UserError(f"{path} has no row with an example and a label{', but for unknown' * bool(undecided)}.")
-    if blank:
-        warn(f"Ignoring the lines of {path} that have no label: {some_of(blank)}.")
-    if undecided:
-        note(f"Passing over {len(undecided)} row(s) of {path} that are still unknown.")
-    return [(item, written) for (item, _), written in pairs.items()]
+def decided(entries: list[Entry], path: Path) -> list[Entry]:
+    """Return the rows that are neither dropped nor still unknown."""
+    if undecided := sum(entry.is_unknown and not entry.is_dropped for entry in entries):
+        note(f"Passing over {undecided} row(s) of {path} that are still unknown.")
+    return [entry for entry in entries if not (entry.is_dropped or entry.is_unknown)]
 
 
 def as_written(cell: str) -> str:

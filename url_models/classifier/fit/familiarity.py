@@ -5,8 +5,8 @@ from torch import Tensor
 
 from url_models.methods.auto.names import NameLogits, with_examples
 from url_models.methods.auto.views import Views, blended
-from url_models.methods.base import Task
 from url_models.methods.scorers import StoredScorer
+from url_models.methods.task import Task
 from url_models.storage.formats import Record
 
 _LEAST_WITH_CLASSMATES = 4

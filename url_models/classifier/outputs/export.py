@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image
 from url_models.backbones.embedder import Embedder
-from url_models.classifier.familiarity import Familiarity
-from url_models.classifier.fitted import Fitted
+from url_models.classifier.fit.familiarity import Familiarity
+from url_models.classifier.fit.fitted import Fitted
 from url_models.data.framing import Framing
 from url_models.data.preprocessing import Preprocessing
 from url_models.devices import without_tf32
 from url_models.errors import UserError, first_line, is_out_of_memory, require_choice
-from url_models.methods.base import Scorer
-from url_models.methods.external import Refitted
 from url_models.methods.heads.svm import SupportVectors
+from url_models.methods.refitted import Refitted
+from url_models.methods.task import Scorer
 from url_models.storage.writer import atomic_files, claim
 
 _TOLERANCE = 1e-3
@@ -34,7 +34,7 @@ _MOST_ONNX_BYTES = 1_900_000_000  # of weights within the file, which as a whole
 Runner = Callable[[np.ndarray], np.ndarray]  # from pixels to probabilities
 
 
-class _Held(nn.Module):
+class _AsModule(nn.Module):
     """Holds a scorer or a familiarity, with its tensors as buffers, so that they move and export with the module."""
 
     def __init__(self, function: Scorer | Familiarity) -> None:
@@ -44,7 +44,7 @@ class _Held(nn.Module):
             if isinstance(value, Tensor):
                 self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
             elif isinstance(value, Scorer | Familiarity):
-                self.add_module(name, _Held(value))
+                self.add_module(name, _AsModule(value))
 
     def forward(self, rows: Tensor) -> Tensor:
         function = copy.copy(self.function)
@@ -85,9 +85,9 @@ class Graph(nn.Module):
             )
         self.rows, self.head = (
             _Rows(Embedder([fitted.tuned]) if fitted.tuned else embedder, fitted),
-            _Held(fitted.scorer),
+            _AsModule(fitted.scorer),
         )
-        self.familiarity, self.multi_label = fitted.familiarity and _Held(fitted.familiarity), fitted.multi_label
+        self.familiarity, self.targets = fitted.familiarity and _AsModule(fitted.familiarity), fitted.targets
         self.untuned_rows = _Rows(embedder, fitted) if fitted.tuned and fitted.familiarity else None
         self.eval().requires_grad_(False)
 
@@ -97,7 +97,7 @@ class Graph(nn.Module):
             probabilities, familiarity = self.forward(pixels.to(device))
             return probabilities.to(pixels.device), familiarity.to(pixels.device)
         rows = self.rows(pixels)
-        probabilities = self.head(rows).sigmoid() if self.multi_label else self.head(rows).softmax(1)
+        probabilities = self.targets.probabilities(self.head(rows))
         if not self.familiarity:
             return probabilities, probabilities[:, 0] * torch.nan
         return probabilities, self.familiarity(self.untuned_rows(pixels) if self.untuned_rows else rows)

@@ -1,0 +1,1 @@
+"""What a classifier writes: its own file, predictions, sorted folders and an exported graph."""

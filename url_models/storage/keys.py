@@ -1,0 +1,32 @@
+"""The numbers by which a stored classifier knows its examples again. Stored files depend on every detail here."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def key_of(values: np.ndarray) -> int:
+    """Return a number that only a true copy shares."""
+    digest = hashlib.sha256(repr(values.shape).encode() + values.tobytes()).digest()
+    return int.from_bytes(digest[:8], signed=True)
+
+
+def image_keys(pixels: np.ndarray, thumbnail: np.ndarray) -> list[int]:
+    """Return an image's key, and the one that it has if it came from a classifier of format 4.
+
+    That format kept only thumbnails, so no upgrade can give its examples the key of their pixels.
+    """
+    return [key_of(pixels), key_of(thumbnail)]
+
+
+def sketches_of(thumbnails: Tensor) -> Tensor:
+    """Return 64 random projections of each image's coarse layout: enough to compare images, and too few to show one."""
+    if not thumbnails.shape[1]:  # of examples that are no pictures
+        return torch.empty(len(thumbnails), 0)
+    coarse = functional.avg_pool2d(thumbnails.permute(0, 3, 1, 2).float(), 4)
+    layouts = functional.normalize((coarse - coarse.mean((2, 3), keepdim=True)).flatten(1), eps=1)
+    directions = np.random.RandomState(0).normal(size=(layouts.shape[1], 64))
+    return layouts @ torch.from_numpy(directions).float()
