@@ -1,7 +1,16 @@
 site_name: fastkernels
 theme:
-  name: readthedocs
-  highlightjs: false  # which would come from another host
+  name: material
+  font: false  # which would come from another host
+  features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [assets/tables.css]
+extra:
+  polyfills: [assets/iframe-worker.js]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
 hooks: [scripts/site_hooks.py]
 exclude_docs: requirements.txt
 validation:
@@ -9,7 +18,9 @@ validation:
   unrecognized_links: warn
   anchors: warn
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:;!=\[\]()"`/]+|\.(?!\d)'  # so that fk.cka finds cka, and --unknown finds unknown
+  - offline
   - mkdocstrings:
       handlers:
         python:

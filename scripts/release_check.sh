@@ -1,5 +1,16 @@
 #!/usr/bin/env bash
-# Installs the committed tree in every supported way, outside the checkout. docs/development.md lists the steps.
+# Installs the committed tree in every supported way, outside the checkout. Each step has a fresh environment.
+#
+# 1. It builds a source distribution, and a wheel from that, and looks for `py.typed` in both packages.
+# 2. It installs that one wheel with uv beside the oldest and the newest torch, and runs the self-check, the demo and the op
+#    tests on each.
+# 3. It installs the wheel with the newest pip, which must leave the installed torch alone, and runs the demo.
+# 4. It installs the source distribution and `git+file://…`, each with pip and with uv and without the CUDA module. The
+#    self-check must say so, and the demo must run.
+# 5. It installs with no compiler. That must fail under `FASTKERNELS_NATIVE=1`. Otherwise the first call and the self-check
+#    must give the remedy, and the demo must run.
+#
+# DEMO_OPTIONS="--steps 5 --episodes 2" shortens its eight demos.
 set -euo pipefail
 repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 scratch=$(mktemp -d)

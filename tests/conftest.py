@@ -2,6 +2,7 @@ import importlib.util
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -133,3 +134,18 @@ def real_data():
     if not os.environ.get("URL_MODELS_DATA"):
         pytest.skip("URL_MODELS_DATA does not name a folder of real images")
     return Path(os.environ["URL_MODELS_DATA"])
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    from selenium import webdriver
+
+    if not all(map(shutil.which, ("chromium", "chromedriver"))):
+        pytest.skip("needs chromium and chromedriver on the PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", "window-size=1280,900", *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver

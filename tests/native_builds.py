@@ -1,4 +1,7 @@
-"""Builds of csrc/ that only the tests use. They are kept in build/emulation, under a hash of all that goes in."""
+"""Builds of csrc/ that only the tests use. They are kept in build/emulation, under a hash of all that goes in.
+
+`python -m tests.native_builds` makes the usual ones ahead of the tests. It needs pybind11, and not torch.
+"""
 
 import fcntl
 import hashlib
@@ -10,11 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-import torch
-
 ROOT = Path(__file__).parents[1]
 COMPILER = os.environ.get("CXX", "g++")
-VECTORS = ("-mavx2", "-mfma", "-mf16c") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
+_MACROS = subprocess.run(f"{COMPILER} -march=native -dM -E - </dev/null", shell=True, capture_output=True).stdout
+VECTORS = ("-mavx2", "-mfma", "-mf16c") if b"__AVX2__" in _MACROS else ()
+EMULATION = ROOT / "tests/cuda/emulation"
+SANITIZERS = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0", "-g1")
 # The CPU's paths whose special instructions can be spelled out, so that any processor runs the rest of their code.
 SOFTWARE_PATHS = {
     "software-amx": ("-DFK_MATRIX_UNIT", "-DFK_SOFTWARE_MATRIX_UNIT"),
@@ -78,8 +82,30 @@ def load(name, library):
     return module
 
 
+def build_software_path(name):
+    flags = ("-O2", "-DFK_PATH=baseline", "-ffp-contract=fast", *VECTORS, *SOFTWARE_PATHS[name])
+    return build(ROOT / "csrc/cpu/entry.cpp", ("-fopenmp",), flags)
+
+
 @cache
 def software_path(name):
     """A CPU module whose one path, `baseline`, is this one."""
-    flags = ("-O2", "-DFK_PATH=baseline", "-ffp-contract=fast", *VECTORS, *SOFTWARE_PATHS[name])
-    return load(f"{name}._fastkernels_cpu", build(ROOT / "csrc/cpu/entry.cpp", ("-fopenmp",), flags))
+    return load(f"{name}._fastkernels_cpu", build_software_path(name))
+
+
+def build_emulation(sources=ROOT / "csrc", flags=()):
+    names = ("-DFK_PATH=gpu", '-DFK_ARCHITECTURES="host"', '-DFK_TOOLKIT="none"')
+    shared_flags = ("-fcf-protection=none", f"-I{EMULATION}", *names)
+    return build(sources / "cuda/entry.cu", shared_flags, ("-O1", *flags), EMULATION.glob("*.h"))
+
+
+def build_cublas():
+    return build_alone(EMULATION / "cublas.cpp", ("-DFK_PATH=stand_in",))
+
+
+if __name__ == "__main__":
+    build_emulation()
+    build_cublas()
+    build_emulation(flags=SANITIZERS)
+    for name in SOFTWARE_PATHS:
+        build_software_path(name)

@@ -21,7 +21,7 @@ KINDS_OF_DATA = {
     "counts that are 95% zero": lambda n: torch.poisson(torch.full((n, 3), 0.05)),
     "amounts that are 97% zero": lambda n: (rand(n) < 0.03) * randn(n).exp(),
     "rare classes": _rare_classes,
-    "Cauchy": lambda n: randn(n, 2) / randn(n, 2),
+    "Cauchy": lambda n: torch.empty(n, 2).cauchy_(),
     "one far row": _with_a_far_row,
     "300 columns": lambda n: randn(n, 300),
 }
@@ -78,6 +78,7 @@ CONDITIONAL = {
     "Curved": {
         "sin 3z": _given(1, lambda z, e: (3 * z[:, 0]).sin() + e / 5),
         "a step": _given(1, lambda z, e: z[:, 0].sign() + e / 3),
+        "a step beside a slope": _given(2, lambda z, e: (z[:, 0] > 0.7) * 2 + z[:, 1] + e / 3),
         "tanh of a sum of 5": _given(5, lambda z, e: z.sum(1).tanh() + e / 3),
         "sine of a sum of 10": _given(10, lambda z, e: (2 * _index(z)).sin() + e / 3),
         "a sum of 5 sines": _given(5, lambda z, e: (2 * z).sin().sum(1) + e / 2),

@@ -117,7 +117,7 @@ def _best_fit(rows: Tensor, regression: Regression) -> tuple[Tensor, Fit, list[T
     """Fit skewed columns' normal scores, unless z predicts them clearly better as they are."""
 
     def fitted(targets: Tensor) -> tuple[Tensor, Fit, list[Tensor]]:
-        blocks = regression.blocks_along_gradients(targets)
+        blocks = regression.blocks_along_gradients(targets) + regression.step_blocks(targets)
         return targets, regression.fit(targets, blocks), blocks
 
     even, was_uneven = evened_out(rows)

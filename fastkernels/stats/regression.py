@@ -1,8 +1,8 @@
 """Regression on a few columns whose effect may have any shape, in time and memory linear in the rows.
 
-The model is a sum of Gaussian processes, each held as a block of features: lines, a curve along each column, surfaces
-over all the columns, and surfaces over the directions in which the target changes. Each block's prior variance is the
-one that makes the target likeliest (MacKay 1992), and for most blocks that is zero. Everything is float64 on the CPU.
+The model is a sum of Gaussian processes, each held as a block of features: lines, curves and steps along each column,
+surfaces over all the columns, and surfaces over the directions in which the target changes. Each block's prior variance
+is the one that makes the target likeliest (MacKay 1992), which for most is zero. Everything is float64 on the CPU.
 """
 
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ _LEAST_FREEDOM = 0.2  # the degrees of freedom under which a block is dropped
 # The best predictor shrinks every effect a little. What it leaves of an effect on two variables would pass for their
 # dependence, so the last fit takes a prior this many times as wide.
 _UNDERSMOOTHING = 10
+_MOST_STEPS, _LEAST_GAIN_OF_A_STEP = 4, 8  # in squared error, over the noise's variance
 _ROWS_AT_ONCE = 2048
 
 
@@ -73,6 +74,22 @@ class Regression:
             values, vectors = torch.linalg.eigh(stretch @ (gradients.T @ gradients) @ stretch.T)
             stretch = vectors * (values / values[-1].clamp_min(1e-300)).clamp_min(0).sqrt()
         return self._surfaces(self.lines @ stretch, [1.5, 0.5])
+
+    def step_blocks(self, targets: Tensor) -> list[Tensor]:
+        """Return a block for each clear jump along a column, which curves would round off."""
+        target, n = principal_components(targets, 1), len(targets)
+        ordered, order = self.points.sort(0)
+        below, steps = torch.arange(1, n)[:, None].double(), list[Tensor]()
+        weights = (ordered[1:] > ordered[:-1]) * n / (below * (n - below))  # no step lies between equal values
+        while len(steps) < _MOST_STEPS:
+            inputs = torch.column_stack([self.lines, torch.ones(n), *steps])
+            left = (target - inputs @ torch.linalg.lstsq(inputs, target, driver="gelsd").solution)[:, 0]
+            gains = left[order].cumsum(0)[:-1].square() * weights
+            if gains.max() <= _LEAST_GAIN_OF_A_STEP * left.var():
+                break
+            row, column = divmod(int(gains.argmax()), gains.shape[1])
+            steps.append((self.points[:, column, None] > ordered[row, column]).double())
+        return steps
 
     def logistic_blocks(self, flags: Tensor, predicted: Tensor) -> list[Tensor]:
         """Return a flag's probability under logistic regression, which may be far steeper than any curve, and that

@@ -1,4 +1,4 @@
-"""Builds csrc/cuda with the host compiler, and puts it where the CPU module would be."""
+"""Puts csrc/cuda, as the host compiler builds it, where the CPU module would be."""
 
 import ctypes
 import os
@@ -6,24 +6,14 @@ import re
 import subprocess
 from contextlib import contextmanager
 from functools import cache, cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from fastkernels._native import cublas, engine
 from tests import native_builds
-from tests.native_builds import ROOT
 
-HEADERS = Path(__file__).parent / "emulation"
 DEVICE, STREAM, HANDLE = 1, 1234, 5678  # which the emulation expects
-SANITIZERS = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0", "-g1")
-
-
-def build(sources=ROOT / "csrc", flags=()):
-    names = ("-DFK_PATH=gpu", '-DFK_ARCHITECTURES="host"', '-DFK_TOOLKIT="none"')
-    shared_flags = ("-fcf-protection=none", f"-I{HEADERS}", *names)
-    return native_builds.build(sources / "cuda/entry.cu", shared_flags, ("-O1", *flags), HEADERS.glob("*.h"))
 
 
 class Launch(NamedTuple):
@@ -57,7 +47,7 @@ class Emulator:
     def __init__(self, library):
         self.module = native_builds.load("emulated._fastkernels_cuda", library)
         self.path, self.library = library, ctypes.CDLL(str(library))
-        self.cublas = ctypes.CDLL(str(native_builds.build_alone(HEADERS / "cublas.cpp", ("-DFK_PATH=stand_in",))))
+        self.cublas = ctypes.CDLL(str(native_builds.build_cublas()))
         self.device = ctypes.c_long.in_dll(self.library, "emulated_device")
         self.product_factor = ctypes.c_double.in_dll(self.cublas, "emulated_factor")
 
@@ -105,4 +95,4 @@ class Emulator:
 
 @cache
 def load():
-    return Emulator(os.environ.get("EMULATED_LIBRARY") or build())
+    return Emulator(os.environ.get("EMULATED_LIBRARY") or native_builds.build_emulation())

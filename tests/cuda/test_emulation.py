@@ -13,9 +13,10 @@ import torch
 import fastkernels as fk
 from fastkernels._native import engine
 from tests import native_builds
-from tests.cuda import emulator
 from tests.cuda.every_kernel import run_all
 from tests.helpers import related, with_gradients
+
+PLANTED_CHECK = "every_order_of_threads and kept"
 
 
 @pytest.mark.parametrize("target", ["emulated-cuda", "emulated-library"], indirect=True)
@@ -87,7 +88,16 @@ def run_tests_with(library, selection, sanitized):
 
 @pytest.mark.slow
 def test_under_address_sanitizer():
-    run = run_tests_with(emulator.build(flags=emulator.SANITIZERS), "emulated and not reference", sanitized=True)
+    """Every kernel once, and the sizes at the edges of tiles, slabs and lists."""
+    edges = "tile_edges whole_tiles more_layers_than odd_and_even_covers several_panels too_few_rows".split()
+    selection = f"emulated and (every_order_of_threads or {' or '.join(edges)})"
+    run = run_tests_with(native_builds.build_emulation(flags=native_builds.SANITIZERS), selection, sanitized=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.slow
+def test_with_no_fault_planted_the_same_check_passes():
+    run = run_tests_with(native_builds.build_emulation(flags=("-O0",)), PLANTED_CHECK, sanitized=False)
     assert run.returncode == 0, run.stdout + run.stderr
 
 
@@ -106,6 +116,6 @@ def test_a_planted_fault_is_caught(tmp_path, file, right, wrong, sanitized, sign
     planted = sources / "cuda" / file
     assert right in planted.read_text()
     planted.write_text(planted.read_text().replace(right, wrong))
-    library = emulator.build(sources, ("-O0", *emulator.SANITIZERS * sanitized))
-    run = run_tests_with(library, "every_order_of_threads", sanitized)
+    library = native_builds.build_emulation(sources, ("-O0", *native_builds.SANITIZERS * sanitized))
+    run = run_tests_with(library, PLANTED_CHECK, sanitized)
     assert sign in run.stdout + run.stderr

@@ -126,21 +126,6 @@ def test_copies_overwrite_nothing_and_stay_in_their_folder(teachers, model, comm
     assert [folder_name(label) for label in ("..", "a\\b", "50% é", 3)] == ["%2E%2E", "a%5Cb", "50% é", "3"]
 
 
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    from selenium import webdriver
-
-    if not all(map(shutil.which, ("chromium", "chromedriver"))):
-        pytest.skip("needs chromium and chromedriver on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    for flag in [*flags.split(), "disable-sync", "window-size=1280,900", *["no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
-
-
 class Browser:
     def __init__(self, driver, review):
         self.driver, self.folder = driver, Path("downloads").resolve()

@@ -22,8 +22,8 @@ def test_1200_classes(head):
 def test_working_in_parts_changes_nothing(task, monkeypatch, head):
     x, labels, query, _ = task
     expected = um.fit_head(x, labels, head).logits(query)
-    monkeypatch.setattr(task, "ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr(task, "_QUERIES_AT_ONCE", 7)
+    monkeypatch.setattr("url_models.methods.task.ENTRIES_AT_ONCE", 1)
+    monkeypatch.setattr("url_models.methods.task._QUERIES_AT_ONCE", 7)
     monkeypatch.setattr(whitening, "ENTRIES_AT_ONCE", 8 * 4 * 5)
     assert_close(um.fit_head(x, labels, head).logits(query), expected, 1e-10)
 

@@ -98,14 +98,14 @@ class Origin(Record, extra="allow"):
 
     image_size: Size | None = None
     resize: Literal["paper", "antialias"] | None = None
-    architecture: str = ""
-    pretrained: str = ""
-    colours: tuple[tuple[Number, ...], ...] | None = None
+    architecture: str = ""  # which a caller's own network lacks. With `hub`, it names a Hugging Face model
+    pretrained: str = ""  # a frozen teacher may have only this name
+    colours: tuple[tuple[Number, ...], ...] | None = None  # map [−1, 1] to a pretrained network's input
 
 
 class LearnedState(Record):
     options: Table
-    domains: dict[str, Count]
+    domains: dict[str, Count]  # those that it was trained on, with their numbers of classes
     weights: Table
 
 
@@ -113,13 +113,15 @@ class Checkpoint(File):
     KIND, NEWEST, REMEDY = "checkpoint", 2, "Copy or download it again."
     origin: Origin
     network: Table
-    trained_on: dict[str, list[str]]
-    classifiers: dict[str, dict[str, Tensor]]
-    states: dict[str, LearnedState] = {}
-    companions: list[Any] = []  # each a checkpoint
+    trained_on: dict[str, list[str]]  # each domain's training classes, in the order of its labels
+    classifiers: dict[str, dict[str, Tensor]]  # each domain's last layer
+    states: dict[str, LearnedState] = {}  # by the method's name
+    companions: list[Any] = []  # the other teachers of a run on several, each a checkpoint
 
 
 class BestCheckpoint(Checkpoint):
+    """It also has each domain's accuracy, as `validation`."""
+
     REMEDY = "Copy it again, or copy last.pt in its place."
 
 
@@ -139,7 +141,7 @@ class TrainingState(Record):
 class LastCheckpoint(Checkpoint):
     REMEDY = "Copy it again, or remove it to train from the start."
     step: Count
-    settings: Table = {}
+    settings: Table = {}  # as settings.json: every resolved one, and fingerprints of the teachers and the classes
     training: TrainingState | None = None
 
 
@@ -158,9 +160,9 @@ class StoredBackbone(Record):
 
     checkpoint: Table | None
     pretrained: str | None
-    packed: dict[str, Tensor] | None = None
-    plain_pooling: bool = False
-    fingerprint: str
+    packed: dict[str, Tensor] | None = None  # a timm model's weights, or the bytes of a Hugging Face model's files
+    plain_pooling: bool = False  # with no pooled output, take the first token or the mean map
+    fingerprint: str  # a hash of its weights
     probe: tuple[list[int], Tensor]  # the shape and a thumbnail of what its preprocessing makes of a fixed image
 
 
@@ -221,7 +223,7 @@ class StoredClass(Record):
 
 
 class StorePlan(File):
-    """The manifest of a store that may be unfinished."""
+    """The manifest of a store that may be unfinished. Until it is whole, unfinished.json and .log stand in for it."""
 
     KIND, NEWEST, REMEDY = "store", 2, "Copy the store again, or remove its folder and prepare it again."
 
@@ -243,7 +245,7 @@ class Accuracies(Record):
     ci95: Annotated[Number, Field(ge=0)]
     episodes: list[Percent]
     curve: list[Percent] = []
-    without_steps: Count = 0
+    without_steps: Count = 0  # episodes in which the method took no step
     transductive: bool = False
 
 

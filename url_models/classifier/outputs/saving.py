@@ -43,7 +43,7 @@ class _StoredFit(Record):
     estimate: Annotated[AccuracyEstimate, PlainSerializer(tuple)] | None = None
     familiarity: Familiarity | None = None
     support: Annotated[Task, PlainSerializer(lambda task: task._asdict())] | None = None
-    keys: Tensor | None = None
+    keys: Tensor | None = None  # this and the next are as in `Examples`
     sketches: Tensor | None = None
     names: ClassNames | None = None
 
