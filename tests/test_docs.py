@@ -61,7 +61,9 @@ def as_a_user(users_folder, monkeypatch):
 
 @pytest.mark.parametrize("example", blocks("python"))
 def test_python(example, as_a_user):
-    exec(example, {})
+    exec(example, names := {})
+    for expression, about, stated in re.findall(r"^print\((.*)\)  # (about )?(-?[\d.]+)$", example, re.MULTILINE):
+        assert eval(expression, names) == pytest.approx(float(stated), abs=0.01 if about else 0), expression
 
 
 @pytest.mark.slow

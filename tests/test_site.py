@@ -28,7 +28,9 @@ def test_no_table_overflows_and_nothing_comes_from_another_host(site, chromium):
         assert all(source.startswith("file:") for source in chromium.execute_script(sources) if source), page.name
 
 
-@pytest.mark.parametrize(("query", "page"), [("fk.two_sample_test", "reference/fastkernels"), ("--unknown", "few-shot")])
+@pytest.mark.parametrize(
+    ("query", "page"), [("fk.two_sample_test", "reference/fastkernels"), ("--unknown", "few-shot")]
+)
 def test_search(site, chromium, query, page):
     from selenium.webdriver.support.wait import WebDriverWait
 
