@@ -2,7 +2,7 @@
 
 import importlib.util
 
-NEEDED = "torchvision timm PIL pi_heif sklearn scipy threadpoolctl matplotlib jinja2 tensorboard tqdm typer pydantic"
+NEEDED = "torchvision timm PIL sklearn scipy threadpoolctl matplotlib jinja2 tensorboard tqdm typer pydantic"
 for name in NEEDED.split():
     if not importlib.util.find_spec(name):
         raise ModuleNotFoundError(f"url_models needs {name}", name=name)

@@ -20,7 +20,7 @@ def random_vector(word, width):
 class BagOfWords(nn.Module):
     """As much of a SentenceTransformer as is used."""
 
-    max_seq_length = 40
+    max_seq_length, prompts, default_prompt_name = 40, {}, None
 
     def __init__(self, name, device, **options):
         super().__init__()

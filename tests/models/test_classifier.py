@@ -104,17 +104,22 @@ def test_the_estimate_is_cross_validation():
     labels = torch.arange(40) // 10
     x = torch.randn(4, 6)[labels] + torch.randn(40, 6)
     folds = model_selection.PredefinedSplit(np.arange(40) % 5)
-    expected = model_selection.cross_val_score(neighbors.KNeighborsClassifier(1, metric="cosine"), x, labels, cv=folds)
-    found = cross_validate(as_method("knn"), Task(x, labels, 4), OneLabel())
-    assert found.accuracy == pytest.approx(100 * expected.mean()) and found.low < found.accuracy < found.high
-    assert cross_validate(as_method("knn"), Task(x[::10], labels[::10], 4), OneLabel()) is None
+    expected = model_selection.cross_val_predict(
+        neighbors.KNeighborsClassifier(1, metric="cosine"), x, labels, cv=folds
+    )
+    found = cross_validate(as_method("knn"), Task(x, labels, 4), OneLabel(), range(4))
+    recall = [100 * np.mean(expected[labels == label] == label) for label in range(4)]
+    assert list(found.recall.values()) == pytest.approx(recall)
+    assert 0 < found.accuracy - np.mean(recall) < 1  # for the fifth of the examples that each fold lacked
+    assert found.low < found.accuracy < found.high
+    assert cross_validate(as_method("knn"), Task(x[::10], labels[::10], 4), OneLabel(), range(4)) is None
 
 
 def test_fit_and_predict_commands(teachers, support, tmp_path, command):
     model, out = tmp_path / "model.pt", tmp_path / "predictions.csv"
     assert "Estimated accuracy" in command("fit", support, "--backbone", teachers[0], "--out", model)
     command("predict", model, support, "--out", out)
-    written = out.read_text(encoding="utf-8")
+    written = out.read_text(encoding="utf-8-sig")
     rows = list(csv.DictReader(written.splitlines()))
     assert list(rows[0]) == ["path", "label", "confidence"]
     assert [row["label"] for row in rows] == [f"'{NAMES[0]}"] * 9 + [NAMES[1]] * 3 + [NAMES[2]]

@@ -4,7 +4,6 @@ import base64
 import io
 import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,13 @@ import pytest
 from PIL import Image
 
 import url_models as um
+from tests.models.browser import Browser
 from tests.models.helpers import contents, write_classes
 from tests.models.stand_ins import use_bag_of_words
 from tests.models.test_improving import Page
 from url_models.backbones.embedder import Embedder
 from url_models.classifier.labels.corrections import key_cell
-from url_models.classifier.outputs.sorted_folders import folder_name
+from url_models.classifier.labels.spelling import folder_name
 
 HOSTILE = "=<img src=x onerror=\"document.title='run'\">, é"
 
@@ -126,34 +126,6 @@ def test_copies_overwrite_nothing_and_stay_in_their_folder(teachers, model, comm
     assert [folder_name(label) for label in ("..", "a\\b", "50% é", 3)] == ["%2E%2E", "a%5Cb", "50% é", "3"]
 
 
-class Browser:
-    def __init__(self, driver, review):
-        self.driver, self.folder = driver, Path("downloads").resolve()
-        driver.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(self.folder)})
-        driver.get(review.save("review.html").resolve().as_uri())
-
-    def card(self, name):
-        cards = self.driver.find_elements("tag name", "figure")
-        return next(card for card in cards if name in card.get_attribute("textContent"))
-
-    def click(self, name, control):
-        self.card(name).find_element("css selector", control).click()
-
-    def press(self, *keys):
-        from selenium.webdriver import ActionChains
-
-        ActionChains(self.driver).send_keys(*keys).perform()
-
-    def saved(self):
-        self.driver.find_element("id", "save").click()
-        for _ in range(600):
-            if (file := self.folder / "corrections.csv").exists() and file.stat().st_size:
-                assert self.driver.title == "Classifier review" and not self.driver.get_log("browser")
-                return file
-            time.sleep(0.05)
-        pytest.fail("nothing was downloaded")
-
-
 @pytest.mark.needs("selenium")
 def test_the_round_trip_in_a_browser(model, chromium, command):
     from selenium.webdriver import Keys
@@ -165,9 +137,9 @@ def test_the_round_trip_in_a_browser(model, chromium, command):
     page.click("new/0.png", "select")
     Select(page.card("new/0.png").find_element("tag name", "select")).select_by_index(1)
     page.click("new/1.png", "img")
-    page.press("B", Keys.ENTER)
+    page.press("B", Keys.TAB, Keys.ENTER)
     page.click("new/2.png", "img")
-    page.press("co", Keys.BACKSPACE, Keys.ENTER)  # a new class, which starts as a known one does
+    page.press("co", Keys.ENTER)  # a new class, which starts as a known one does
     page.click("cow/copy.png", ".drop")
     chromium.find_element("tag name", "summary").click()
     page.click("bee/01.png", "img")

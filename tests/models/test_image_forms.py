@@ -198,6 +198,7 @@ def test_a_bfloat16_tensor():
     assert np.array_equal(read_image(torch.ones(3, 2, 2).bfloat16()), np.full((2, 2, 3), 255))
 
 
+@pytest.mark.needs("pillow_heif")
 def test_a_phones_heic_is_read_upright():
     pixels = read_image(Path(__file__).with_name("on-its-side.heic"))  # red left of blue, tagged for a turn clockwise
     assert pixels.shape == (96, 64, 3)

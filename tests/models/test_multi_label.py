@@ -84,7 +84,9 @@ def test_a_common_label_that_cannot_be_foreseen_is_not_given_to_everything():
 def test_labels_that_come_in_turn_are_spread_over_the_folds():
     labels = torch.eye(5, dtype=torch.bool).repeat(8, 1)
     assert (
-        cross_validate(MultiLabel(), um.Task(labels + 0.1 * torch.randn(40, 5), labels, 5), SeveralLabels()).accuracy
+        cross_validate(
+            MultiLabel(), um.Task(labels + 0.1 * torch.randn(40, 5), labels, 5), SeveralLabels(), range(5)
+        ).accuracy
         > 90
     )
 

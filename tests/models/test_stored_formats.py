@@ -193,3 +193,18 @@ def test_a_pickle_names_no_private_module(backbone, method):
         pickled = pickle.dumps(model)
         assert b"url_models." not in pickled and blank.batch_size == 2
         np.testing.assert_array_equal(pickle.loads(pickled).predict_proba(queries), model.predict_proba(queries))
+
+
+def test_classifiers_of_format_7_with_their_kin(monkeypatch):
+    later, expected = STORED.with_name("7"), json.loads((STORED.with_name("7") / "expected.json").read_text())
+    use_bag_of_words(monkeypatch)
+    found = {
+        "images": (um.FewShotClassifier.load(later / "classifier.pt", staged_network()), images()),
+        "texts": (um.load_classifier(later / "text-classifier.pt"), ["red pear", "blue van"]),
+        "features": (um.FeatureClassifier.load(later / "feature-classifier.pt"), np.eye(4)),
+    }
+    for name, (model, queries) in found.items():
+        assert_close(model.predict_proba(queries), expected[name]["probabilities"], 1e-4)
+        assert_close(model.familiarity(queries), expected[name]["familiarity"], 1e-3)
+        assert model.estimate_.untested == ["c"]
+    assert len(found["texts"][0]._fit.examples.overruled) == 1

@@ -11,6 +11,7 @@ import pytest
 
 import url_models as um
 from tests.models.stand_ins import use_bag_of_words
+from url_models.classifier.labels.spelling import on_one_line
 
 WORDS = {"money": "pay bill card fee bank", "post": "parcel late box van door", "=sum": "add total count tally plus"}
 
@@ -80,7 +81,7 @@ def test_names_several_labels_and_long_texts(offline):
 def test_tables_as_spreadsheets_save_them(offline, text):
     Path("table.csv").write_bytes(text.encode())
     found = um.TextClassifier().fit("table.csv").review().examples
-    assert [(example.name, example.label) for example in found] == [("a, b", "x"), ("é", "y"), ("c", "x")]
+    assert [(on_one_line(example.name), example.label) for example in found] == [("a, b", "x"), ("é", "y"), ("c", "x")]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ def test_no_output_replaces_one_of_several_files_of_texts(offline):
     [
         ("plain.tsv", 'id\ttext\n1\t"free trial\n2\tno box\n3\tit is 27"\n', ['"free trial', "no box", 'it is 27"']),
         ("plain.tsv", 'text\tid\n"Late" again\t1\nno box\t2\n', ['"Late" again', "no box"]),
-        ("excel.tsv", 'id\ttext\r\n1\t"it is 27"""\r\n2\t"no\nbox"\r\n', ['it is 27"', "no box"]),
+        ("excel.tsv", 'id\ttext\r\n1\t"it is 27"""\r\n2\t"no\nbox"\r\n', ['it is 27"', "no\nbox"]),
         ("one.csv", 'text\r\nlate, again\r\n"no; box"\r\ntext\r\n', ["late, again", "no; box", "text"]),
         ("titled.csv", "Inbox\n\nText\nno box\n", ["no box"]),
         ("titled.csv", "Inbox,,\nid,message,channel\n1,no box,text\n", ["no box"]),

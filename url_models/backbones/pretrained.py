@@ -1,5 +1,6 @@
 """Pretrained models from timm and Hugging Face, each with the preprocessing that it was published with."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from url_models.backbones.backbone import Backbone
+from url_models.backbones.hub import offline_if_unreachable
 from url_models.backbones.huggingface import from_transformers
 from url_models.data.preprocessing import PillowTransform, Preprocessing
 from url_models.errors import UserError, first_line
@@ -42,9 +44,10 @@ def load_pretrained(name: str, plain_pooling: bool = False, weights: dict[str, A
     `plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline.
     """
     try:
-        network, transform = (
-            _from_timm(name, weights) if name.startswith("timm/") else from_transformers(name, plain_pooling)
-        )
+        with offline_if_unreachable(name) if weights is None else nullcontext():
+            network, transform = (
+                _from_timm(name, weights) if name.startswith("timm/") else from_transformers(name, plain_pooling)
+            )
         origin = {"pretrained": name, "plain_pooling": True} if plain_pooling else {"pretrained": name}
         backbone = Backbone(network, transform, origin=origin, files=Path(name).glob("*")).eval()
         backbone.width()

@@ -1,5 +1,6 @@
 """The text side of a model that matches images with texts, such as CLIP or SigLIP."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image
+from url_models.backbones.hub import offline_if_unreachable
 from url_models.backbones.huggingface import NO_HUB_CODE
 from url_models.data.preprocessing import batched
 from url_models.errors import UserError, first_line, is_out_of_memory
@@ -41,7 +43,8 @@ def read_names(backbone: Backbone, names: Sequence[str]) -> NameFeatures:
     """Load the whole model, and average each name's features over a few prompts. The model is not kept."""
     source, probe = backbone.origin["pretrained"], [probe_image()]
     try:
-        model, processor = _whole_model(source)
+        with offline_if_unreachable(source):
+            model, processor = _whole_model(source)
         pixels = processor.image_processor(probe, return_tensors="pt")
         outputs = [
             model(**_tokens(model, processor.tokenizer, group), **pixels)
@@ -83,9 +86,14 @@ def _whole_model(source: str) -> tuple[Any, Any]:
 
 
 def _tokens(model: Any, tokenizer: Any, names: Sequence[str]) -> Any:
-    """SigLIP was trained on lower case, padded to its full length, and needs both. Other models don't mind."""
+    """SigLIP was trained on lower case, padded to its full length, and needs both. Other models don't mind.
+
+    Its tokenizer deletes punctuation, which would join the words on either side of a hyphen or a slash.
+    """
     length = min(model.config.text_config.max_position_embeddings, tokenizer.model_max_length, _MOST_TOKENS)
-    prompts = [prompt.format(name.lower()) for name in names for prompt in _PROMPTS]
+    prompts = [
+        prompt.format(re.sub(r"(?<=\w)[-‐–/+&,;:](?=\w)", " ", name.lower())) for name in names for prompt in _PROMPTS
+    ]
     if long := [prompt for prompt in prompts if len(tokenizer(prompt, verbose=False).input_ids) > length]:
         raise UserError(f"The description {long[0][:40]!r}… is over the model's limit of {length} tokens. Shorten it.")
     return tokenizer(prompts, padding="max_length", max_length=length, return_tensors="pt")

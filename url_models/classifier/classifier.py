@@ -3,6 +3,7 @@
 import functools
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,7 @@ from url_models.errors import UserError, some_of, warn
 from url_models.limits import require_at_least
 from url_models.methods.base import Method
 from url_models.methods.parsing import MethodLike, as_method
-from url_models.progress import progress
+from url_models.progress import note, progress
 from url_models.storage.formats import FitFile
 from url_models.storage.reader import PathLike, read_tensors, user_path
 
@@ -57,6 +58,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
     _fit: Fitted | None = None
     _declared: Declared | None = None  # None where names are not used
     _input_files: Sequence[str] = ()
+    _origin: saving.Version | None = None  # of the file that the fit came from
     batch_size, amp = 32, False
 
     def _configure(
@@ -149,7 +151,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
 
     @property
     def estimate_(self) -> AccuracyEstimate | None:
-        """The cross-validated `accuracy` in percent, with its interval from `low` to `high`.
+        """The cross-validated `accuracy` in percent, with its interval from `low` to `high`, and each class's `recall`.
 
         None where the examples are too few, or the method adapts the backbone.
         """
@@ -205,6 +207,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
         if more:
             examples = replace(examples, unlabelled=encoder.rows(more, self._batching))
         self._fit = Fitted.of(self.method, examples, naming, encoder.tune(map(source.read, given.items), examples))
+        self._origin = None
         self._input_files = _files_of(source, inputs, labels, given) + source.files_among(as_path(unlabelled), more)
         return self
 
@@ -214,7 +217,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
     ) -> Self:
         """Learn from more examples, of known classes or new ones. Only the new ones are embedded.
 
-        An example that it has already takes its new label.
+        An example that it has already takes its new label, unless a folder or a table would only undo a review.
 
         Args:
             inputs: As in `fit`, or the corrections that a review page saved.
@@ -229,18 +232,15 @@ class Classifier(ABC, Generic[Inputs, Content]):
             (fitted, old), source = self._changeable("take more examples"), self._encoder.source(skip_unreadable)
             known, held = fitted.classes.tolist(), set(old.keys.tolist())
             given = source.labelled(inputs, labels, old.targets, known, literal_labels, held)
-            if not given.items and not given.dropped:
-                return self
             pairs = zip(given.items, old.targets.to_lists(given.labels), strict=True)
             examples = old.relabelled({item.key: own for item, own in pairs if isinstance(item, KnownExample)})
             examples = examples.without_dropped(given.dropped)
-            if unseen := [place for place, item in enumerate(given.items) if not isinstance(item, KnownExample)]:
-                items, with_crops = [given.items[place] for place in unseen], old.crops is not None
-                new, keys = self._encoder.examples(
-                    items, given.labels[unseen], old.targets, self._batching, with_crops, len(old)
-                )
-                examples = examples.without(examples.rows_with(keys)).followed_by(new)
-            self._refit(fitted, examples, fitted.declared)
+            if given.is_review:
+                examples = examples.overruling(old)
+            examples = self._with_unseen(examples, given, defers_to_reviews=labels is None and not given.is_review)
+            if given.items or given.dropped:
+                self._refit(fitted, examples, fitted.declared)
+            note(self._fitted().examples_to("take more examples").changes_since(old))
             self._input_files = [*self._input_files, *_files_of(source, inputs, labels, given)]
         return self
 
@@ -363,7 +363,10 @@ class Classifier(ABC, Generic[Inputs, Content]):
         if seen := sum(not held.isdisjoint(own) for own in keys):
             warn(f"The classifier was fitted on {seen} of these {len(keys)} {plural}, so new ones will score lower.")
         tested = targets.as_examples([own[0] for own in keys], truths)
-        return with_interval(sum(set(found[row]) == set(truth) for row, truth in tested.items()), len(tested))
+        shown = Counter(label for truth in tested.values() for label in set(truth))
+        recalled = Counter(label for row, truth in tested.items() for label in set(truth) & set(found[row]))
+        recall = {label: 100 * recalled[label] / shown[label] if shown[label] else None for label in known}
+        return with_interval(sum(set(found[row]) == set(truth) for row, truth in tested.items()), len(tested), recall)
 
     def review(self, unlabelled: Inputs | None = None, *, skip_unreadable: bool = False) -> Review:
         """Find what would improve the classifier.
@@ -393,7 +396,10 @@ class Classifier(ABC, Generic[Inputs, Content]):
                 from `train` or `distill` is always stored.
         """
         fitted = self._fitted()
+        is_update = saving.is_update(path, self._origin)
         saving.save(path, self._FILE, self._encoder.stored(fitted, with_backbone), fitted, self.files)
+        if is_update:
+            self._origin = saving.version_of(path)
 
     def check_save(self, path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         """Raise the error now, before any work, if `save` can't write `path` or would replace one of these `inputs`."""
@@ -415,6 +421,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
     @classmethod
     def _loaded(cls, file: FitFile, path: Path, method: MethodLike | None, amp: bool, **given: Any) -> Self:
         model = cls.__new__(cls)
+        model._origin = saving.version_of(path)
         model._restore(file, path, saving.restored_method(file, method, path), **given)
         if model._fit is None:
             raise file.damaged(path, "it holds no fit")
@@ -445,6 +452,19 @@ class Classifier(ABC, Generic[Inputs, Content]):
         if (fitted := self._fitted()).tuned:
             raise UserError(f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images.")
         return fitted, fitted.examples_to(purpose)
+
+    def _with_unseen(self, examples: Examples, given: Labelled, defers_to_reviews: bool) -> Examples:
+        """Embed the given items that are not known by a key. Each takes the place of any true copy of itself."""
+        if not (unseen := [place for place, item in enumerate(given.items) if not isinstance(item, KnownExample)]):
+            return examples
+        items, with_crops = [given.items[place] for place in unseen], examples.crops is not None
+        new, keys = self._encoder.examples(
+            items, given.labels[unseen], examples.targets, self._batching, with_crops, len(examples)
+        )
+        if stale := set(examples.overruled_among(new) if defers_to_reviews else []):
+            note(f"Keeping a review's corrections of {some_of(new.previews.names[row] for row in sorted(stale))}.")
+        replaced = examples.rows_with(key for row, own in enumerate(keys) if row not in stale for key in own)
+        return examples.without(replaced).followed_by(new.without(stale))
 
     def _refit(self, old: Fitted, examples: Examples, declared: Declared | None) -> None:
         naming = None if declared is None else Naming(declared, self._encoder.read_names, old.names)

@@ -20,7 +20,6 @@ from url_models.classifier.source import Content, Item, Source
 from url_models.methods.base import Method
 from url_models.methods.fitting import combined, rows_for, task_for
 from url_models.progress import progress
-from url_models.storage.keys import sketches_of
 
 
 class Batching(NamedTuple):
@@ -69,10 +68,10 @@ class Encoder(ABC, Generic[Content]):
         batching: Batching,
         with_crops: bool = False,
         first: int = 0,
-    ) -> tuple[Examples, list[int]]:
+    ) -> tuple[Examples, list[list[int]]]:
         """Read each item once, for its rows and its preview. Those with no name are numbered from `first`.
 
-        Also return every key under which a classifier may hold them already.
+        Also return the keys under which a classifier may hold each already.
         """
         source, previews = self.source(), list[Preview]()
 
@@ -93,9 +92,9 @@ class Encoder(ABC, Generic[Content]):
             self.method, [embedding.rows(slice(None, None, each)) for embedding in found], torch.empty(0), 0
         )
         shown, keys = Previews.of(previews), torch.tensor([preview.keys[0] for preview in previews], device="cpu")
-        parts = layout.features.contiguous(), keys, sketches_of(shown.thumbnails), shown, layout.widths, layout.views
+        parts = layout.features.contiguous(), keys, source.sketches(shown), shown, layout.widths, layout.views
         examples = Examples(targets, labels, *parts, crops=crops)
-        return (examples, [key for preview in previews for key in preview.keys]) if items else (examples.chosen([]), [])
+        return (examples, [preview.keys for preview in previews]) if items else (examples.chosen([]), [])
 
     def rows(self, items: Sequence[Item], batching: Batching) -> Tensor:
         source = self.source()

@@ -24,10 +24,10 @@ from url_models.classifier.encoder import Batching, Encoder
 from url_models.classifier.fit.examples import Examples
 from url_models.classifier.fit.fitted import Fitted, Tuned
 from url_models.classifier.fit.names import NamesLike
-from url_models.classifier.fit.previews import SIDE, Preview
+from url_models.classifier.fit.previews import SIDE, Preview, Previews
 from url_models.classifier.labels.corrections import Entry
 from url_models.classifier.labels.csv import LABEL_HEADINGS, Table, read_table
-from url_models.classifier.labels.spelling import clean
+from url_models.classifier.labels.spelling import clean, label_of_folder
 from url_models.classifier.outputs import export, saving
 from url_models.classifier.source import Item, Source
 from url_models.data.domain import Pixels
@@ -43,7 +43,7 @@ from url_models.methods.fitting import tune_copy
 from url_models.methods.learned_state import needs_state, ready_for, stored_state
 from url_models.methods.parsing import MethodLike
 from url_models.storage.formats import ClassifierFile, ImageOptions
-from url_models.storage.keys import image_keys
+from url_models.storage.keys import image_keys, sketches_of
 from url_models.storage.reader import PathLike, user_path
 from url_models.storage.writer import claim
 
@@ -90,6 +90,9 @@ class ImageSource(Source[Pixels]):
         keys = image_keys(content, thumbnail)
         return Preview(name or f"image {number}", name and os.path.abspath(name), thumbnail, aspect, keys)
 
+    def sketches(self, previews: Previews) -> Tensor:
+        return sketches_of(previews.thumbnails)
+
     def table(self, path: Path) -> Table:
         def names_image(cell: str) -> bool:
             return Path(cell).suffix.lower() in IMAGE_SUFFIXES or os.path.isfile(path.parent / cell)
@@ -109,7 +112,11 @@ class ImageSource(Source[Pixels]):
 
     def in_folder(self, path: Path) -> list[tuple[Hashable, str]]:
         """Each top-level folder is a class, whatever is nested in it."""
-        pairs = [(image, folder.name) for folder in class_folders(scan(path)) for image in folder.all_images()]
+        pairs = [
+            (image, label_of_folder(folder.name))
+            for folder in class_folders(scan(path))
+            for image in folder.all_images()
+        ]
         if not all(clean(label) for _, label in pairs):
             raise UserError(f"A class folder in {path} has a blank name. Name it, or move it away.")
         return list(pairs)

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from url_models.classifier.fit.examples import Examples
-from url_models.classifier.fit.previews import Preview
+from url_models.classifier.fit.previews import Preview, Previews
 from url_models.classifier.labels.corrections import Entry, KnownExample, decided, entries_of
 from url_models.classifier.labels.csv import Table
 from url_models.classifier.labels.spelling import Label, clean, written_labels
 from url_models.classifier.labels.targets import Targets
-from url_models.errors import UserError, some_of
+from url_models.errors import UserError, some_of, warn
 from url_models.methods.auto.unlabelled import evenly_thinned
 from url_models.storage.reader import user_path
 
@@ -24,10 +25,11 @@ Item = Any  # one example as the user gave it, such as a path, an array or an op
 
 
 class Labelled(NamedTuple):
-    """Examples with their labels, as `read_examples` gives them."""
+    """Examples with their labels, and what else a table says."""
 
     items: list[Item]
     labels: np.ndarray  # (items,). With several labels each, a tuple for each item
+    is_review: bool = False  # they are a review's corrections
     dropped: Sequence[Entry] = ()  # the rows of a review's corrections that take an example out
 
 
@@ -55,6 +57,10 @@ class Source(ABC, Generic[Content]):
     @abstractmethod
     def preview(self, item: Item, content: Content, number: int) -> Preview:
         """Describe an item, given what `read` made of it."""
+
+    @abstractmethod
+    def sketches(self, previews: Previews) -> Tensor:
+        """Return (n, 64) numbers that are nearly the same for near-duplicates."""
 
     @abstractmethod
     def table(self, path: Path) -> Table:
@@ -114,21 +120,14 @@ class Source(ABC, Generic[Content]):
     def _written(
         self, path: Path, targets: Targets, known: Sequence[Label], literal: bool, held: Container[int]
     ) -> Labelled:
-        dropped: list[Entry] = []
+        dropped, is_review = list[Entry](), False
         if path.is_file():
             entries = entries_of(self.table(path), path)
             dropped, entries = [entry for entry in entries if entry.is_dropped], decided(entries, path)
             if not (entries := targets.worth_reading(entries, path)) and not dropped:
                 raise UserError(f"{path} has no row with an example and a label, or only unknown ones.")
-            rows = [
-                (
-                    KnownExample(entry.key)
-                    if entry.key is not None and entry.key in held
-                    else self.item_of(entry, path),
-                    entry,
-                )
-                for entry in entries
-            ]
+            rows = self._items_of(entries, path, held)
+            is_review = any(entry.key is not None for entry in (*entries, *dropped))
         else:
             rows = [(item, Entry(0, str(item), label)) for item, label in self.in_folder(path)]
         items = list(dict.fromkeys(item for item, _ in rows))
@@ -141,7 +140,29 @@ class Source(ABC, Generic[Content]):
         unchecked = set(labels.values()) - set(known) if path.is_file() and not literal else set()
         written = [(item, entry, [labels[entry.label]] if entry.label in labels else []) for item, entry in rows]
         found = targets.gathered(written, path, unchecked)
-        return Labelled(list(found), targets.from_lists(found.values()), dropped)
+        return Labelled(list(found), targets.from_lists(found.values()), is_review, dropped)
+
+    def _items_of(self, entries: list[Entry], table: Path, held: Container[int]) -> list[tuple[Hashable, Entry]]:
+        """Find each row's item. A review's row is passed over if its file is no longer the one that was seen."""
+        rows, stale = list[tuple[Hashable, Entry]](), []
+        for entry in entries:
+            if entry.key is not None and entry.key in held:
+                rows.append((KnownExample(entry.key), entry))
+            elif entry.key is None or self.column != "path" or self._is_as_reviewed(entry, table):
+                rows.append((self.item_of(entry, table), entry))
+            else:
+                stale.append(entry.name)
+        if stale := list(dict.fromkeys(stale)):
+            warn(
+                f"Passing over the corrections of files that have moved or changed since the review: {some_of(stale)}."
+            )
+        return rows
+
+    def _is_as_reviewed(self, entry: Entry, table: Path) -> bool:
+        try:
+            return entry.key in self.keys(self.read(self.item_of(entry, table)))
+        except UserError:
+            return False
 
     def rows_among(self, examples: Examples, inputs: Any) -> set[int]:
         """Find examples by their paths, so that the files may be gone, or else by their content."""

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from url_models.backbones.backbone import fingerprint
 from url_models.backbones.embedder import Embedding
@@ -16,8 +18,8 @@ from url_models.classifier.classifier import Classifier
 from url_models.classifier.encoder import Encoder
 from url_models.classifier.fit.fitted import Fitted
 from url_models.classifier.fit.names import NamesLike
-from url_models.classifier.fit.previews import Preview
-from url_models.classifier.labels.corrections import Entry, as_written
+from url_models.classifier.fit.previews import Preview, Previews
+from url_models.classifier.labels.corrections import Entry
 from url_models.classifier.labels.csv import LABEL_HEADINGS, TEXT_HEADINGS, Table, decoded, read_table
 from url_models.classifier.labels.spelling import clean, on_one_line
 from url_models.classifier.outputs import saving
@@ -29,10 +31,11 @@ from url_models.methods.base import Method
 from url_models.methods.learned_state import needs_state
 from url_models.methods.parsing import MethodLike
 from url_models.storage.formats import TextClassifierFile
-from url_models.storage.keys import key_of
+from url_models.storage.keys import key_of, text_sketches
 from url_models.storage.reader import PathLike, user_path
 
 TextsLike = str | os.PathLike[str] | Iterable[str]
+_PROBE_TOLERANCE = 0.01  # between unit rows, which another device's rounding passes
 
 
 class TextSource(Source[str]):
@@ -61,13 +64,16 @@ class TextSource(Source[str]):
 
     def preview(self, item: str, content: str, number: int) -> Preview:
         key = key_of(np.frombuffer(content.encode(), np.uint8))
-        return Preview(content, "", np.empty((0, 0, 3), np.uint8), 1.0, [key])
+        return Preview(item or content, "", np.empty((0, 0, 3), np.uint8), 1.0, [key])
+
+    def sketches(self, previews: Previews) -> Tensor:
+        return text_sketches(previews.names)
 
     def table(self, path: Path) -> Table:
         return read_table(path, [TEXT_HEADINGS, LABEL_HEADINGS])
 
     def item_of(self, entry: Entry, table: Path) -> str:
-        return self.read(_checked(entry.name, f"The text on line {entry.line} of {table}"))
+        return _checked(entry.name, f"The text on line {entry.line} of {table}")
 
     def in_folder(self, path: Path) -> list[tuple[Hashable, str]]:
         raise UserError(f"{path} is not a file. Give a CSV with the columns text and label.")
@@ -77,7 +83,7 @@ class TextSource(Source[str]):
             raise UserError(f"{path} is not a file. Give a CSV with a column headed text, or a text on each line.")
         if path.suffix.lower() in (".csv", ".tsv"):
             table = read_table(path, [TEXT_HEADINGS])
-            lines = [(line, as_written(cells[table.item_column])) for line, cells in table.rows]
+            lines = [(line, cells[table.item_column]) for line, cells in table.rows]
         else:
             lines = [(line, text) for line, text in enumerate(decoded(path).split("\n"), 1) if clean(text)]
         if not lines:
@@ -114,7 +120,11 @@ class TextEncoder(Encoder[str]):
             raise UserError(
                 "--with-backbone is only for images. To work offline, fit with a model's folder as --backbone."
             )
-        return {"backbone": self.embedder.name, "fingerprint": fingerprint(self.embedder.network)}
+        return {
+            "backbone": self.embedder.name,
+            "fingerprint": fingerprint(self.embedder.network),
+            "probe": self.embedder.probe(),
+        }
 
     def pickled(self, fitted: Fitted | None) -> dict[str, Any]:
         return {"file": self.stored(fitted, False)}
@@ -182,5 +192,13 @@ class TextClassifier(Classifier[TextsLike, str]):
         encoder = TextEncoder(given.get("networks") or file.backbone, method, given.get("device"))
         if fingerprint(encoder.embedder.network) != file.fingerprint:
             raise UserError(f"{path} was fitted on other weights: the backbone's fingerprint differs. Fit it again.")
+        found = encoder.embedder.probe()
+        if file.probe is not None and (
+            found.shape != file.probe.shape or torch.dist(found, file.probe) > _PROBE_TOLERANCE
+        ):
+            raise UserError(
+                f"{path} was fitted with another pooling, prompt or tokenizer than {encoder.embedder.name} has now. "
+                "Fit it again, or give the earlier revision's folder as the backbone."
+            )
         with saving.rebuilding(file, method, path):
             return encoder, saving.restored_fit(file, method, encoder.device, lambda _: encoder.embed(["a"])[0].final)

@@ -13,6 +13,7 @@ from url_models.progress import note
 
 if TYPE_CHECKING:
     from url_models.classifier.classifier import Classifier
+    from url_models.classifier.fit.estimate import AccuracyEstimate
 
 _LABELLED_HELP = "A folder with one folder of images for each class, or a CSV of path,label or text,label."
 Model = Annotated[Path, Argument(help="A file from fit.")]
@@ -108,6 +109,9 @@ def _print_estimate(model: "Classifier[Any, Any]") -> None:
         interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
         measure = "share with every label right" if is_several else "accuracy"
         print(f"Estimated {measure}: {found.accuracy:.0f}% ({interval}; cross-validated on {found.tested} {plural})")
+        _print_recall(found)
+        if untested := [label for label in found.untested if label not in bare]:
+            print(printable(f"Not tested, since that takes 2 different {plural}: {some_of(untested)}"))
     elif model.method.needs_images:
         print(f"No accuracy estimate: it would take five more runs of {model.method.name}.")
     elif not with_examples:
@@ -118,6 +122,11 @@ def _print_estimate(model: "Classifier[Any, Any]") -> None:
         print(f"No accuracy estimate: that takes 6 {plural} that are not near-duplicates, in classes with 2 or more.")
     if bare and with_examples:
         print(printable(f"Known only by name, and so not tested: {some_of(bare)}"))
+
+
+def _print_recall(found: "AccuracyEstimate") -> None:
+    tested = sorted((recall, str(label)) for label, recall in found.recall.items() if recall is not None)
+    print(printable(f"Recall, lowest first: {some_of((f'{label} {recall:.0f}%' for recall, label in tested), 20)}"))
 
 
 def predict(
@@ -180,10 +189,13 @@ def add(
 ) -> None:
     """Give a classifier more examples, classes or corrections, without embedding the old ones again."""
 
-    classifier = um.load_classifier(model, method=method, device=device, amp=amp)
-    classifier.check_save(out, [more])
-    classifier.add(more, skip_unreadable=skip_unreadable, literal_labels=literal_labels)
-    _save_changed(classifier, out, with_backbone)
+    from url_models.storage.writer import in_turn
+
+    with in_turn(out):  # so that of two at once, the second starts from the first one's result
+        classifier = um.load_classifier(model, method=method, device=device, amp=amp)
+        classifier.check_save(out, [more])
+        classifier.add(more, skip_unreadable=skip_unreadable, literal_labels=literal_labels)
+        _save_changed(classifier, out, with_backbone)
 
 
 def remove(
@@ -225,6 +237,7 @@ def score(
     measure = "Accuracy" if classifier.thresholds_ is None else "Every label right"
     interval = f"95% interval {found.low:.0f}–{found.high:.0f}%"
     print(f"{measure}: {found.accuracy:.1f}% ({interval}; {found.tested} {classifier.noun}s)")
+    _print_recall(found)
 
 
 def export(

@@ -4,28 +4,30 @@ import io
 import os
 import struct
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import pi_heif
 import torch
 from PIL import ExifTags, Image
 
-from url_models.data.colour import in_srgb
+from url_models.data.colour import from_code_points, in_srgb
 from url_models.data.depth import eight_bit
 from url_models.data.domain import Pixels
 from url_models.errors import UserError, first_line, some_of, warn
 from url_models.limits import require_at_least
 from url_models.progress import progress
 
-pi_heif.register_heif_opener()
+with suppress(ImportError):  # an extra, since its wheels are under the GPL
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 80_000_000
 IMAGE_SUFFIXES = frozenset(
-    f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp ppm pgm pbm pnm tif tiff webp gif avif heic heif".split()
+    f".{suffix}" for suffix in "jpg jpeg jpe jfif png bmp ppm pgm pbm pnm tif tiff webp gif avif heic heif hif".split()
 )
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor | bytes | IO[bytes]
 _UPRIGHT = {  # by EXIF orientation
@@ -96,7 +98,10 @@ def read_image(image: ImageLike, bit_depth: int | None = None) -> Pixels:
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(name, f"it is over the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
-        raise UnreadableImageError(name, "it is in no format that Pillow knows") from error
+        if "HEIF" not in Image.OPEN and str(name).lower().endswith((".heic", ".heif", ".hif")):
+            raise UserError(f"Reading {name!s} needs an extra. In the checkout: pip install '.[heic]'") from error
+        extra = "" if "HEIF" in Image.OPEN else " (HEIC needs the heic extra)"
+        raise UnreadableImageError(name, f"it is in no format that Pillow knows{extra}") from error
     except (MemoryError, Warning):
         raise
     except Exception as error:  # a damaged file can raise nearly anything
@@ -126,7 +131,10 @@ def _to_rgb(image: Image.Image, bit_depth: int | None) -> Pixels:
     reduced = eight_bit(image, bit_depth)
     if (turn := _turn_upright(image)) is not None:
         reduced = reduced.transpose(turn)
-    image = in_srgb(reduced, image.info.get("icc_profile"))
+    profile, code_points = image.info.get("icc_profile"), image.info.get("nclx_profile")
+    image = in_srgb(reduced, profile)
+    if code_points and not profile:
+        image = from_code_points(image, code_points)
     if image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return np.array(image)

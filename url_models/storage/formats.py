@@ -184,7 +184,7 @@ class FitFile(File):
 
 
 class ClassifierFile(FitFile):
-    KIND, NEWEST = "classifier", 6
+    KIND, NEWEST = "classifier", 7
     backbones: list[StoredBackbone] = Field(min_length=1)
     images: ImageOptions
     states: dict[str, LearnedState] = {}
@@ -200,13 +200,14 @@ class PreviewsFile(File):
 
 
 class TextClassifierFile(FitFile):
-    KIND, NEWEST = "text classifier", 1
+    KIND, NEWEST = "text classifier", 2
     backbone: str  # a sentence-transformers model's name or folder
     fingerprint: str
+    probe: Tensor | None = None  # its features of fixed texts
 
 
 class FeatureClassifierFile(FitFile):
-    KIND, NEWEST = "feature classifier", 2
+    KIND, NEWEST = "feature classifier", 3
     width: Size
     double: bool
     columns: list[Any] | None

@@ -1,5 +1,7 @@
 """The one writer of files. `claim` refuses a path before any work, and `atomic` puts a whole file there after it."""
 
+import codecs
+import fcntl
 import io
 import json
 import os
@@ -80,6 +82,17 @@ def locked(folder: Path, activity: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def in_turn(path: PathLike) -> Iterator[None]:
+    """Wait for any other process that is changing a file in this file's folder. Locking the folder leaves no trace."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # there may be no such folder yet, or a file system with no locks
+            folder = os.open(os.path.dirname(os.path.realpath(user_path(path))), os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+
+
 def is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/stdout."""
     return path.exists() and not path.is_file() and not path.is_dir()
@@ -122,7 +135,7 @@ def file_kind(path: Path) -> str | None:
     if not path.is_file():
         return None
     with suppress(UserError, OSError), path.open("rb") as file:
-        head = file.read(300)
+        head = file.read(300).removeprefix(codecs.BOM_UTF8)
         if head.startswith((b"path,label,confidence", b"text,label,confidence")):
             return "predictions"
         if b",label,review_action," in head:
@@ -193,9 +206,12 @@ def write_json(path: PathLike, content: Any) -> None:
 
 
 def as_text(value: object) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it."""
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads it.
+
+    A text that starts so already gets one more, so that taking one away always gives it back.
+    """
     text = str(value)
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
+    return f"'{text}" if re.match(r"'*(\s*[=+\-@]|[\t\r])", text) and not re.fullmatch(r"-\d+(\.\d+)?", text) else text
 
 
 def picture_format(path: PathLike) -> str:

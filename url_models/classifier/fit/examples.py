@@ -1,7 +1,8 @@
 """The support set: a classifier's embedded examples, and the changes to them that take no embedding."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -23,13 +24,15 @@ class Examples:
     labels: np.ndarray  # (n,): the caller's own values
     rows: Tensor  # (n, d), as the method takes them
     keys: Tensor  # (n,), on the CPU: only true copies share one
-    sketches: Tensor  # (n, 64), on the CPU, for finding near-duplicates. Of what is no picture, (n, 0)
+    sketches: Tensor  # (n, 64), on the CPU, for finding near-duplicates. Or (n, 0), where there are none
     previews: Previews
     # These four are as in `Task`.
     widths: tuple[int, ...]
     views: tuple[int, ...] = ()
     unlabelled: Tensor | None = None
     crops: Tensor | None = None
+    # By key, the labels that examples had before a review changed or dropped them. Their folders may still say so.
+    overruled: Mapping[int, list[Label]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -60,13 +63,13 @@ class Examples:
 
     def followed_by(self, other: "Examples") -> "Examples":
         if not len(self):  # an empty array's type would spread to the labels
-            return replace(other, unlabelled=self.unlabelled)
+            return replace(other, unlabelled=self.unlabelled, overruled=self.overruled)
         return replace(
             self,
             labels=np.concatenate([self.labels, other.labels]),
             rows=torch.cat([self.rows, other.rows]),
             keys=torch.cat([self.keys, other.keys]),
-            sketches=torch.cat([self.sketches, other.sketches]),
+            sketches=torch.cat([self.sketches, other.sketches[:, : self.sketches.shape[1]]]),
             previews=self.previews.followed_by(other.previews),
             crops=None if self.crops is None or other.crops is None else torch.cat([self.crops, other.crops]),
         )
@@ -97,6 +100,34 @@ class Examples:
         if len(rows) < len(entries):
             note(f"{len(entries) - len(rows)} of the examples to drop are not in the classifier.")
         return self.without(rows)
+
+    def by_key(self) -> dict[int, list[Label]]:
+        """Return the labels of each set of true copies."""
+        found = defaultdict[int, list[Label]](list)
+        for key, own in zip(self.keys.tolist(), self.targets.to_lists(self.labels), strict=True):
+            found[key] += own
+        return dict(found)
+
+    def overruling(self, before: "Examples") -> "Examples":
+        """Remember what a review has changed since `before`."""
+        now, overruled = self.by_key(), dict(self.overruled)
+        for key, labels in before.by_key().items():
+            if now.get(key) != labels:
+                overruled[key] = list(dict.fromkeys([*overruled.get(key, []), *labels]))
+        return replace(self, overruled=overruled)
+
+    def overruled_among(self, others: "Examples") -> list[int]:
+        """Return those of the others' rows that bring back labels which a review changed."""
+        pairs = enumerate(zip(others.keys.tolist(), others.targets.to_lists(others.labels), strict=True))
+        return [row for row, (key, own) in pairs if key in self.overruled and set(own) <= set(self.overruled[key])]
+
+    def changes_since(self, before: "Examples") -> str:
+        old, new = before.by_key(), self.by_key()
+        relabelled = sum(key in old and set(labels) != set(old[key]) for key, labels in new.items())
+        added, dropped = (
+            Counter(one.keys.tolist()) - Counter(two.keys.tolist()) for one, two in ((self, before), (before, self))
+        )
+        return f"Added {added.total()} example(s), relabelled {relabelled} and dropped {dropped.total()}."
 
     def _with_labels(self, lists: list[list[Label]]) -> "Examples":
         kept = self.targets.as_examples(self.keys.tolist(), lists)

@@ -70,7 +70,7 @@ class Fitted:
         fitter = fitter_for(method, examples.targets, names)
         check_fit(method, scorer := tuned.scorer if tuned else fit_scorer(fitter, task))
         task = task._replace(unlabelled=None)
-        estimate = None if tuned else cross_validate(fitter, task, examples.targets)
+        estimate = None if tuned else cross_validate(fitter, task, examples.targets, classes.tolist())
         distinct, familiarity = task.rows(task.distinct()), None
         if isinstance(examples.targets, OneLabel):
             familiarity = Familiarity.with_names(distinct, names.logits) if names else Familiarity.of(distinct)

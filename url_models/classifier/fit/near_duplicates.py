@@ -16,8 +16,8 @@ from torch.nn import functional
 from url_models.classifier.labels.targets import combinations
 from url_models.methods.task import Task
 
-# Shares of the distance to the other classes, chosen on validation classes with simulated bursts. Two images are near
-# if both their sketches and their features are, or their sketches alone very much so: saving again can move features.
+# Shares of the distance to the other classes, chosen on validation classes with simulated bursts. Two examples are
+# near if both their sketches and their features are, or their sketches alone very much so: saving can move features.
 _NEAR_SKETCHES, _NEAR_FEATURES, _SAME_SKETCHES = 0.2, 0.15, 0.02
 # Bare features have no such second opinion, and get tighter limits: shares of the usual distance within a class, and of
 # the distance to the 16th nearest row, which keeps densely sampled rows of few columns apart.
@@ -31,12 +31,12 @@ def example_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     if len(keys) < 2:
         return torch.zeros_like(task.labels)
     if sketches.shape[1]:
-        return _image_groups(task, keys, sketches)
+        return _sketched_groups(task, keys, sketches)
     on_host = task._replace(features=task.features.cpu(), labels=task.labels.cpu())
     return _feature_groups(on_host, keys.numpy(force=True)).to(task.labels.device)
 
 
-def _image_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
+def _sketched_groups(task: Task, keys: Tensor, sketches: Tensor) -> Tensor:
     features = functional.normalize(task.features[:, : task.features.shape[1] - sum(task.views)]).cpu()
     labels, sketches = task.labels.cpu(), sketches.cpu()
     of_sketch, of_features = (_distances_to_other_classes(rows, labels) for rows in (sketches, features))

@@ -8,10 +8,10 @@ from url_models.classifier.labels.csv import Table
 from url_models.classifier.labels.spelling import clean
 from url_models.errors import UserError
 from url_models.progress import note
-from url_models.storage.writer import as_text
 
 UNKNOWN_COLUMN = "unknown_label"  # in `predict`'s CSV: the label that stood for none of the classes
 ACTION_COLUMN, KEY_COLUMN = "review_action", "review_key"  # in a review page's CSV
+_FURTHER_LABELS = re.compile(r"(labels?|class|category|intent|tag)[_.]?\d+|(second|secondary|other|extra)_labels?")
 
 
 class KnownExample(NamedTuple):
@@ -35,9 +35,16 @@ def key_cell(key: int) -> str:
 
 
 def entries_of(table: Table, path: Path) -> list[Entry]:
-    rows = [(line, list(map(as_written, cells))) for line, cells in table.rows]
+    rows = table.rows
     assert table.label_column is not None
     heading = [re.sub("[ -]", "_", name) for name in table.heading]
+
+    for at, name in enumerate(heading):
+        if at != table.label_column and _FURTHER_LABELS.fullmatch(name) and any(cells[at] for _, cells in rows):
+            raise UserError(
+                f"{path} has a second column of labels, {table.heading[at]}. Give each label its own row, with "
+                "--multi-label, or delete that column."
+            )
 
     def cell(cells: list[str], column: str) -> str:
         return cells[heading.index(column)] if column in heading else ""
@@ -59,8 +66,3 @@ def decided(entries: list[Entry], path: Path) -> list[Entry]:
     if undecided := sum(entry.is_unknown and not entry.is_dropped for entry in entries):
         note(f"Passing over {undecided} row(s) of {path} that are still unknown.")
     return [entry for entry in entries if not (entry.is_dropped or entry.is_unknown)]
-
-
-def as_written(cell: str) -> str:
-    """Return a cell without the apostrophe that `predict` puts before a name that looks like a formula."""
-    return cell[1:] if cell and as_text(cell[1:]) == cell else cell

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from url_models.errors import UserError, some_of
+from url_models.storage.writer import as_text
 
 LABEL_HEADINGS = ("label", "class", "category", "labels", "intent")
 TEXT_HEADINGS = ("text", "sentence", "message", "utterance")
@@ -76,6 +77,7 @@ def read_table(
     heading = [cell.lower() * start.is_heading for cell in first]
     if twice := [heading[at] for at in start.columns if start.is_heading and heading.count(heading[at]) > 1]:
         raise UserError(f"{path} has two columns headed {twice[0]}. Rename or delete one.")
+    is_ours = any(re.fullmatch("confidence|review.key", name) for name in heading)
     for line, cells in rows:
         if any(cells[len(heading) :]):
             raise UserError(
@@ -86,6 +88,8 @@ def read_table(
         if len(heading) == 1 and path.suffix.lower() == ".tsv" and "\n" in cells[0]:
             raise _stray_quote(path, line, "the quotation marks may or may not join several lines into one text")
         cells += [""] * (len(heading) - len(cells))
+        if is_ours:  # in which an apostrophe keeps a spreadsheet from running a cell
+            cells[:] = [cell[1:] if cell and as_text(cell[1:]) == cell else cell for cell in cells]
     return Table(heading, rows, start.columns[0], next(iter(start.columns[1:]), None))
 
 

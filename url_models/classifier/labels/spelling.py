@@ -8,16 +8,25 @@ from collections.abc import Iterable, Sequence, Set
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from torch import Tensor
 
 from url_models.errors import UserError, some_of
+from url_models.storage.writer import as_text
 
 Label = str | int | float
 # What pandas, R, spreadsheets and databases write for a missing value.
-_MISSING_MARKS = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"})
+MISSING_MARKS = frozenset({"nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"})
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+SEPARATORS = "[,;|]"
+# As Python, NumPy, JSON and SQL write one. The review page's script reads these two patterns too.
+LIST_IN_A_CELL = r"""^[\[({]\s*(['"].*['"],?|[\d\s,.]*)\s*[\])}]$|^[\[{].*,.*[\]}]$"""
+# What some file system forbids, a leading dot, which hides a folder or climbs out, Windows' devices, and our escape.
+_UNSAFE_IN_A_FOLDER = re.compile(
+    r'[\x00-\x1f\x7f/\\:*?"<>|]|^\.|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).|%(?=[0-9a-f]{2})', re.IGNORECASE
+)
 _COLLECTIONS = (list, tuple, Set, np.ndarray)
 _REMEDY = "give --literal-labels (literal_labels=True in Python)"
 
@@ -36,6 +45,16 @@ def on_one_line(text: str) -> str:
 def as_in_a_csv(value: Any) -> str:
     """Return a name or label as our files spell it, with any bytes that are not UTF-8 escaped."""
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def folder_name(label: Label) -> str:
+    """Return the label, with what can't be in a folder's name percent-encoded."""
+    return _UNSAFE_IN_A_FOLDER.sub(lambda found: f"%{ord(found[0]):02X}", str(label))
+
+
+def label_of_folder(name: str) -> str:
+    """Undo `folder_name`, if that could have made this name."""
+    return unquote(name) if folder_name(unquote(name)) == name else name
 
 
 def require_present(labels: Any) -> None:
@@ -100,7 +119,7 @@ def label_sets(lists: Iterable[Iterable[Label]]) -> np.ndarray:
 
 
 def require_one_in_a_cell(labels: set[Label], source: Path) -> None:
-    if lists := sorted(label for label in labels if isinstance(label, str) and re.search("[,;|]", label)):
+    if lists := sorted(label for label in labels if isinstance(label, str) and re.search(SEPARATORS, label)):
         raise UserError(
             f"{source} has the label {lists[0]!r}, which may be several. Give each label its own row or, "
             f"if it is one, {_REMEDY}."
@@ -120,7 +139,12 @@ def written_labels(texts: list[str], known: Sequence[Label], literal: bool, sour
     labels = _as_known(texts, known)
     new, is_table = set(labels) - set(known), source.is_file()
     if not literal:
-        _refuse_marks(new & _MISSING_MARKS if is_table else set(), known, f"The labels in {source}")
+        _refuse_marks(new & MISSING_MARKS if is_table else set(), known, f"The labels in {source}")
+        if is_table and (lists := sorted(label for label in new if re.search(LIST_IN_A_CELL, label))):
+            raise UserError(
+                f"{source} has the label {lists[0]!r}, which looks like a list. Give each label its own row, with "
+                f"--multi-label, or if it is one label, {_REMEDY}."
+            )
         alike = defaultdict(list)
         for label in [*known, *sorted(new)]:
             alike[_loosely(str(label))].append(label)
@@ -142,7 +166,7 @@ def written_labels(texts: list[str], known: Sequence[Label], literal: bool, sour
 
 
 def _as_known(texts: list[str], known: Sequence[Label]) -> list[Any]:
-    spellings = {clean(as_in_a_csv(label)): label for label in known}
+    spellings = {clean(as_in_a_csv(own)): label for label in known for own in (as_text(label), label)}
     spellings |= {clean(str(label)): label for label in known} | {str(label): label for label in known}
     return [spellings.get(text, spellings.get(clean(text), clean(text))) for text in texts]
 

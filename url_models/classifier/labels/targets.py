@@ -92,8 +92,8 @@ class Targets(ABC):
         """Return the rows that count as examples, with their labels. True copies have the same key."""
 
     @abstractmethod
-    def testable(self, task: Task) -> Tensor:
-        """Return the rows to leave out in turn: one of each group of near-duplicates, with like labels together."""
+    def dealt(self, task: Task, most: int) -> list[Tensor]:
+        """Return the rows of each of up to `most` folds, with one row for each group of near-duplicates."""
 
     # Answering.
 
@@ -166,11 +166,16 @@ class OneLabel(Targets):
     def as_examples(self, keys: list[int], lists: list[list[Label]]) -> dict[int, list[Label]]:
         return {row: own for row, own in enumerate(lists) if own}
 
-    def testable(self, task: Task) -> Tensor:
-        """A class's only group stays in the support set."""
+    def dealt(self, task: Task, most: int) -> list[Tensor]:
+        """Every class gives to the first fold first, so a tested class has no fewer examples left than its equals.
+
+        A class's only group stays in the support set.
+        """
         rows = task.distinct()
-        rows = rows[task.labels[rows].argsort(stable=True)]
-        return rows[task.labels[rows].bincount()[task.labels[rows]] > 1]
+        labels, order = task.labels[rows].sort(stable=True)
+        places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(labels, labels)
+        folds = (places % most).where(labels.bincount()[labels] > 1, -1)
+        return [own for fold in range(most) if len(own := rows[order][folds == fold])]
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
@@ -248,9 +253,10 @@ class SeveralLabels(Targets):
             found[firsts.setdefault(key, row)] += own
         return found
 
-    def testable(self, task: Task) -> Tensor:
+    def dealt(self, task: Task, most: int) -> list[Tensor]:
         rows = task.distinct()
-        return rows[combinations(task.labels[rows]).argsort(stable=True)] if len(rows) >= LEAST_TESTED else rows[:0]
+        rows = rows[combinations(task.labels[rows]).argsort(stable=True)]
+        return [rows[fold::most] for fold in range(most if len(rows) >= LEAST_TESTED else 0)]
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

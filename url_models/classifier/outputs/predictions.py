@@ -63,7 +63,10 @@ def write(
                 waiting.append(item)
                 yield content
 
-    with atomic(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    # Excel reads UTF-8 only after a byte order mark. Other readers trip on one, so plain ASCII has none.
+    is_ascii = all(str(cell).isascii() for cell in (*items, *fitted.classes.tolist(), unknown and unknown.label))
+    encoding = "utf-8" if is_ascii else "utf-8-sig"
+    with atomic(out) as scratch, scratch.open("w", newline="", encoding=encoding, errors="backslashreplace") as file:
         writer, more = csv.writer(file), [] if unknown is None else ["familiarity", UNKNOWN_COLUMN]
         writer.writerow([source.column, "label", "confidence", *more])
         for answers in answer(contents()):
@@ -71,7 +74,7 @@ def write(
             for row, labels in enumerate(fitted.targets.to_lists(fitted.labels(answers, unknown))):
                 item, probabilities = waiting.popleft(), answers.probabilities[row]
                 if unknown and answers.familiarity is not None:
-                    more = [f"{answers.familiarity[row]:.6f}", as_text(unknown.label)]
+                    more = [f"{answers.familiarity[row]:.6f}", as_text(unknown.label) * (labels == [unknown.label])]
                 pairs = list(zip(labels, probabilities[given[row]], strict=True)) or [("", np.prod(1 - probabilities))]
                 for label, confidence in pairs:
                     writer.writerow([as_text(item), as_text(label), f"{confidence:.6f}", *more])

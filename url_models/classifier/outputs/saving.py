@@ -1,14 +1,16 @@
 """The one way to save, load and pickle a method and its fit. storage/formats.py describes the files."""
 
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from pydantic import PlainSerializer, model_validator
+from pydantic import Field, PlainSerializer, model_validator
 from torch import Tensor
 
 from url_models.backbones.backbone import Backbone
@@ -27,9 +29,9 @@ from url_models.methods.refitted import Refitted
 from url_models.methods.registry import METHODS, is_built_in
 from url_models.methods.scorers import StoredScorer
 from url_models.methods.task import Task
-from url_models.storage.formats import FitFile, PreviewsFile, Record, StoredMethod
-from url_models.storage.reader import PathLike
-from url_models.storage.writer import claim, is_stream, write_tensors_together
+from url_models.storage.formats import ClassifierFile, FitFile, PreviewsFile, Record, StoredMethod
+from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import claim, file_kind, is_stream, write_tensors_together
 
 PICKLE = Path("The pickle")  # in messages, where a file's path would be
 SomeFile = TypeVar("SomeFile", bound=FitFile)
@@ -40,12 +42,14 @@ class _StoredFit(Record):
 
     scorer: StoredScorer
     classes: list[Any]
-    estimate: Annotated[AccuracyEstimate, PlainSerializer(tuple)] | None = None
+    estimate: tuple[float, float, float, int] | None = None
     familiarity: Familiarity | None = None
     support: Annotated[Task, PlainSerializer(lambda task: task._asdict())] | None = None
     keys: Tensor | None = None  # this and the next are as in `Examples`
     sketches: Tensor | None = None
     names: ClassNames | None = None
+    overruled: dict[int, list[Any]] = Field(default={})
+    recall: list[float | None] = Field(default=[])  # the estimate's, for each class
 
     @model_validator(mode="after")
     def _require_one_length(self) -> Self:
@@ -64,9 +68,16 @@ def _content(kind: type[FitFile], entries: dict[str, Any], method: Method, fitte
     content = kind.header() | entries | {"method": dict(stored), "fitted": {}}
     if fitted:
         fields = vars(fitted) | {"classes": fitted.classes.tolist()}
+        if fitted.estimate:
+            fields |= {"estimate": tuple(fitted.estimate), "recall": list(fitted.estimate.recall.values())}
         if (examples := fitted.examples) is not None:
             support = examples.task(fitted.declared or ())[1]
-            fields |= {"support": support, "keys": examples.keys, "sketches": examples.sketches}
+            fields |= {
+                "support": support,
+                "keys": examples.keys,
+                "sketches": examples.sketches,
+                "overruled": dict(examples.overruled),
+            }
         content["fitted"] = _StoredFit.model_validate(fields).model_dump()
     return content
 
@@ -82,10 +93,37 @@ def save(path: PathLike, kind: type[FitFile], entries: dict[str, Any], fitted: F
     """Write the file, with these `entries` of its own kind, and beside it any previews."""
     _require_storable(fitted)
     files = {(path := claimed(path, kind, inputs)): _content(kind, entries, fitted.method, fitted)}
-    if (examples := fitted.examples) and any(examples.previews.names) and not is_stream(path):
-        private = PreviewsFile.header() | {"keys": examples.keys, "previews": dict(examples.previews)}
-        files[claim(_private_path(path), PreviewsFile.KIND, inputs)] = private
+    if is_stream(path):
+        write_tensors_together(files)
+        return
+    private, examples = _private_path(path), with_previews(fitted, path).examples  # a pickle has lost its own
+    if examples and any(examples.previews.names):
+        content = PreviewsFile.header() | {"keys": examples.keys, "previews": dict(examples.previews)}
+        files[claim(private, PreviewsFile.KIND, inputs)] = content
     write_tensors_together(files)
+    if private not in files and file_kind(private) == PreviewsFile.KIND:  # it holds only examples that are gone
+        private.unlink()
+
+
+class Version(NamedTuple):
+    path: str
+    stamp: tuple[int, int]  # every save changes it
+
+
+def version_of(path: PathLike) -> Version | None:
+    real = os.path.realpath(user_path(path))
+    return Version(real, ((found := os.stat(real)).st_ino, found.st_mtime_ns)) if os.path.isfile(real) else None
+
+
+def is_update(path: PathLike, origin: Version | None) -> bool:
+    """Say whether this is the file that a fit came from. If it has been saved again since, refuse to lose that work."""
+    if origin is None or (now := version_of(path)) is None or now.path != origin.path:
+        return False
+    if now != origin:
+        raise UserError(
+            f"{path} has changed since it was loaded. Load it and make your change again, or save elsewhere."
+        )
+    return True
 
 
 def pickled(kind: type[FitFile], entries: dict[str, Any], method: Method, fitted: Fitted | None) -> dict[str, Any]:
@@ -98,7 +136,9 @@ def pickled(kind: type[FitFile], entries: dict[str, Any], method: Method, fitted
 
 
 def _private_path(classifier: Path) -> Path:
-    return classifier.with_name(f"{classifier.name[:200]}.private")
+    """It lies beside the file itself, and not beside a link to it."""
+    real = Path(os.path.realpath(classifier)) if classifier.is_symlink() else classifier
+    return real.with_name(f"{real.name[:200]}.private")
 
 
 def _require_storable(fitted: Fitted) -> None:
@@ -141,16 +181,22 @@ def restored_fit(
     scorer, classes = stored.scorer, np.array(stored.classes)
     if isinstance(scorer, Refitted) and scorer.model is None:  # what a caller's own method fitted is never stored
         scorer = fit_scorer(method, scorer.task())
-    fitted = Fitted(method, scorer, classes, stored.estimate, stored.familiarity, stored.names, None, tuned)
+    estimate = stored.estimate and AccuracyEstimate(
+        *stored.estimate, dict(zip(stored.classes, stored.recall, strict=False))
+    )
+    fitted = Fitted(method, scorer, classes, estimate, stored.familiarity, stored.names, None, tuned)
     if (task := stored.support) and stored.keys is not None and stored.sketches is not None:
         targets, count = fitted.targets, len(stored.keys)
         labels = targets.from_numbers(task.labels, classes)
         previews = _checked_previews(file.previews, count) or Previews.lost(
-            count, SIDE if stored.sketches.shape[1] else 0
+            count, SIDE * isinstance(file, ClassifierFile)
         )
         own = task.features, stored.keys.cpu(), stored.sketches.cpu(), previews
         fitted = replace(
-            fitted, examples=Examples(targets, labels, *own, task.widths, task.views, task.unlabelled, task.crops)
+            fitted,
+            examples=Examples(
+                targets, labels, *own, task.widths, task.views, task.unlabelled, task.crops, stored.overruled
+            ),
         )
     if some_row and scorer(some_row(fitted)).shape != (1, len(classes)):
         raise ValueError("its head does not match its classes")
@@ -158,11 +204,21 @@ def restored_fit(
 
 
 def with_previews(fitted: Fitted, path: Path) -> Fitted:
-    """Take the previews that lie beside a classifier's file, if they are sound and are of its examples."""
-    if (examples := fitted.examples) is not None and not any(examples.previews.names):
-        with suppress(OSError, ValueError):
-            file = PreviewsFile.read(_private_path(path))
-            if torch.equal(file.keys, examples.keys) and (previews := _checked_previews(file.previews, len(examples))):
+    """Take any previews that the fit lacks from beside a classifier's file.
+
+    They are matched by key, since a save that was killed may have left the private file of another version.
+    """
+    if (examples := fitted.examples) is None or all(examples.previews.names):
+        return fitted
+    for private in (_private_path(path), path.with_name(f"{path.name[:200]}.private")):
+        with suppress(OSError, ValueError, RuntimeError):
+            file, places = PreviewsFile.read(private), defaultdict(list)
+            if theirs := _checked_previews(file.previews, len(file.keys)):
+                for place, key in enumerate(file.keys.tolist(), len(examples)):
+                    places[key].append(place)
+                pairs = enumerate(zip(examples.keys.tolist(), examples.previews.names, strict=True))
+                chosen = [places[key].pop(0) if places[key] and not name else row for row, (key, name) in pairs]
+                previews = examples.previews.followed_by(theirs).chosen(chosen)
                 return replace(fitted, examples=replace(examples, previews=previews))
     return fitted
 

@@ -1,27 +1,26 @@
 """Sorting images into a folder for each label."""
 
-import filecmp
-import re
+import hashlib
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
-from typing import Any
 
+from url_models.classifier.labels.spelling import Label, folder_name
 from url_models.errors import UserError
 from url_models.storage.reader import PathLike
-from url_models.storage.writer import claim_folder
+from url_models.storage.writer import atomic, claim_folder
 
-# What some file system forbids, a leading dot, which hides a folder or climbs out, and Windows' devices.
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]|^\.|[. ]$|^(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$)).', re.IGNORECASE)
 _MOST_BYTES = 255  # of a name
 
 
 class Copier:
-    def __init__(self, root: PathLike, labels: Iterable[Any], inputs: Iterable[Path]) -> None:
+    def __init__(self, root: PathLike, labels: Iterable[Label], inputs: Iterable[Path]) -> None:
         """Refuse, before any work, what could not be copied or would mix with the inputs."""
         self.root, labels_of = claim_folder(root, "copies"), defaultdict(list)
+        # For each folder and name, an entry for each numbered file that has been seen: its digest, or else its number.
+        self._namesakes = defaultdict[tuple[Path, str], set[bytes | int]](set)
         for path in inputs:
             if path.is_dir() and self.root.resolve().is_relative_to(path.resolve()):
                 raise UserError(
@@ -35,25 +34,22 @@ class Copier:
         if alike := [found for found in labels_of.values() if len(found) > 1]:
             raise UserError(f"The labels {alike[0][0]!r} and {alike[0][1]!r} could share a folder. Rename one.")
 
-    def copy(self, image: Path, label: Any) -> None:
+    def copy(self, image: Path, label: Label) -> None:
         """Copy the image, unless it is there already. If another has its name, it gets a number."""
-        (folder := self.root / folder_name(label)).mkdir(parents=True, exist_ok=True)
-        for number in count(1):
+        folder, digest = self.root / folder_name(label), _digest(image)
+        taken = self._namesakes[folder, image.name]
+        while digest not in taken:
+            number = len(taken) + 1
             target = folder / (image.name if number == 1 else f"{image.stem} ({number}){image.suffix}")
-            try:
-                target.touch(exist_ok=False)
-            except FileExistsError:
-                if target.is_file() and filecmp.cmp(image, target, shallow=False):
-                    return
-                continue
-            try:
-                shutil.copyfile(image, target)
-            except BaseException:
-                target.unlink()
-                raise
-            return
+            if not os.path.lexists(target):
+                with atomic(target) as scratch:
+                    shutil.copy2(image, scratch)
+                taken.add(digest)
+                return
+            found = _digest(target) if target.is_file() else None
+            taken.add(number if found is None or found in taken else found)
 
 
-def folder_name(label: Any) -> str:
-    """Return the label, with what can't be in a folder's name percent-encoded."""
-    return _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", str(label))
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

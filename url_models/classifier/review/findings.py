@@ -61,6 +61,8 @@ class Findings:
     counts: list[int]
     estimate: AccuracyEstimate | None
     confusion: np.ndarray
+    missed: np.ndarray
+    added: np.ndarray
     wrong_labels: list[Example]
     duplicates: list[list[Example]]
     to_label: list[Example]
@@ -78,7 +80,7 @@ def findings(fitted: Fitted, pool: Pool | None) -> Findings:
     task = with_groups(task._replace(unlabelled=None), alike)
     method = Whitening() if fitted.tuned else fitted.method  # five more runs of tuning would take too long
     fitter = fitter_for(method, targets, fitted.names)
-    confusion, suspects = _judged(fitter, task, targets)
+    confusion, (missed, added), suspects = _judged(fitter, task, targets)
 
     def example(among: Examples, row: int, given: Tensor | None = None, probability: float | None = None) -> Example:
         previews = among.previews
@@ -109,6 +111,8 @@ def findings(fitted: Fitted, pool: Pool | None) -> Findings:
         counts=targets.table(task.labels, len(classes)).sum(0).tolist(),
         estimate=fitted.estimate,
         confusion=confusion,
+        missed=missed,
+        added=added,
         wrong_labels=[example(examples, *suspect) for suspect in suspects],
         duplicates=[group for group in groups.values() if len(group) > 1],
         to_label=to_label,
@@ -135,16 +139,18 @@ def _first_of_each(keys: list[int], but: set[int]) -> list[int]:
     return sorted(firsts.values())
 
 
-def _judged(method: Method, task: Task, targets: Targets) -> tuple[np.ndarray, list[_Answer]]:
-    """Return the confusion matrix, and the suspect examples with the likeliest mistake first."""
+def _judged(method: Method, task: Task, targets: Targets) -> tuple[np.ndarray, np.ndarray, list[_Answer]]:
+    """Return the confusion matrix, how often each label was missed and added, and the suspects, the worst first."""
     confusion, suspects = np.zeros((task.classes, task.classes), int), []
+    errors = np.zeros((2, task.classes), int)
     for rows, probabilities, given, truth in folds(method, task, targets):
+        errors += torch.stack([truth & ~given, given & ~truth]).sum(1).numpy(force=True)
         mistakes = (truth & ~given).float().T @ (given & ~truth).float()
         confusion += (mistakes + (truth & given).sum(0).diag()).long().numpy(force=True)
         odds, sure = targets.dispute(probabilities, given, truth)
         places = (odds >= _SUSPICIOUS_ODDS).nonzero()[:, 0].tolist()
         suspects += [(float(odds[at]), _Answer(int(rows[at]), given[at], float(sure[at]))) for at in places]
-    return confusion, [answer for _, answer in sorted(suspects, key=lambda pair: -pair[0])]
+    return confusion, errors, [answer for _, answer in sorted(suspects, key=lambda pair: -pair[0])]
 
 
 def _to_label(fitted: Fitted, task: Task, rows: Tensor, by_auto: bool) -> list[_Answer]:

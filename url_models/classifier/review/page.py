@@ -1,8 +1,10 @@
 """A review as one page. page.js lets a person correct labels in it, and saves the CSV that `add` reads."""
 
 import base64
+import hashlib
 import io
 import os
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from url_models.classifier.labels.corrections import ACTION_COLUMN, KEY_COLUMN, key_cell
-from url_models.classifier.labels.spelling import Label, as_in_a_csv
+from url_models.classifier.labels.spelling import LIST_IN_A_CELL, MISSING_MARKS, SEPARATORS, Label, as_in_a_csv
 from url_models.classifier.labels.targets import SeveralLabels
 from url_models.classifier.review.findings import Example, Findings
 from url_models.classifier.source import Source
@@ -24,7 +26,7 @@ from url_models.storage.reader import PathLike
 from url_models.storage.writer import claim, write_text
 
 _SHARP_SIDE, _MOST_SHARP = 448, 200  # twice a card's side, for dense screens. Further pictures are the thumbnails
-_MOST_PAIRS, _MOST_IN_MATRIX = 12, 60
+_MOST_PAIRS, _MOST_IN_MATRIX, _MOST_CLASSES_IN_TABLE = 12, 60, 200
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Review(Findings):
         estimate: The classifier's `estimate_`.
         confusion: (classes, classes): how many held-out examples of the row's class got the column's. With several
             labels each, that is off the diagonal only where the row's was missed and the column's wrongly given.
+        missed: (classes,): how many held-out examples of each class did not get it.
+        added: (classes,): how many others got it.
         wrong_labels: Examples that look like another class, the likeliest mistake first.
         duplicates: Groups of examples that are copies or near-duplicates of each other.
         to_label: Unlabelled ones that are uncertain and stand for many others, the most useful first.
@@ -103,9 +107,11 @@ def _write_page(path: PathLike, review: Review) -> Path:
     others = [example for example in review.examples if (example.key, example.name) not in shown]
     cards = _Cards(review)
     state = {
+        "identity": _identity(review),
         "heading": [review._source.column, "label", ACTION_COLUMN, KEY_COLUMN],
         "classes": list(map(as_in_a_csv, review.classes)),
         "multiLabel": isinstance(review._targets, SeveralLabels),
+        "refused": _refused_labels(review),
         "items": cards.items,  # filled by the time that the template reaches its end
     }
     write_text(
@@ -120,10 +126,32 @@ def _write_page(path: PathLike, review: Review) -> Path:
             others=sorted(others, key=lambda example: str(example.label)),
             pairs=_confused_pairs(review.confusion),
             has_matrix=len(review.classes) <= _MOST_IN_MATRIX,
+            most_rows=_MOST_CLASSES_IN_TABLE,
             state=state,
         ),
     )
     return out
+
+
+def _identity(review: Review) -> str:
+    """Return a name under which the browser keeps this page's changes. A page of other cards or labels has another."""
+    groups = review.wrong_labels, review.to_label, *review.duplicates, review.examples
+    cards = [[(example.key, example.name, example.label) for example in group] for group in groups]
+    return hashlib.sha256(ascii(cards).encode()).hexdigest()[:32]
+
+
+def _refused_labels(review: Review) -> list[dict[str, str]]:
+    """Return the patterns of new labels that `add` would refuse, each with its reason."""
+    rules = {
+        f"^({'|'.join(map(re.escape, sorted(MISSING_MARKS)))})$": "That usually stands for a missing label",
+        LIST_IN_A_CELL: "That looks like a list",
+        r"^[_\s]*$": "A label needs some words",
+    }
+    if isinstance(review._targets, SeveralLabels):
+        rules[SEPARATORS] = "Give one label at a time"
+    if not isinstance(review.classes[0], str):
+        rules[r"^(?!-?(0|[1-9]\d*)(\.\d+)?$)"] = "The classes are numbers"
+    return [{"pattern": pattern, "reason": reason} for pattern, reason in rules.items()]
 
 
 def _confused_pairs(confusion: np.ndarray) -> list[tuple[int, int]]:

@@ -8,6 +8,8 @@
 help, or into multi_label.py's.
 """
 
+from torch import Tensor
+
 from url_models.methods.auto.unlabelled import Capped, guessed_labels
 from url_models.methods.auto.views import Views, blended, heads_for
 from url_models.methods.base import Method
@@ -22,10 +24,13 @@ class Whitening(Method):
     def fit(self, task: Task) -> Scorer:
         """One row of each group of near-duplicates chooses the settings. The heads then learn from all the rows."""
         views = Views(task if task.groups is None else task.rows(task.distinct()))
-        labelled = blended(heads_for(task, views))
+        sureness: Tensor | float = 1.0
+        if views.task.crops is not None and views.scatters[0].is_one_shot:
+            sureness = views.one_shot_gain(views.task.crops)
+        labelled = blended(heads_for(task, views, sureness=sureness))
         if task.unlabelled is None or not len(task.unlabelled):
             return labelled
-        return Capped(blended(heads_for(task, views, guessed_labels(views, task.unlabelled))), labelled)
+        return Capped(blended(heads_for(task, views, guessed_labels(views, task.unlabelled), sureness)), labelled)
 
 
 class Auto(Whitening):

@@ -27,7 +27,9 @@ _CHANCE_DEVIATIONS = 2.2
 _EVENING = 0.3  # this share of what a name gives its own examples is taken off its logit, so that no name dominates
 # A new image's usual cosine to its class, and the share of that above which it is taken for a classmate.
 _USUAL_COSINE, _CLASSMATE_SHARE = 0.55, 0.72
-_LEAST_SLOPE, _LEAST_MARGIN = 5.0, 2.0  # in log-odds: for each unit of cosine, and for a class's usual image
+# In log-odds: for each unit of cosine, and for a class's usual image. Each is for one example, and for very many. One
+# example can't show where its class ends, and with more weight it would take in a sibling that has only a name.
+_LEAST_SLOPES, _LEAST_MARGINS = (2.0, 5.75), (0.0, 2.5)
 _MOST_AGAINST = 0.7  # log-odds. A few examples may not show all of their class, so they can do little to rule it out
 _PROMOTED = 3  # unlabelled rows that stand in for a class's missing examples
 
@@ -179,8 +181,10 @@ def _partly_shown(task: Task, within: Scorer, shown: NameLogits, others: NameLog
         cosines = left_out[has_classmate[rows]]
     usual = ((cosines.sum() + _USUAL_COSINE) / (len(cosines) + 1)).clamp_min(0.1)
     margins = shown(task.features) - others(task.features).logsumexp(1, keepdim=True)
-    lacking = _LEAST_MARGIN - task._replace(features=margins).means().diag()
-    slopes = (lacking / (usual * (1 - _CLASSMATE_SHARE))).clamp_min(_LEAST_SLOPE)
+    maturity = 1 - 1 / task.labels.bincount().to(margins)
+    least_slope, least_margin = (one + (many - one) * maturity for one, many in (_LEAST_SLOPES, _LEAST_MARGINS))
+    lacking = least_margin - task._replace(features=margins).means().diag()
+    slopes = (lacking / (usual * (1 - _CLASSMATE_SHARE))).maximum(least_slope)
     head = scatter.head(ridge, torch.ones_like(usual))
     return PartlyShown(within, shown, others, head, width, _CLASSMATE_SHARE * usual, slopes, order)
 

@@ -20,6 +20,9 @@ _STAGE_WEIGHTS = (0.3, 0.6, 1.0, 1.5, 1.0, 1.5)  # relative: each of three stage
 _LEAST_SHARE, _SHARE_FOR_EACH_SHOT, _USUAL_SHARE, _MOST_SHARE = 0.03, 0.055, 0.25, 0.85
 _EVEN_LAYOUT, _LAYOUT_SLOPE = 0.7, 8.0  # the share is halfway at the first, and its log-odds rise by the second
 _SPREAD_OF_EACH, _SPREAD_OF_ALL = 1.5, 0.5  # standard deviations of the weights' logarithms
+# At one shot, the log of the gain rises at these rates as two cosines' statistics depart from their usual values.
+_USUAL_CROP_COSINE, _CROP_RATE, _USUAL_DEVIATION, _DEVIATION_RATE, _MOST_GAIN = 0.7, 2.5, 0.17, 9.0, 2.2
+_PRIOR_PAIRS = 3  # of classes, at the usual deviation. A few classes say little of it
 _STEPS, _STEP_SIZE = 12, 0.7
 
 
@@ -88,17 +91,36 @@ class Views:
         rows = final.sampled_rows()
         return _most_probable_weights(self.left_out_cosines(rows), final.targets(rows), prior)
 
-    def _prior_weights(self) -> Tensor:
-        """Early stages suit drawings, and on photographs see mostly the background.
+    def one_shot_gain(self, crops: Tensor) -> Tensor:
+        """Return how much surer than its prior a head may be, where no example can be left out.
 
-        Drawings share their colours and textures, so at the first stage they differ far more in their grids than in
-        their means. That ratio, against the last stage's, sets the stages' share.
+        It makes fewer mistakes if crops stay near their images, and if no two classes are much more alike than the rest.
         """
-        final, per_backbone = self.scatters[0], len(_STAGE_WEIGHTS)
-        spreads = torch.stack([scatter.spread() for scatter in self.scatters[1:]]).log().view(-1, per_backbone // 2, 2)
+        head, classes = self.heads()[0], self.task.classes
+        directions = head.directions(self.split(self.task.features)[0])
+        crop_cosine = (head.directions(crops.flatten(0, 1)).view_as(crops) * directions[:, None]).sum(2).mean()
+        cosines, pairs = (directions @ directions.T).triu(1), classes * (classes - 1) / 2
+        squares = cosines.square().sum() - cosines.sum().square() / pairs
+        deviation = ((squares + _PRIOR_PAIRS * _USUAL_DEVIATION**2) / (pairs - 1 + _PRIOR_PAIRS)).sqrt()
+        logarithm = _CROP_RATE * (crop_cosine - _USUAL_CROP_COSINE) + _DEVIATION_RATE * (_USUAL_DEVIATION - deviation)
+        return logarithm.exp().clamp(1, _MOST_GAIN)
+
+    def _likeness_to_drawings(self) -> Tensor:
+        """Say from 0 to 1 whether the images are drawings, which share their colours and textures.
+
+        At the first stage, drawings differ far more in their grids than in their means. That ratio is held against the
+        last stage's.
+        """
+        spreads = torch.stack([scatter.spread() for scatter in self.scatters[1:]]).log()
+        spreads = spreads.view(-1, len(_STAGE_WEIGHTS) // 2, 2)
         ratios = (spreads[:, :, 1] - spreads[:, :, 0]).mean(0)  # of each stage
+        return (_LAYOUT_SLOPE * (ratios[0] - ratios[-1] - _EVEN_LAYOUT)).sigmoid()
+
+    def _prior_weights(self) -> Tensor:
+        """Early stages suit drawings, and on photographs see mostly the background."""
+        final, per_backbone = self.scatters[0], len(_STAGE_WEIGHTS)
         least = min(_LEAST_SHARE + _SHARE_FOR_EACH_SHOT * (len(final.rows) / final.classes - 1), _USUAL_SHARE)
-        share = least + (_MOST_SHARE - least) * (_LAYOUT_SLOPE * (ratios[0] - ratios[-1] - _EVEN_LAYOUT)).sigmoid()
+        share = least + (_MOST_SHARE - least) * self._likeness_to_drawings()
         stages = torch.stack(
             [torch.full_like(share, weight) for weight in _STAGE_WEIGHTS]
         )  # a copy from the host would wait
@@ -106,7 +128,9 @@ class Views:
         return _TOTAL_WEIGHT * torch.cat([1 - share[None], share * stages / stages.sum()])
 
 
-def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = None) -> list[Whitened]:
+def heads_for(
+    task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = None, sureness: Tensor | float = 1.0
+) -> list[Whitened]:
     """Fit each view's head on all of a task's rows, and on its unlabelled ones, given labels and trust for those."""
     rows, labels, scatters = task.features, task.labels, views.scatters
     trust = labelled_trust = trust_in(task)
@@ -114,7 +138,7 @@ def heads_for(task: Task, views: Views, guesses: tuple[Tensor, Tensor] | None = 
         rows, labels, trust = map(torch.cat, zip((rows, labels, trust), (task.unlabelled, *guesses), strict=True))
     if task.groups is not None or guesses is not None:
         scatters = Scatter.of_views([Task(part, labels, task.classes) for part in views.split(rows)], trust)
-    gain = views.scatters[0].gain()
+    gain = sureness * views.scatters[0].gain()
     final, *stages = map(Scatter.head, scatters, views.ridges, [gain * weight for weight in views.weights])
     if task.crops is not None:  # they add to the scatter, and not to the centroids: a crop may miss the subject
         crops = unit_rows(task.crops.flatten(0, 1), final.rooted).view_as(task.crops)
