@@ -125,12 +125,12 @@ def test_fit_and_predict_commands(teachers, support, tmp_path, command):
     assert [row["label"] for row in rows] == [f"'{NAMES[0]}"] * 9 + [NAMES[1]] * 3 + [NAMES[2]]
     (support / NAMES[1] / "broken.jpg").write_text("x")
     assert "broken.jpg" in command("predict", model, support / NAMES[1] / "broken.jpg", "--out", out, fails=True)
-    assert out.read_text(encoding="utf-8") == written
+    assert out.read_text(encoding="utf-8-sig") == written
     out.unlink()
     assert "broken.jpg" in command("predict", model, support, "--out", out, fails=True)
-    assert out.read_text(encoding="utf-8") == written
+    assert out.read_text(encoding="utf-8-sig") == written
     assert "Skipped 1" in command("predict", model, support, "--out", out, "--skip-unreadable")
-    assert out.read_text(encoding="utf-8") == written
+    assert out.read_text(encoding="utf-8-sig") == written
 
 
 def test_predicting_holds_one_batch(teachers, folders, support, tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ class Views:
     def one_shot_gain(self, crops: Tensor) -> Tensor:
         """Return how much surer than its prior a head may be, where no example can be left out.
 
-        It makes fewer mistakes if crops stay near their images, and if no two classes are much more alike than the rest.
+        It makes fewer mistakes if crops stay near their images, and if no two classes are much alike.
         """
         head, classes = self.heads()[0], self.task.classes
         directions = head.directions(self.split(self.task.features)[0])
