@@ -56,6 +56,11 @@ def test_the_support_folder_does_not_undo_a_review(model, capsys):
     assert again.add([first.path], ["ant"]).review().counts == [3, 4]  # which is meant
 
 
+def test_nor_does_it_undo_a_correction_that_was_written_by_hand(model):
+    Path("fix.csv").write_text("support/ant/00.png,bee")
+    assert model.add("fix.csv").add("support").review().counts == [2, 5]
+
+
 def test_a_correction_goes_only_to_the_picture_that_was_seen(model):
     replaced, moved, kept = model.review("new").to_label
     file = corrections((replaced, "plum"), (moved, "plum"), (kept, "kiwi"))

@@ -1,6 +1,7 @@
 """A classifier is an encoder and a fit. Data goes down once: from a source, through the encoder, to the fit."""
 
 import functools
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -217,7 +218,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
     ) -> Self:
         """Learn from more examples, of known classes or new ones. Only the new ones are embedded.
 
-        An example that it has already takes its new label, unless a folder or a table would only undo a review.
+        An example that it has already takes its new label, unless a folder or a table would only undo a correction.
 
         Args:
             inputs: As in `fit`, or the corrections that a review page saved.
@@ -235,9 +236,9 @@ class Classifier(ABC, Generic[Inputs, Content]):
             pairs = zip(given.items, old.targets.to_lists(given.labels), strict=True)
             examples = old.relabelled({item.key: own for item, own in pairs if isinstance(item, KnownExample)})
             examples = examples.without_dropped(given.dropped)
-            if given.is_review:
+            examples = self._with_unseen(examples, given, defers_to_corrections=labels is None and not given.is_review)
+            if labels is not None or not os.path.isdir(as_path(inputs)):  # so they are corrections
                 examples = examples.overruling(old)
-            examples = self._with_unseen(examples, given, defers_to_reviews=labels is None and not given.is_review)
             if given.items or given.dropped:
                 self._refit(fitted, examples, fitted.declared)
             note(self._fitted().examples_to("take more examples").changes_since(old))
@@ -453,7 +454,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
             raise UserError(f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images.")
         return fitted, fitted.examples_to(purpose)
 
-    def _with_unseen(self, examples: Examples, given: Labelled, defers_to_reviews: bool) -> Examples:
+    def _with_unseen(self, examples: Examples, given: Labelled, defers_to_corrections: bool) -> Examples:
         """Embed the given items that are not known by a key. Each takes the place of any true copy of itself."""
         if not (unseen := [place for place, item in enumerate(given.items) if not isinstance(item, KnownExample)]):
             return examples
@@ -461,8 +462,9 @@ class Classifier(ABC, Generic[Inputs, Content]):
         new, keys = self._encoder.examples(
             items, given.labels[unseen], examples.targets, self._batching, with_crops, len(examples)
         )
-        if stale := set(examples.overruled_among(new) if defers_to_reviews else []):
-            note(f"Keeping a review's corrections of {some_of(new.previews.names[row] for row in sorted(stale))}.")
+        if stale := set(examples.overruled_among(new) if defers_to_corrections else []):
+            names = some_of(new.previews.names[row] for row in sorted(stale))
+            note(f"Keeping the earlier corrections of {names}. To undo one, use a review.")
         replaced = examples.rows_with(key for row, own in enumerate(keys) if row not in stale for key in own)
         return examples.without(replaced).followed_by(new.without(stale))
 

@@ -31,7 +31,7 @@ class Examples:
     views: tuple[int, ...] = ()
     unlabelled: Tensor | None = None
     crops: Tensor | None = None
-    # By key, the labels that examples had before a review changed or dropped them. Their folders may still say so.
+    # By key, the labels that examples had before they were corrected or dropped. Their folders may still say so.
     overruled: Mapping[int, list[Label]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -109,7 +109,7 @@ class Examples:
         return dict(found)
 
     def overruling(self, before: "Examples") -> "Examples":
-        """Remember what a review has changed since `before`."""
+        """Remember what corrections have changed since `before`."""
         now, overruled = self.by_key(), dict(self.overruled)
         for key, labels in before.by_key().items():
             if now.get(key) != labels:
@@ -117,7 +117,7 @@ class Examples:
         return replace(self, overruled=overruled)
 
     def overruled_among(self, others: "Examples") -> list[int]:
-        """Return those of the others' rows that bring back labels which a review changed."""
+        """Return those of the others' rows that bring back labels which were corrected."""
         pairs = enumerate(zip(others.keys.tolist(), others.targets.to_lists(others.labels), strict=True))
         return [row for row, (key, own) in pairs if key in self.overruled and set(own) <= set(self.overruled[key])]
 
