@@ -31,13 +31,16 @@ class Padding:
         self._reading_images: nn.Module | None = None
 
     def enter(self, module: nn.Module, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-        given = dict(zip(inspect.signature(module.forward).parameters, positional, strict=False)) | named
+        parameters = inspect.signature(module.forward).parameters
+        given = dict(zip(parameters, positional, strict=False)) | named
+        # A batch's other items may pass through **kwargs to modules that never look at them.
+        pixels, words = (given.get(name) if name in parameters else None for name in ("pixel_values", "input_ids"))
         encoded = given.get("encoder_hidden_states", given.get("memory"))
         if isinstance(encoded, Tensor) and self._encoded is None:
             self._encoded, self._inner = encoded, None
         if (mask := self._mask_among(given)) is not None:
             self._inner = mask
-        elif isinstance(given.get("pixel_values"), Tensor) and given.get("input_ids") is None:
+        elif isinstance(pixels, Tensor) and words is None:
             self._reading_images = self._reading_images or module
 
     def leave(self, module: nn.Module, *_: Any) -> None:

@@ -15,7 +15,7 @@ from fastkernels._inputs.arrays import is_classes
 
 _COLUMNS = 128
 _LEAST_SHARE = 0.02  # of a layer's variance that lies between the batches, beyond what chance puts there
-_FALSE_ALARMS = 1e-6  # for a layer, if all its columns moved as one. Otherwise they are fewer
+_LEAST_SCORE = 4.75  # chance passes it once in a million, if all of a layer's columns move as one, and otherwise less
 
 
 class Glimpse(NamedTuple):
@@ -71,15 +71,15 @@ class Variation(NamedTuple):
         return self._replace(means=self.means.cpu(), between=self.between.cpu(), within=self.within.cpu())
 
     def require_shuffled(self) -> None:
-        from scipy import special
-
         freedoms = self.batches - 1, self.samples - self.batches
         if min(freedoms) < 1:
             return
         by_chance = self.within * (freedoms[0] / freedoms[1])
         rounding = 1e-10 * self.samples * self.means.square().sum(1)
         shares = (self.between - by_chance) / (self.between + self.within)
-        is_sorted = self.between > rounding + float(special.fdtri(*freedoms, 1 - _FALSE_ALARMS)) * by_chance
+        # Paulson's normal score of the F ratio.
+        roots, (first, second) = (self.between / (by_chance + rounding)) ** (1 / 3), (2 / (9 * own) for own in freedoms)
+        is_sorted = (1 - second) * roots - (1 - first) > _LEAST_SCORE * (second * roots.square() + first).sqrt()
         is_sorted &= torch.tensor(self.widths, device=shares.device) > 0
         if (share := float(shares.where(is_sorted, 0).max())) > _LEAST_SHARE:
             raise ValueError(

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastkernels._inputs.scaling import evened_out, is_flag, unit_columns
 from fastkernels._native.engine import Listener
 from fastkernels.stats import resampling
-from fastkernels.stats.features import curves, principal_components, surfaces, with_unit_spread
+from fastkernels.stats.features import ROWS_AT_ONCE, curves, principal_components, surfaces, with_unit_spread
 from fastkernels.stats.regression import Fit, Regression
 
 # With fewer rows than these for each of z's columns, the regressions miss enough to raise the level.
@@ -23,7 +23,7 @@ _MOST_MEASUREMENTS, _MOST_CLASSES = 20, 1000
 # Shares of a side's variance. Under the first, z fixes that side. Under the second, it does if the rest is smooth.
 _LEAST_UNEXPLAINED, _MOST_MISFIT = 1e-5, 0.02
 _MOST_LINES, _MOST_FEATURES, _MOST_FLAGS = 4, 48, 8  # of a side
-_ROWS_AT_ONCE = 2048
+_MOST_SAMPLED = 2048  # rows whose neighbours are sought
 
 
 class _Residuals(NamedTuple):
@@ -101,13 +101,11 @@ def _residuals(rows: Tensor, regression: Regression) -> _Residuals | None:
 
 def _is_only_misfit(residuals: Tensor, points: Tensor) -> bool:
     """Say whether z fixes this side. Noise would be unrelated between neighbouring rows, and misfit is not."""
-    from scipy.spatial import KDTree
-
     unexplained = float(residuals.square().mean())
     if not _LEAST_UNEXPLAINED <= unexplained < _MOST_MISFIT:
         return unexplained < _LEAST_UNEXPLAINED
-    rows = torch.arange(len(points))[:: 1 + len(points) // _ROWS_AT_ONCE]
-    nearest = torch.from_numpy(KDTree(points.numpy()).query(points[rows].numpy(), 2)[1])
+    rows = torch.arange(len(points))[:: 1 + len(points) // _MOST_SAMPLED]
+    nearest = torch.cat([torch.cdist(points[some], points).topk(2, largest=False).indices for some in rows.split(32)])
     neighbours = nearest[:, 1].where(nearest[:, 1] != rows, nearest[:, 0])
     products = (residuals[rows] * residuals[neighbours]).sum(1)
     return bool(products.sum() > 4 * products.norm())  # about three standard errors, as many pairs count twice
@@ -133,7 +131,7 @@ def _bootstrapped(factors: list[Tensor], weights: Tensor, count: int, key: int) 
     diagonal = torch.stack([factor.square().sum(1) for factor in factors]).prod(0) @ weights.square()
     for done, signs in resampling.drawn_vectors(weights, torch.ones(n), None, count, key):
         sums = weights.new_zeros(math.prod(factor.shape[1] for factor in factors), signs.shape[1])
-        for rows in torch.arange(n).split(_ROWS_AT_ONCE):
+        for rows in torch.arange(n).split(ROWS_AT_ONCE):
             products, vectors = factors[0][rows], signs[rows] * weights[rows, None]
             for factor in factors[1:]:
                 products = (products[:, :, None] * factor[rows, None, :]).flatten(1)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+ROWS_AT_ONCE = 512
 _MOST_KNOTS = 256  # along one column
 
 
@@ -16,7 +17,10 @@ def rbf(rows: Tensor, others: Tensor) -> Tensor:
 def _features(rows: Tensor, knots: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(rbf(knots, knots))
     kept = values > 1e-8 * values[-1]
-    return rbf(rows, knots) @ (vectors[:, kept] / values[kept].sqrt())
+    whitening, features = vectors[:, kept] / values[kept].sqrt(), rows.new_empty(len(rows), int(kept.sum()))
+    for some, out in zip(rows.split(ROWS_AT_ONCE), features.split(ROWS_AT_ONCE), strict=True):
+        torch.mm(rbf(some, knots), whitening, out=out)
+    return features
 
 
 def curves(column: Tensor, bandwidth: float) -> Tensor:
@@ -35,16 +39,15 @@ def surfaces(points: Tensor, bandwidths: list[float], most: int) -> list[Tensor]
 
 def spread_out(points: Tensor, most: int) -> Tensor:
     """Return the places of up to `most` distinct rows, each the farthest from those before it."""
-    import numpy as np  # whose small operations are several times as quick as torch's
-
-    rows = points.numpy()
-    norms = np.square(rows).sum(1)
-    places, distances, rounding = [int(norms.argmin())], np.full(len(rows), math.inf), 1e-12 * norms.max()
+    norms = points.square().sum(1)
+    places, distances, rounding = [int(norms.argmin())], torch.full_like(norms, math.inf), 1e-12 * float(norms.max())
     while len(places) < most:
-        np.minimum(distances, norms + norms[places[-1]] - 2 * np.einsum("ij,j", rows, rows[places[-1]]), out=distances)
-        if distances[farthest := int(distances.argmax())] <= rounding:
+        latest = places[-1]
+        distances = distances.minimum(torch.addmv(norms, points, points[latest], alpha=-2).add_(norms[latest]))
+        largest, farthest = distances.max(0)
+        if float(largest) <= rounding:
             break
-        places.append(farthest)
+        places.append(int(farthest))
     return torch.tensor(places)
 
 

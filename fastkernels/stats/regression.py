@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from fastkernels._inputs.scaling import evened_out, is_flag
-from fastkernels.stats.features import curves, principal_components, rbf, spread_out, surfaces, with_unit_spread
+from fastkernels.stats.features import (
+    ROWS_AT_ONCE,
+    curves,
+    principal_components,
+    rbf,
+    spread_out,
+    surfaces,
+    with_unit_spread,
+)
 
 _TUNING_STEPS, _DIRECTION_STEPS, _LOGISTIC_STEPS = 10, 6, 12
 _COST_OF_A_BLOCK = 0.5  # in degrees of freedom. Without it, many blocks that fit only noise would stay
@@ -21,7 +29,6 @@ _LEAST_FREEDOM = 0.2  # the degrees of freedom under which a block is dropped
 # dependence, so the last fit takes a prior this many times as wide.
 _UNDERSMOOTHING = 10
 _MOST_STEPS, _LEAST_GAIN_OF_A_STEP = 4, 8  # in squared error, over the noise's variance
-_ROWS_AT_ONCE = 2048
 
 
 class Fit(NamedTuple):
@@ -113,11 +120,11 @@ def _ridge(blocks: list[Tensor], targets: Tensor) -> Fit:
     block_of = torch.repeat_interleave(sizes)
 
     def centred_features() -> Iterator[Tensor]:
-        for parts in zip(*(block.split(_ROWS_AT_ONCE) for block in blocks), strict=True):
+        for parts in zip(*(block.split(ROWS_AT_ONCE) for block in blocks), strict=True):
             yield torch.cat(parts, 1).sub_(means)
 
     gram, moments = means.new_zeros(len(means), len(means)), means.new_zeros(len(means), targets.shape[1])
-    for features, some_targets in zip(centred_features(), targets.split(_ROWS_AT_ONCE), strict=True):
+    for features, some_targets in zip(centred_features(), targets.split(ROWS_AT_ONCE), strict=True):
         gram.addmm_(features.T, features)
         moments.addmm_(features.T, some_targets)
 
