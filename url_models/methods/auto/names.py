@@ -30,6 +30,8 @@ _USUAL_COSINE, _CLASSMATE_SHARE = 0.55, 0.72
 # In log-odds: for each unit of cosine, and for a class's usual image. Each is for one example, and for very many. One
 # example can't show where its class ends, and with more weight it would take in a sibling that has only a name.
 _LEAST_SLOPES, _LEAST_MARGINS = (2.0, 5.75), (0.0, 2.5)
+# A class whose examples fit the other names within this many log-odds may have a sibling, and gets this usual cosine.
+_SIBLING_MARGIN, _USUAL_BESIDE_A_SIBLING = 4.0, 0.75
 _MOST_AGAINST = 0.7  # log-odds. A few examples may not show all of their class, so they can do little to rule it out
 _PROMOTED = 3  # unlabelled rows that stand in for a class's missing examples
 
@@ -77,7 +79,7 @@ class PartlyShown(Scorer, kind="partly shown"):
     other_names: Scorer
     cosines: Scorer  # of the first `width` columns, to the classes that have examples
     width: int
-    bar: Tensor  # the cosine at which the examples say nothing
+    bar: Tensor  # for each class with examples, the cosine at which the examples say nothing
     slopes: Tensor  # (classes with examples,)
     order: Tensor  # each class's place, where those with examples come first
 
@@ -183,9 +185,13 @@ def _partly_shown(task: Task, within: Scorer, shown: NameLogits, others: NameLog
     margins = shown(task.features) - others(task.features).logsumexp(1, keepdim=True)
     maturity = 1 - 1 / task.labels.bincount().to(margins)
     least_slope, least_margin = (one + (many - one) * maturity for one, many in (_LEAST_SLOPES, _LEAST_MARGINS))
-    lacking = least_margin - task._replace(features=margins).means().diag()
+    own_margins = task._replace(features=margins).means().diag()
+    # A name that fits its example about as well as another does has a sibling, whose images are near the example too.
+    has_sibling = (own_margins + _SIBLING_MARGIN).sigmoid() * (1 - maturity)
+    usual = usual + has_sibling * (_USUAL_BESIDE_A_SIBLING - usual).clamp_min(0)
+    lacking = least_margin - own_margins
     slopes = (lacking / (usual * (1 - _CLASSMATE_SHARE))).maximum(least_slope)
-    head = scatter.head(ridge, torch.ones_like(usual))
+    head = scatter.head(ridge, torch.ones_like(usual[0]))
     return PartlyShown(within, shown, others, head, width, _CLASSMATE_SHARE * usual, slopes, order)
 
 
