@@ -67,6 +67,13 @@ def in_bfloat16(device: torch.device, enabled: bool) -> AbstractContextManager[A
     return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
 
 
+def is_bfloat16_fast(device: torch.device) -> bool:
+    """Say whether the device multiplies matrices faster in bfloat16: a GPU from Ampere on, or a CPU with AMX."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
+
+
 def place(network: nn.Module, device: torch.device) -> nn.Module:
     """Move a network to the device, with the channels last in memory, where convolutions are fastest."""
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]

@@ -55,9 +55,9 @@ def progress(items: Iterable[Any], title: str, **options: Any) -> Any:
     options |= {"file": Forgiving(sys.stderr), "delay": 1, "disable": not is_first_process()}
     if options["file"].isatty():
         return tqdm(items, printable(title), **options)
-    return _LogLines(
-        items, printable(title), **options | {"leave": False, "ncols": 0, "mininterval": 15, "maxinterval": 60}
-    )
+    # A bar within another would move the cursor, unless it has the first position too.
+    lines = {"leave": False, "position": 0, "ncols": 0, "mininterval": 15, "maxinterval": 60}
+    return _LogLines(items, printable(title), **options | lines)
 
 
 def note(message: str) -> None:

@@ -21,7 +21,7 @@ from url_models.data.images import read_image
 from url_models.methods.fitting import tune_copy
 from url_models.methods.parsing import as_method
 from url_models.methods.task import Task
-from url_models.methods.tuned import tuning
+from url_models.methods.tuned import descent
 
 NAMES = ["=SUM(1,2)", 'cat, "big"', "é"]
 
@@ -71,9 +71,9 @@ def test_the_callers_own_network_is_checked_on_loading(support, tmp_path):
             um.FewShotClassifier.load(path, *arguments)
 
 
-@pytest.mark.parametrize("pixels_at_once", [1 << 21, 300])
-def test_tsa_equals_a_plain_statement_of_it(monkeypatch, pixels_at_once):
-    monkeypatch.setattr(tuning, "_PIXELS_AT_ONCE", pixels_at_once)
+@pytest.mark.parametrize("budget", [1 << 30, 5000])
+def test_tsa_equals_a_plain_statement_of_it(monkeypatch, budget):
+    monkeypatch.setattr(descent, "activation_budget", lambda device: budget)
     network = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.Flatten())
     images, labels = torch.randn(9, 3, 8, 8), torch.arange(9) % 3
     tuned, scorer = tune_copy(as_method("tsa:steps=4"), um.Backbone(network, lambda _: images), [], labels, 3)

@@ -13,7 +13,7 @@ import url_models as um
 from tests.helpers import assert_close
 from tests.models.helpers import SMALL
 from url_models.backbones.networks import with_synchronised_batch_norm
-from url_models.methods.tuned import tuning
+from url_models.methods.tuned import descent, finetune, lora, tuning
 
 transformers = pytest.importorskip("transformers", reason="needs the huggingface extra")
 pytestmark = pytest.mark.needs("transformers")
@@ -139,7 +139,7 @@ def save_hub_model(family, folder, rename=str):
 
 
 def check_every_use(backbone, expected, tmp_path, monkeypatch):
-    """embed, fit, auto, tsa and finetune."""
+    """embed, fit, auto, tsa, finetune and lora."""
     assert_close(backbone.embed(IMAGES), expected, 1e-4)
     assert torch.equal(backbone.embed(IMAGES), backbone.embed(IMAGES))
     probabilities = um.FewShotClassifier(backbone, "ncc", resize="backbone").fit(IMAGES, LABELS).predict_proba(IMAGES)
@@ -148,15 +148,23 @@ def check_every_use(backbone, expected, tmp_path, monkeypatch):
     default = um.FewShotClassifier(backbone).fit(IMAGES, LABELS)
     assert default.predict(IMAGES).tolist() == list(LABELS)
 
-    trained, descend = [], tuning._descend
+    embedders, start = [], descent.InPieces.__init__
 
-    def recording(embed, optimiser, images, *rest):
-        descend(embed, optimiser, images, *rest)
-        trained.append(embed(images).detach())
+    def recording(self, embed, sample):
+        start(self, embed, sample)
+        embedders.append(lambda: embed(sample).detach())
 
-    monkeypatch.setattr(tuning, "_descend", recording)
+    def before_merging(*arguments):
+        descent.descend(*arguments)
+        trained.append(embedders[-1]())
+
+    trained = []
+    monkeypatch.setattr(descent.InPieces, "__init__", recording)
+    for module in (tuning, finetune, lora):
+        monkeypatch.setattr(module, "descend", before_merging)
+    has_linear = any(isinstance(module, nn.Linear) for module in backbone.modules())
     has_3x3 = any(isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3) for module in backbone.modules())
-    for method in ("finetune:steps=2:lr=1e-4", "tsa:steps=2"):
+    for method in ("finetune:steps=2:lr=1e-4", "tsa:steps=2", *["lora:steps=2:lr=0.003:amp=false"] * has_linear):
         try:
             um.FewShotClassifier(backbone, method, resize="backbone").fit(IMAGES, LABELS).save(tmp_path / "tuned.pt")
         except um.UserError as error:
@@ -165,7 +173,10 @@ def check_every_use(backbone, expected, tmp_path, monkeypatch):
         learned = um.FewShotClassifier.load(tmp_path / "tuned.pt", backbone)._fit
         tuned, scorer = learned.tuned, learned.scorer
         features = tuned.embed(IMAGES)
-        assert_close(features if scorer.weight is None else features @ scorer.weight.T, trained[-1], 1e-3)
+        if method.startswith("lora"):
+            assert_close(nn.functional.normalize(features), trained[-1], 1e-3)
+        else:
+            assert_close(features if scorer.weight is None else features @ scorer.weight.T, trained[-1], 1e-3)
         assert not torch.equal(features, backbone.embed(IMAGES))
 
 
@@ -181,6 +192,20 @@ def test_hugging_face(family, folders, tmp_path, monkeypatch):
             um.train(folders[0], tmp_path / "run", **options)
     else:
         assert um.train(folders[0], tmp_path / "run", **options).width() == expected.shape[1]
+
+
+@pytest.mark.parametrize(
+    "family", families(["vit", "mae", "deit", "beit", "dinov2", "ijepa", "clip", "siglip", "swin"])
+)
+def test_hugging_face_at_another_size(family, tmp_path):
+    model, processor = save_hub_model(family, tmp_path / "model")
+    images = [image.resize((64, 64)) for image in IMAGES]
+    inputs = processor(images, do_resize=False, do_center_crop=False, return_tensors="pt")
+    inputs |= {} if family == "dinov2" else {"interpolate_pos_encoding": True}
+    backbone = um.load_backbone(tmp_path / "model", image_size=64)
+    assert_close(backbone.embed(images), HUB[family][-1](model, inputs).detach(), 1e-3)
+    (fitted := um.FewShotClassifier(backbone, "ncc").fit(images, LABELS)).save(tmp_path / "one.pt", with_backbone=True)
+    assert_close(um.load_classifier(tmp_path / "one.pt").predict_proba(IMAGES), fitted.predict_proba(IMAGES), 1e-5)
 
 
 @pytest.mark.parametrize("name", families(TIMM))

@@ -11,6 +11,7 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.huggingface import with_todays_names
 from url_models.backbones.networks import build_network, classifier_from
 from url_models.backbones.pretrained import load_pretrained
+from url_models.backbones.sizes import resample_in_place
 from url_models.data.preprocessing import Preprocessing
 from url_models.errors import UserError, some_of
 from url_models.storage.formats import Checkpoint
@@ -53,9 +54,12 @@ def from_checkpoint(content: Any, path: Path, network: nn.Module | None = None) 
     origin = stored.origin.model_dump(exclude_unset=True, exclude_none=True)
     if "pretrained" not in origin and not {"image_size", "resize"} <= origin.keys():
         raise Checkpoint.damaged(path, "its origin does not say what input it takes")
-    published = load_pretrained(origin["pretrained"]) if "pretrained" in origin else None
+    size = origin.get("image_size")
+    published = load_pretrained(origin["pretrained"], image_size=size) if "pretrained" in origin else None
     if network is None:
         network = published.network if published else _built(origin, path)
+    elif size:
+        resample_in_place(network, size)
     state = with_todays_names(network, stored.network)
     _require_same_layers(network, state, path)
     with Checkpoint.as_damage(path):

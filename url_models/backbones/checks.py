@@ -1,8 +1,11 @@
 """Whether a network or transform can do its job, found out before the job, so that the cause can be named."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from url_models.backbones.backbone import Backbone, eval_mode
 from url_models.data.domain import Pixels
@@ -41,13 +44,25 @@ def require_repeatable(backbone: Backbone) -> None:
         )
 
 
+def takes_size(network: nn.Module, size: int) -> bool:
+    with suppress(AssertionError, RuntimeError, ValueError), torch.no_grad(), eval_mode(network):
+        network(next(network.parameters(), torch.empty(0)).new_zeros(1, 3, size, size))
+        return True
+    return False
+
+
 def require_input_size(backbone: Backbone, size: int) -> None:
-    try:
+    with as_size_error(size):
         backbone.width()
-    except UserError:
-        raise
+
+
+@contextmanager
+def as_size_error(size: int) -> Iterator[None]:
+    """Blame the image size for any error within the block."""
+    try:
+        yield
     except Exception as error:  # a network's own check may raise anything
-        if is_out_of_memory(error):
+        if isinstance(error, UserError) or is_out_of_memory(error):
             raise
         raise UserError(
             f"The backbone can't take images of {size} pixels: {first_line(error)}. Give another --image-size."

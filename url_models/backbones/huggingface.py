@@ -7,6 +7,7 @@ In order of preference, the features are:
 4. the mean of its tokens or of its feature map.
 """
 
+import inspect
 import logging
 import re
 from contextlib import suppress
@@ -30,7 +31,7 @@ _WRAPPERS = {r"^(_orig_mod\.|module\.)+": ""}
 
 
 @dataclass(frozen=True)
-class _Processed:
+class Processed:
     """Makes one tensor of one image. SigLIP 2's is (patches, values + 3): its mask and its grid's shape come last."""
 
     processor: Any
@@ -47,10 +48,15 @@ class _Processed:
 def _run(model: Any, batch: Tensor) -> Any:
     if batch.ndim == 3:
         return model(batch[..., :-3], batch[..., -3].long(), batch[:, 0, -2:].long())
+    options: dict[str, Any] = {}
+    is_resized = getattr(model.config, "image_size", batch.shape[2]) not in (batch.shape[2], list(batch.shape[2:]))
+    if is_resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+        options["interpolate_pos_encoding"] = True
     if model.config.model_type == "vit_mae":  # which would shuffle its patches, even with none masked
-        order = torch.arange(model.embeddings.patch_embeddings.num_patches, device=batch.device)
-        return model(pixel_values=batch, noise=order.expand(len(batch), -1))
-    return model(pixel_values=batch)
+        down, across = model.embeddings.patch_embeddings.patch_size
+        order = torch.arange((batch.shape[2] // down) * (batch.shape[3] // across), device=batch.device)
+        options["noise"] = order.expand(batch.shape[0], -1)
+    return model(pixel_values=batch, **options)
 
 
 class _ImageFeatures(nn.Module):
@@ -101,7 +107,7 @@ def from_transformers(name: str, plain_pooling: bool) -> tuple[nn.Module, Pillow
         ) from error
     logging.getLogger("transformers.configuration_utils").addFilter(_is_about_the_checkpoint)
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    transform = PillowTransform(_Processed(processor))
+    transform = PillowTransform(Processed(processor))
     model = _load(transformers.AutoModel, name)
     if model.config.is_encoder_decoder and not plain_pooling:
         raise UserError(

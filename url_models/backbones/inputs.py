@@ -5,11 +5,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from url_models.backbones.backbone import Backbone
-from url_models.backbones.checks import require_input_size
 from url_models.data.framing import Framing
 from url_models.data.preprocessing import PillowTransform, Preprocess, Preprocessing
-from url_models.errors import UserError
 
 # Black and the primaries fix an affine map, and the last colour checks it.
 _COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255], [70, 130, 200]], np.uint8)
@@ -57,21 +54,3 @@ def _thousandths_kept(preprocess: Preprocess, whole: Preprocessing) -> int:
     slopes = [prepare([ramp])[0].double().mean((0, 1)) for prepare in (preprocess, whole)]
     cropped, entire = (slope[len(slope) // 2 :].mean() - slope[: len(slope) // 2].mean() for slope in slopes)
     return round(1000 * float((cropped / entire).nan_to_num(1).clamp(0.1, 1)))
-
-
-def framed(backbone: Backbone, resize: str | None, image_size: int | None) -> Backbone:
-    """Return the same network, seeing images as asked.
-
-    By default it sees the whole image, wherever that can be arranged.
-    """
-    if resize == "backbone":
-        return backbone
-    framing = as_framing(backbone.preprocess, resize or "squash", image_size)
-    if framing is None:
-        if resize or image_size:
-            raise UserError("This backbone's input is not a plain square image. Leave out resize and image_size.")
-        return backbone
-    changed = Backbone(backbone.network, framing, **backbone.history())
-    if image_size:
-        require_input_size(changed, image_size)
-    return changed

@@ -11,6 +11,7 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.checkpoints import read_checkpoint
 from url_models.backbones.checks import require_repeatable
 from url_models.backbones.pretrained import load_pretrained, timm_transform
+from url_models.backbones.sizes import at_size
 from url_models.data.preprocessing import PillowTransform
 from url_models.devices import DeviceLike, choose_device
 from url_models.errors import UserError
@@ -22,13 +23,14 @@ _CHECKPOINT_NAMES = ("best.pt", "model_best.pth.tar")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt")
 
 
-def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Backbone:
+def load_backbone(source: PathLike, *, network: nn.Module | None = None, image_size: int | None = None) -> Backbone:
     """Load a network that turns images into features, with its own preprocessing.
 
     Args:
         source: Our checkpoint or run folder, the URL authors' `.pth.tar`, `timm/NAME`, or a Hugging Face vision model's
             name or folder.
         network: Receives the weights of a checkpoint that was trained from your own network.
+        image_size: Run it on each whole image, squashed into a square of this side, and not at its own size.
 
     Returns:
         A `Backbone` on the CPU, in eval mode. Of a run on several teachers, as `urt`'s is, that is the first, with the
@@ -39,6 +41,10 @@ def load_backbone(source: PathLike, *, network: nn.Module | None = None) -> Back
         >>> um.load_backbone("runs/alpha").embed(["new/photo.png"]).shape
         torch.Size([1, 128])
     """
+    return at_size(_as_published(source, network), image_size)
+
+
+def _as_published(source: PathLike, network: nn.Module | None) -> Backbone:
     path = user_path(source)
     for candidate in (path, *(path / name for name in _CHECKPOINT_NAMES)):
         if candidate.is_file():
@@ -59,12 +65,17 @@ def listed(sources: BackboneLike | Iterable[BackboneLike]) -> list[BackboneLike]
 
 
 def as_backbones(
-    sources: BackboneLike | Iterable[BackboneLike], transform: Transform | None = None, device: DeviceLike = None
+    sources: BackboneLike | Iterable[BackboneLike],
+    transform: Transform | None = None,
+    device: DeviceLike = None,
+    image_size: int | None = None,
 ) -> list[Backbone]:
     """Return a backbone for each source, each followed by any companions that it has."""
+    if transform and image_size:
+        raise UserError("Your transform decides the size of its images. Resize them there, and leave out image_size.")
     found = []
     for source in listed(sources):
-        first = as_backbone(source, transform, device)
+        first = at_size(as_backbone(source, transform, device), image_size)
         found += [first, *(as_backbone(companion, transform, first.device) for companion in first.companions)]
     if not found:
         raise UserError("No backbone was given.")

@@ -1,6 +1,5 @@
 """The networks that `train` and `distill` build, and the classifiers on top of them."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones import ARCHITECTURES, meta_dataset
-from url_models.backbones.backbone import eval_mode
+from url_models.backbones.checks import takes_size
 from url_models.errors import UserError, first_line, warn
 
 
@@ -68,19 +67,12 @@ def _from_timm(name: str, image_size: int | None) -> nn.Module:
 
     try:
         network: Any = timm.create_model(name, num_classes=0)
-        if image_size and network.pretrained_cfg.get("fixed_input_size") and not _takes(network, image_size):
+        if image_size and network.pretrained_cfg.get("fixed_input_size") and not takes_size(network, image_size):
             network = timm.create_model(name, num_classes=0, img_size=image_size)
     except (AssertionError, RuntimeError, TypeError, ValueError, ZeroDivisionError) as error:
         sized = f" for images of {image_size} pixels" if image_size else ""
         raise UserError(f"timm can't build {name}{sized}: {first_line(error)}.") from error
     return network  # type: ignore[no-any-return]
-
-
-def _takes(network: nn.Module, size: int) -> bool:
-    with suppress(AssertionError, RuntimeError, ValueError), torch.no_grad(), eval_mode(network):
-        network(torch.zeros(1, 3, size, size))
-        return True
-    return False
 
 
 def with_synchronised_batch_norm(network: nn.Module) -> nn.Module:

@@ -25,15 +25,15 @@ def packed(backbone: Backbone) -> dict[str, Any]:
     return {file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8) for file in files}
 
 
-def unpacked(name: str, content: dict[str, Any], plain_pooling: bool) -> Backbone:
+def unpacked(name: str, content: dict[str, Any], plain_pooling: bool, image_size: int | None) -> Backbone:
     if name.startswith("timm/"):
-        backbone = load_pretrained(name, plain_pooling, weights=content)
+        backbone = load_pretrained(name, plain_pooling, content, image_size)
         backbone.was_packed = True
         return backbone
     with tempfile.TemporaryDirectory() as folder:
         for file, data in content.items():
             Path(folder, Path(file).name).write_bytes(data.numpy().tobytes())
-        backbone = load_pretrained(folder, plain_pooling)
+        backbone = load_pretrained(folder, plain_pooling, image_size=image_size)
     backbone.origin["pretrained"], backbone.files = name, []
     backbone.was_packed, backbone.packed_files = True, content
     return backbone

@@ -11,6 +11,8 @@ from torch import nn
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.hub import offline_if_unreachable
 from url_models.backbones.huggingface import from_transformers
+from url_models.backbones.networks import build_network
+from url_models.backbones.sizes import at_size
 from url_models.data.preprocessing import PillowTransform, Preprocessing
 from url_models.errors import UserError, first_line
 
@@ -38,18 +40,24 @@ def _declared(config: dict[str, Any]) -> Preprocessing | None:
 
 
 @torch.random.fork_rng([])
-def load_pretrained(name: str, plain_pooling: bool = False, weights: dict[str, Any] | None = None) -> Backbone:
+def load_pretrained(
+    name: str, plain_pooling: bool = False, weights: dict[str, Any] | None = None, image_size: int | None = None
+) -> Backbone:
     """Load a timm or Hugging Face model by name.
 
-    `plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline.
+    `plain_pooling` gives the features that classifiers of format 1 were fitted on. `weights` are timm's, offline, and
+    for `image_size` if one is given.
     """
     try:
         with offline_if_unreachable(name) if weights is None else nullcontext():
             network, transform = (
-                _from_timm(name, weights) if name.startswith("timm/") else from_transformers(name, plain_pooling)
+                _from_timm(name, weights, image_size)
+                if name.startswith("timm/")
+                else from_transformers(name, plain_pooling)
             )
         origin = {"pretrained": name, "plain_pooling": True} if plain_pooling else {"pretrained": name}
         backbone = Backbone(network, transform, origin=origin, files=Path(name).glob("*")).eval()
+        backbone = at_size(backbone, image_size)
         backbone.width()
     except (UserError, MemoryError):
         raise
@@ -61,10 +69,11 @@ def load_pretrained(name: str, plain_pooling: bool = False, weights: dict[str, A
     return backbone
 
 
-def _from_timm(name: str, weights: dict[str, Any] | None) -> tuple[nn.Module, PillowTransform]:
+def _from_timm(name: str, weights: dict[str, Any] | None, size: int | None) -> tuple[nn.Module, PillowTransform]:
     import timm
 
-    network = timm.create_model(name.removeprefix("timm/"), pretrained=weights is None, num_classes=0)
-    if weights is not None:
-        network.load_state_dict(weights)
+    if weights is None:
+        network = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0)
+    else:
+        (network := build_network(name, size)).load_state_dict(weights)
     return network, timm_transform(network)

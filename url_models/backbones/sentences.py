@@ -1,13 +1,13 @@
 """A sentence-transformers model as an embedder of texts."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from url_models.backbones.embedder import Embedding
@@ -23,8 +23,9 @@ _PROBES = ["Where is my Café's parcel, No. 12?", "A long text that goes on. " *
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-class SentenceEmbedder:
+class SentenceEmbedder(nn.Module):
     def __init__(self, source: PathLike, device: DeviceLike) -> None:
+        super().__init__()
         try:
             from sentence_transformers import SentenceTransformer
         except ImportError as error:
@@ -48,12 +49,19 @@ class SentenceEmbedder:
 
     def embed(self, texts: Iterable[str], amp: bool = False) -> list[Embedding]:
         """Embed one batch. A text that is longer than the model reads gets the mean of its pieces, by their lengths."""
-        pieces = [self._pieces(self._legible(text)) for text in texts]
         with in_bfloat16(self.device, amp):
-            rows = self._encoded([piece for own in pieces for piece in own])
+            return [Embedding(self._by_pieces(texts, self._encoded))]
+
+    def forward(self, texts: Iterable[str]) -> Tensor:
+        """Embed one batch with a gradient, which the library's own `encode` doesn't give."""
+        return self._by_pieces(texts, self._with_gradient)
+
+    def _by_pieces(self, texts: Iterable[str], encode: Callable[[list[str]], Tensor]) -> Tensor:
+        pieces = [self._pieces(self._legible(text)) for text in texts]
+        rows = functional.normalize(encode([piece for own in pieces for piece in own]).float())
         parts = zip(rows.split(list(map(len, pieces))), pieces, strict=True)
-        sums = [part.new_tensor(list(map(len, own))) @ part for part, own in parts]
-        return [Embedding(functional.normalize(torch.stack(sums)))]
+        sums = [(part.new_tensor(list(map(len, own)))[:, None] * part).sum(0) for part, own in parts]
+        return functional.normalize(torch.stack(sums))
 
     def read_names(self, names: Sequence[str]) -> NameFeatures:
         return NameFeatures(_SCALE * self.embed(names)[0].final, None)
@@ -80,11 +88,23 @@ class SentenceEmbedder:
         return self.network.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
 
     def _encoded(self, texts: list[str]) -> Tensor:
-        return functional.normalize(self.network.encode(texts, convert_to_tensor=True, show_progress_bar=False).float())
+        return self.network.encode(texts, convert_to_tensor=True, show_progress_bar=False)  # type: ignore[no-any-return]
+
+    def _with_gradient(self, texts: list[str]) -> Tensor:
+        from sentence_transformers.util import batch_to_device
+
+        tokenize = getattr(self.network, "preprocess", None) or self.network.tokenize  # its name in older versions
+        tokens = batch_to_device(tokenize([self._prompt + text for text in texts]), self.device)
+        return self.network(tokens)["sentence_embedding"]  # type: ignore[no-any-return]
+
+    @property
+    def _prompt(self) -> str:
+        """What leads every piece."""
+        return self.network.prompts.get(self.network.default_prompt_name) or ""
 
     def _pieces(self, text: str) -> list[str]:
-        prompt = self.network.prompts.get(self.network.default_prompt_name)  # which leads every piece
-        most = max(2, self.network.max_seq_length - (len(self._tokens(prompt)["offset_mapping"]) if prompt else 0))
+        taken = len(self._tokens(self._prompt)["offset_mapping"]) if self._prompt else 0
+        most = max(2, self.network.max_seq_length - taken)
         if len(text.encode()) < most - _SPARE_TOKENS:  # no token is shorter than a byte
             return [text]
         tokens, step = self._tokens(text), max(most - _SPARE_TOKENS, most // 2)

@@ -32,6 +32,7 @@ def described_backbone(backbone: Backbone, with_backbone: bool) -> dict[str, Any
         "checkpoint": to_checkpoint(backbone) if "architecture" in backbone.origin else None,
         "pretrained": backbone.origin.get("pretrained"),
         "plain_pooling": backbone.origin.get("plain_pooling", False),
+        "image_size": backbone.origin.get("image_size"),
         "fingerprint": fingerprint(backbone.network),
         "probe": _probe(backbone),
     }
@@ -58,9 +59,9 @@ def restored_backbone(
         elif not stored.pretrained:
             raise UserError(f"{path} was fitted on your own network. Load it in Python, with load(path, backbone=...).")
         elif stored.packed:
-            source = unpacked(stored.pretrained, stored.packed, plain_pooling)
+            source = unpacked(stored.pretrained, stored.packed, plain_pooling, stored.image_size)
         else:
-            source = load_pretrained(stored.pretrained, plain_pooling)
+            source = load_pretrained(stored.pretrained, plain_pooling, image_size=stored.image_size)
         source.to(choose_device(device))
     backbone = as_backbone(source, transform, device)
     name = backbone.origin.get("pretrained", "timm/")

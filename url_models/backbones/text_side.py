@@ -11,8 +11,8 @@ from torch.nn import functional
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image
 from url_models.backbones.hub import offline_if_unreachable
-from url_models.backbones.huggingface import NO_HUB_CODE
-from url_models.data.preprocessing import batched
+from url_models.backbones.huggingface import NO_HUB_CODE, Processed
+from url_models.data.preprocessing import PillowTransform, batched
 from url_models.errors import UserError, first_line, is_out_of_memory
 from url_models.progress import progress
 
@@ -64,6 +64,8 @@ def read_names(backbone: Backbone, names: Sequence[str]) -> NameFeatures:
             f"Can't read the classes' names with {source}: {first_line(error)}. Check its tokenizer and the connection."
         ) from error
     projection = getattr(getattr(model, "visual_projection", None), "weight", None)
+    if "image_size" in backbone.origin:  # which moves the features, so check them at the published size
+        backbone = Backbone(backbone.network, PillowTransform(Processed(processor.image_processor)))
     feature = backbone.embed(probe).cpu()[0]
     if projection is not None and projection.shape[1:] == feature.shape:
         feature = projection @ feature

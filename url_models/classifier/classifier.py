@@ -451,7 +451,7 @@ class Classifier(ABC, Generic[Inputs, Content]):
 
     def _changeable(self, purpose: str) -> tuple[Fitted, Examples]:
         if (fitted := self._fitted()).tuned:
-            raise UserError(f"{self.method.name} tuned the backbone on the old images. Fit again, on all the images.")
+            raise UserError(f"{self.method.name} tuned the backbone on the old {self.noun}s. Fit again, on them all.")
         return fitted, fitted.examples_to(purpose)
 
     def _with_unseen(self, examples: Examples, given: Labelled, defers_to_corrections: bool) -> Examples:

@@ -21,6 +21,8 @@ from url_models.methods.base import Method
 from url_models.methods.fitting import combined, rows_for, task_for
 from url_models.progress import progress
 
+Embed = Callable[[Iterable[Content], bool], list[Embedding]]  # as `Encoder.embed`
+
 
 class Batching(NamedTuple):
     size: int
@@ -56,9 +58,13 @@ class Encoder(ABC, Generic[Content]):
         """Return parts of an example that show how its class varies."""
         return []
 
+    @abstractmethod
     def tune(self, contents: Iterable[Content], examples: Examples) -> Tuned | None:
-        """Adapt the network to the examples, if the method does that."""
-        return None
+        """Adapt a copy of the network to the examples, if the method does that."""
+
+    @abstractmethod
+    def with_tuned(self, tuned: Any, with_untuned: bool) -> Embed[Content]:
+        """Return what embeds a batch with the network from `tune`, and then with the untuned one if that is wanted."""
 
     def examples(
         self,
@@ -105,15 +111,19 @@ class Encoder(ABC, Generic[Content]):
     def query_rows(
         self, fitted: Fitted, contents: Iterator[Content], batching: Batching, with_familiarity: bool
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield each batch's rows for the scorer, and any for the familiarity."""
+        """Yield each batch's rows for the scorer, and any for the familiarity.
+
+        A tuned network flatters its own examples, so familiarity comes from the untuned one.
+        """
+        if fitted.tuned is not None:
+            for tuned, *untuned in self._batches(self.with_tuned(fitted.tuned, with_familiarity), contents, batching):
+                yield tuned.final, untuned[0].final if untuned else None
+            return
         for rows in map(fitted.rows, self._batches(self.embed, contents, batching)):
             yield rows, rows if with_familiarity else None
 
     def _batches(
-        self,
-        embed: Callable[[Iterable[Content], bool], list[Embedding]],
-        contents: Iterator[Content],
-        batching: Batching,
+        self, embed: Embed[Content], contents: Iterator[Content], batching: Batching
     ) -> Iterator[list[Embedding]]:
         """A batch is read as it is embedded, so each image is shrunk before the next is read."""
         for first in contents:

@@ -13,14 +13,14 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import probe_image
 from url_models.backbones.embedder import Embedder, Embedding
 from url_models.backbones.huggingface import with_todays_names
-from url_models.backbones.inputs import framed
 from url_models.backbones.loading import BackboneLike, Transform, as_backbones
 from url_models.backbones.loading import listed as listed_backbones
+from url_models.backbones.sizes import framed
 from url_models.backbones.stored import described_backbone, restored_backbone
 from url_models.backbones.text_side import NameFeatures, read_names, require_text_side
 from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE, RESIZES
 from url_models.classifier.classifier import Classifier
-from url_models.classifier.encoder import Batching, Encoder
+from url_models.classifier.encoder import Embed, Encoder
 from url_models.classifier.fit.examples import Examples
 from url_models.classifier.fit.fitted import Fitted, Tuned
 from url_models.classifier.fit.names import NamesLike
@@ -42,6 +42,7 @@ from url_models.methods.base import Method
 from url_models.methods.fitting import tune_copy
 from url_models.methods.learned_state import needs_state, ready_for, stored_state
 from url_models.methods.parsing import MethodLike
+from url_models.methods.tuned.low_rank import merge_stored, stored_adapters
 from url_models.storage.formats import ClassifierFile, ImageOptions
 from url_models.storage.keys import image_keys, sketches_of
 from url_models.storage.reader import PathLike, user_path
@@ -167,23 +168,18 @@ class ImageEncoder(Encoder[Pixels]):
         _, task = examples.task()
         return Tuned(*tune_copy(self.method, self.embedder.backbones[0], contents, task.labels, task.classes))
 
-    def query_rows(
-        self, fitted: Fitted, contents: Iterator[Pixels], batching: Batching, with_familiarity: bool
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """A tuned backbone flatters its own examples, so familiarity comes from the untuned one."""
-        if not fitted.tuned:
-            yield from super().query_rows(fitted, contents, batching, with_familiarity)
-            return
-        both = Embedder([fitted.tuned, *(self.embedder.backbones if with_familiarity else [])])
-        for tuned, *untuned in self._batches(both.embed, contents, batching):
-            yield tuned.final, untuned[0].final if untuned else None
+    def with_tuned(self, tuned: Backbone, with_untuned: bool) -> Embed[Pixels]:
+        return Embedder([tuned, *(self.embedder.backbones if with_untuned else [])]).embed
 
     def stored(self, fitted: Fitted | None, with_backbone: bool) -> dict[str, Any]:
+        tuned = fitted.tuned if fitted else None
+        adapters = stored_adapters(self.embedder.backbones[0], tuned)
         return {
             "backbones": [described_backbone(backbone, with_backbone) for backbone in self.backbones],
             "images": self.options.model_dump(),
             "states": {self.method.name: stored_state(self.method)} if needs_state(self.method) else {},
-            "tuned": fitted.tuned.network.state_dict() if fitted and fitted.tuned else None,
+            "tuned": tuned.network.state_dict() if isinstance(tuned, Backbone) and not adapters else None,
+            "adapters": adapters,
         }
 
     def pickled(self, fitted: Fitted | None) -> dict[str, Any]:
@@ -193,9 +189,14 @@ class ImageEncoder(Encoder[Pixels]):
             networks = [old.network if old.network in self.own_networks else old for old in self.backbones]
         return {"file": self.stored(fitted, networks is None), "networks": networks, "transform": self.transform}
 
-    def with_weights(self, stored: dict[str, Tensor] | list[Tensor]) -> Backbone:
-        """Return the backbone as the method had tuned it."""
+    def restored_tuned(self, file: ClassifierFile) -> Backbone | None:
+        """Return the backbone as the method had tuned it, if it did."""
+        if (stored := file.tuned) is None and not file.adapters:
+            return None
         tuned = self.method.blank_tuned(self.embedder.backbones[0])
+        if stored is None:
+            merge_stored(tuned, file.adapters)
+            return tuned
         weights = stored if isinstance(stored, dict) else dict(zip(tuned.network.state_dict(), stored, strict=True))
         tuned.network.load_state_dict(with_todays_names(tuned.network, weights))
         return tuned
@@ -359,7 +360,7 @@ class FewShotClassifier(Classifier[ImagesLike, Pixels]):
         with saving.rebuilding(file, method, path):
             states = {name: dict(state) for name, state in file.states.items()}
             encoder = ImageEncoder(backbones, method, file.images, networks or [], transform, states)
-            tuned = None if file.tuned is None else encoder.with_weights(file.tuned)
+            tuned = encoder.restored_tuned(file)
             takes_any_size = all(backbone.origin for backbone in backbones) and not transform
             some_row = (lambda fitted: fitted.rows(encoder.embed([probe_image()]))) if takes_any_size else None
             fitted = saving.restored_fit(file, encoder.method, encoder.device, some_row, tuned)

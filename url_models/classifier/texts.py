@@ -1,5 +1,6 @@
 """Short texts: where they come from, how they are embedded, and `TextClassifier`."""
 
+import copy
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from url_models.backbones.backbone import fingerprint
 from url_models.backbones.embedder import Embedding
@@ -15,8 +16,9 @@ from url_models.backbones.sentences import SentenceEmbedder
 from url_models.backbones.text_side import NameFeatures
 from url_models.classifier import DEFAULT_TEXT_BACKBONE
 from url_models.classifier.classifier import Classifier
-from url_models.classifier.encoder import Encoder
-from url_models.classifier.fit.fitted import Fitted
+from url_models.classifier.encoder import Embed, Encoder
+from url_models.classifier.fit.examples import Examples
+from url_models.classifier.fit.fitted import Fitted, Tuned
 from url_models.classifier.fit.names import NamesLike
 from url_models.classifier.fit.previews import Preview, Previews
 from url_models.classifier.labels.corrections import Entry
@@ -24,17 +26,22 @@ from url_models.classifier.labels.csv import LABEL_HEADINGS, TEXT_HEADINGS, Tabl
 from url_models.classifier.labels.spelling import clean, on_one_line
 from url_models.classifier.outputs import saving
 from url_models.classifier.source import Item, Source
+from url_models.data.preprocessing import batched
 from url_models.devices import DeviceLike
 from url_models.errors import UserError
 from url_models.limits import MOST_CHARACTERS
 from url_models.methods.base import Method
 from url_models.methods.learned_state import needs_state
 from url_models.methods.parsing import MethodLike
+from url_models.methods.task import Task
+from url_models.methods.tuned.lora import Lora
+from url_models.methods.tuned.low_rank import merge_stored, stored_adapters
 from url_models.storage.formats import TextClassifierFile
 from url_models.storage.keys import key_of, text_sketches
 from url_models.storage.reader import PathLike, user_path
 
 TextsLike = str | os.PathLike[str] | Iterable[str]
+_TEXTS_AT_ONCE = 32
 _PROBE_TOLERANCE = 0.01  # between unit rows, which another device's rounding passes
 
 
@@ -101,10 +108,25 @@ def _checked(text: object, owner: str) -> str:
     return str(text)
 
 
+class _ByNumber(nn.Module):
+    """Embeds the texts at some places in a list, so that `lora` can take pieces of them as it does of images."""
+
+    def __init__(self, embedder: SentenceEmbedder, texts: list[str]) -> None:
+        super().__init__()
+        self.embedder, self.texts = embedder, texts
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return torch.cat(
+            [self.embedder(self.texts[at] for at in part) for part in batched(numbers.tolist(), _TEXTS_AT_ONCE)]
+        )
+
+
 class TextEncoder(Encoder[str]):
     def __init__(self, backbone: PathLike, method: Method, device: DeviceLike) -> None:
         self.embedder = SentenceEmbedder(backbone, device)
         self.method, self.device, self.files = method, self.embedder.device, self.embedder.files
+        if isinstance(method, Lora):
+            method.require_layers(self.embedder)
 
     def source(self, skip_unreadable: bool = False) -> TextSource:
         return TextSource()
@@ -115,6 +137,29 @@ class TextEncoder(Encoder[str]):
     def read_names(self, words: list[str]) -> NameFeatures:
         return self.embedder.read_names(words)
 
+    @torch.inference_mode(False)
+    def tune(self, contents: Iterable[str], examples: Examples) -> Tuned | None:
+        if not isinstance(self.method, Lora):
+            return None
+        texts, tuned, (_, task) = list(contents), self.copy_to_tune(), examples.task()
+        order = sorted(range(len(texts)), key=lambda row: -len(texts[row]))  # the first is the one that sizes a piece
+        numbers, labels = torch.tensor(order, device=self.device), task.labels.clone()
+        support = Task(numbers, labels[numbers], task.classes)
+        self.method.adapt(network := _ByNumber(tuned, texts), support, lambda: numbers)
+        tuned.adapters = network.adapters
+        rows = torch.cat([tuned.embed(batch)[0].final for batch in batched(texts, _TEXTS_AT_ONCE)])
+        return Tuned(tuned, self.method.head(Task(rows, labels, task.classes)))
+
+    def copy_to_tune(self) -> SentenceEmbedder:
+        return copy.deepcopy(self.embedder).eval().requires_grad_(False)
+
+    def with_tuned(self, tuned: SentenceEmbedder, with_untuned: bool) -> Embed[str]:
+        def embed(contents: Iterable[str], amp: bool) -> list[Embedding]:
+            texts = list(contents)
+            return tuned.embed(texts, amp) + (self.embed(texts, amp) if with_untuned else [])
+
+        return embed
+
     def stored(self, fitted: Fitted | None, with_backbone: bool) -> dict[str, Any]:
         if with_backbone:
             raise UserError(
@@ -124,6 +169,7 @@ class TextEncoder(Encoder[str]):
             "backbone": self.embedder.name,
             "fingerprint": fingerprint(self.embedder.network),
             "probe": self.embedder.probe(),
+            "adapters": stored_adapters(self.embedder, fitted.tuned if fitted else None),
         }
 
     def pickled(self, fitted: Fitted | None) -> dict[str, Any]:
@@ -138,7 +184,7 @@ class TextClassifier(Classifier[TextsLike, str]):
 
     Args:
         backbone: A sentence-transformers model's name or folder.
-        method: As in `fit_head`, except those that tune a backbone or are trained with one.
+        method: As in `fit_head`, or `"lora"`. The others that tune a backbone or are trained with one are for images.
         names: As in `FewShotClassifier`. The same model reads them.
         device: By default the best one present.
         batch_size: Texts embedded at once.
@@ -167,7 +213,7 @@ class TextClassifier(Classifier[TextsLike, str]):
         **options: Any,
     ) -> None:
         chosen = self._configure(method, options, names, batch_size, amp)
-        if chosen.needs_images or chosen.needs_teachers or needs_state(chosen):
+        if (chosen.needs_images and not isinstance(chosen, Lora)) or chosen.needs_teachers or needs_state(chosen):
             raise UserError(f"{chosen.name} works only with backbones of images. Use another method, such as auto.")
         self._encoder = TextEncoder(backbone, chosen, device)
 
@@ -201,4 +247,8 @@ class TextClassifier(Classifier[TextsLike, str]):
                 "Fit it again, or give the earlier revision's folder as the backbone."
             )
         with saving.rebuilding(file, method, path):
-            return encoder, saving.restored_fit(file, method, encoder.device, lambda _: encoder.embed(["a"])[0].final)
+            tuned = None
+            if file.adapters:
+                merge_stored(tuned := encoder.copy_to_tune(), file.adapters)
+            row = encoder.embed(["a"])[0].final
+            return encoder, saving.restored_fit(file, method, encoder.device, lambda _: row, tuned)

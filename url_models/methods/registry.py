@@ -20,6 +20,7 @@ _UNTRAINED = {
     "sur": "heads.sur:Sur",
     "tsa": "tuned.tsa:Tsa",
     "finetune": "tuned.finetune:Finetune",
+    "lora": "tuned.lora:Lora",
     "copa": "heads.copa:Copa",
     "copa-tsa": "tuned.copa_tsa:CopaTsa",
 }

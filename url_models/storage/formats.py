@@ -162,6 +162,7 @@ class StoredBackbone(Record):
     pretrained: str | None
     packed: dict[str, Tensor] | None = None  # a timm model's weights, or the bytes of a Hugging Face model's files
     plain_pooling: bool = False  # with no pooled output, take the first token or the mean map
+    image_size: Annotated[int, Field(ge=1, le=MOST["image_size"])] | None = None  # if not the published one
     fingerprint: str  # a hash of its weights
     probe: tuple[list[int], Tensor]  # the shape and a thumbnail of what its preprocessing makes of a fixed image
 
@@ -180,6 +181,7 @@ class FitFile(File):
     REMEDY = "Copy it again, or fit it again."
     method: StoredMethod
     fitted: Table
+    adapters: dict[str, Tensor] = {}  # of `lora`, by a hash of each layer's weight
     previews: Table = {}  # as in `PreviewsFile`, if they came within the file
 
 
@@ -188,7 +190,7 @@ class ClassifierFile(FitFile):
     backbones: list[StoredBackbone] = Field(min_length=1)
     images: ImageOptions
     states: dict[str, LearnedState] = {}
-    tuned: Table | list[Any] | None  # the weights, if the method adapted the backbone. Up to format 4, with no names
+    tuned: Table | list[Any] | None  # the weights, if the method changed them. Up to format 4, with no names
 
 
 class PreviewsFile(File):

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from url_models.backbones.checkpoints import preprocessing_of
 from url_models.backbones.checks import probe_image, require_gradient, require_input_size
 from url_models.backbones.loading import BackboneLike, listed
 from url_models.backbones.networks import build_network, with_synchronised_batch_norm
+from url_models.backbones.sizes import at_size
 from url_models.data.domain import Domain
 from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
@@ -36,7 +37,13 @@ from url_models.training.data_check import DataCheck
 from url_models.training.learner import Learner
 from url_models.training.run_folder import RunFolder
 from url_models.training.settings import Settings
-from url_models.training.start import origin_for_training, settings_of, starting_networks
+from url_models.training.start import (
+    is_pretrained,
+    network_to_train,
+    origin_for_training,
+    settings_of,
+    starting_networks,
+)
 from url_models.training.student import Student
 from url_models.training.teachers import Teacher, TeachersLike, load_teachers
 from url_models.training.url_loss import FeatureLoss
@@ -140,10 +147,10 @@ def _run(
         teachers = [] if sources is None else load_teachers(sources, domains, device)
         choices = Choices(names, distilling, preset, config, given)
         method, defaults = choices.method, _like(teachers)
-        networks = starting_networks(starts, method, choices.merged(defaults))
+        networks = starting_networks(starts, method, chosen := choices.merged(defaults))
         is_own = bool(starts) and isinstance(starts[0], nn.Module)
-        # A student that the caller built takes the run's size and optimiser, and not those of its past.
-        if networks and not (is_own and isinstance(method, Objective)):
+        # A student that the caller built takes the run's size and optimiser, unless it is a published model.
+        if networks and (is_pretrained(networks[0]) or not (is_own and isinstance(method, Objective))):
             defaults |= settings_of(networks[0])
         settings = choices.resolve(defaults)
         read = [
@@ -155,7 +162,7 @@ def _run(
             record["start"] = "+".join(fingerprint(network)[:12] for network in networks)
         trained = [domain for domain in domains if domain.name in settings.trained_domains]
         torch.default_generator.manual_seed(settings.seed)
-        backbones = _backbones(networks, method, settings, trained, device)
+        backbones = _backbones(networks, method, settings, trained, device, chosen.get("image_size"))
         validation = Validation(
             [domain for domain in domains if settings.domains[domain.name].validate], settings.val_episodes
         )
@@ -187,11 +194,17 @@ def _like(teachers: Sequence[Teacher]) -> dict[str, Any]:
 
 
 def _backbones(
-    networks: list[nn.Module], method: Method, settings: Settings, domains: list[Domain], device: torch.device
+    networks: list[nn.Module],
+    method: Method,
+    settings: Settings,
+    domains: list[Domain],
+    device: torch.device,
+    given_size: int | None,
 ) -> list[Backbone]:
     """Return the run's backbones, checked for the method.
 
-    Frozen ones are copies, and keep the states that other methods left in them.
+    Frozen ones are copies, and keep the states that other methods left in them. Those that only give features
+    keep their own size too, unless one is given.
     """
     if len(networks) > 1 and method.trains_backbone:
         raise UserError(f"{method.name} trains one backbone, but {len(networks)} were given. Give one.")
@@ -201,7 +214,7 @@ def _backbones(
         else [copy.deepcopy(network).eval().requires_grad_(False) for network in networks]
     )
     if trains_on_features(method) and isinstance(networks[0], Backbone) and networks[0].origin:
-        backbones: list[Any] = [network.to(device) for network in networks]
+        backbones: list[Any] = [at_size(cast(Backbone, network), given_size).to(device) for network in networks]
         backbones[0].trained_on |= {domain.name: domain.training_classes() for domain in domains}
     else:
         first = _new_backbone(
@@ -222,9 +235,9 @@ def _new_backbone(
     start: nn.Module | None, settings: Settings, domains: list[Domain], device: torch.device, shares_rows: bool
 ) -> Backbone:
     origin, earlier = origin_for_training(start, settings), start.trained_on if isinstance(start, Backbone) else {}
-    if isinstance(start, Backbone):  # its weights are the starting point
-        start = start.network
-    if start is None:
+    if start is not None:
+        start = network_to_train(start, settings.image_size)
+    else:
         if settings.backbone.startswith("timm/"):  # the same name is pretrained in `evaluate`
             note(f"{settings.backbone} is built with random weights. Give --pretrained for its published ones.")
         start = build_network(settings.backbone, settings.image_size)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from url_models.backbones.backbone import Backbone
 from url_models.backbones.embedder import Embedding
 from url_models.classifier.fit.estimate import AccuracyEstimate, cross_validate
 from url_models.classifier.fit.examples import Examples
@@ -26,9 +25,9 @@ from url_models.methods.task import Scorer
 
 
 class Tuned(NamedTuple):
-    """What a method that needs images has made of them."""
+    """What a method that adapts the backbone has made of the examples."""
 
-    backbone: Backbone  # which embeds the queries
+    network: nn.Module  # which embeds the queries
     scorer: Scorer
 
 
@@ -58,7 +57,7 @@ class Fitted:
     familiarity: Familiarity | None = None
     names: ClassNames | None = None
     examples: Examples | None = None
-    tuned: Backbone | None = None
+    tuned: nn.Module | None = None
 
     @staticmethod
     def of(method: Method, examples: Examples, naming: Naming | None = None, tuned: Tuned | None = None) -> "Fitted":
@@ -74,9 +73,7 @@ class Fitted:
         distinct, familiarity = task.rows(task.distinct()), None
         if isinstance(examples.targets, OneLabel):
             familiarity = Familiarity.with_names(distinct, names.logits) if names else Familiarity.of(distinct)
-        return Fitted(
-            method, scorer, classes, estimate, familiarity, names, examples, tuned.backbone if tuned else None
-        )
+        return Fitted(method, scorer, classes, estimate, familiarity, names, examples, tuned.network if tuned else None)
 
     @property
     def targets(self) -> Targets:

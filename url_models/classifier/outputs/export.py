@@ -83,10 +83,8 @@ class Graph(nn.Module):
             raise UserError(
                 f"The head of {fitted.method.name} can't be exported. Fit with another method, such as auto."
             )
-        self.rows, self.head = (
-            _Rows(Embedder([fitted.tuned]) if fitted.tuned else embedder, fitted),
-            _AsModule(fitted.scorer),
-        )
+        self.rows = _Rows(Embedder([fitted.tuned]) if isinstance(fitted.tuned, Backbone) else embedder, fitted)
+        self.head = _AsModule(fitted.scorer)
         self.familiarity, self.targets = fitted.familiarity and _AsModule(fitted.familiarity), fitted.targets
         self.untuned_rows = _Rows(embedder, fitted) if fitted.tuned and fitted.familiarity else None
         self.eval().requires_grad_(False)

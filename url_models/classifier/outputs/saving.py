@@ -11,9 +11,8 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 from pydantic import Field, PlainSerializer, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
-from url_models.backbones.backbone import Backbone
 from url_models.classifier.fit.estimate import AccuracyEstimate
 from url_models.classifier.fit.examples import Examples
 from url_models.classifier.fit.familiarity import Familiarity
@@ -170,7 +169,7 @@ def restored_fit(
     method: Method,
     device: torch.device,
     some_row: Callable[[Fitted], Tensor] | None,
-    tuned: Backbone | None = None,
+    tuned: nn.Module | None = None,
 ) -> Fitted | None:
     """Rebuild a file's fit, and try it on `some_row`. Call it within `rebuilding`."""
     if not file.fitted:

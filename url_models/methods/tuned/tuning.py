@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import no_gradient
 from url_models.errors import UserError
 from url_models.methods.scorers import Centroids
 from url_models.methods.task import Task, widened
-from url_models.progress import progress
+from url_models.methods.tuned.descent import InPieces, descend
 
 SupportLoss = Callable[[Task], Tensor]
-_PIXELS_AT_ONCE = 1 << 21  # beyond this, activations are recomputed part by part in the backward pass
+_VALUES_AT_ONCE = 3 << 21  # of the input to a pass with no gradient
 
 
 def adaptable_convolutions(network: nn.Module, method: str = "tsa") -> dict[str, nn.Conv2d]:
@@ -83,7 +82,9 @@ def train_adapters(
         return head(widened(features))
 
     hooks = [convolution.register_forward_hook(add_adapter, prepend=True) for convolution in apart]
-    losses = _descend(embed, optimiser_of(list(adapters.values())), *support, steps, loss)
+    images, labels, classes = support
+    features = InPieces(embed, images)
+    losses = descend(lambda: loss(Task(features(images), labels, classes)), optimiser_of([*adapters.values()]), steps)
     for hook in hooks:
         hook.remove()
     for name, convolution in convolutions.items():
@@ -91,46 +92,16 @@ def train_adapters(
     return losses
 
 
-def train_weights(
-    tuned: Backbone, optimiser: torch.optim.Optimizer, support: tuple[Tensor, Tensor, int], steps: int
-) -> Tensor | None:
-    """Train the backbone's own weights, and return each step's loss."""
-    return _descend(lambda batch: tuned(batch.clone()), optimiser, *support, steps, centroid_loss)
-
-
 def _near_zero_adapter(convolution: nn.Conv2d) -> Tensor:
     identity = nn.init.dirac_(convolution.weight.new_empty((*convolution.weight.shape[:2], 1, 1)), convolution.groups)
     return (1e-4 * identity).requires_grad_()
 
 
-def _parts(images: Tensor) -> tuple[Tensor, ...]:
-    return images.split(max(1, _PIXELS_AT_ONCE // (images[0].numel() // 3)))
-
-
-@torch.enable_grad()
-def _descend(
-    embed: Callable[[Tensor], Tensor],
-    optimiser: torch.optim.Optimizer,
-    images: Tensor,
-    labels: Tensor,
-    classes: int,
-    steps: int,
-    loss_of: SupportLoss,
-) -> Tensor | None:
-    """Take the optimiser's steps, and return the loss before each."""
-    *earlier, last = _parts(images.clone())
-    labels = labels.clone()
-    losses = []
-    for _ in progress(range(steps), "adapting", leave=False):
-        features = torch.cat([*(checkpoint(embed, part, use_reentrant=False) for part in earlier), embed(last)])
-        optimiser.zero_grad()
-        (loss := loss_of(Task(features, labels, classes))).backward()
-        optimiser.step()
-        losses.append(loss.detach())
-    return torch.stack(losses) if losses else None
-
-
 @torch.no_grad()
+def features_of(network: nn.Module, inputs: Tensor) -> Tensor:
+    at_once = max(1, _VALUES_AT_ONCE // inputs[0].numel())
+    return torch.cat([widened(network(part.clone())) for part in inputs.split(at_once)])
+
+
 def class_means(tuned: Backbone, images: Tensor, labels: Tensor, classes: int) -> Tensor:
-    features = torch.cat([widened(tuned(part.clone())) for part in _parts(images)])
-    return Task(features, labels, classes).means()
+    return Task(features_of(tuned, images), labels, classes).means()
