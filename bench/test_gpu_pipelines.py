@@ -1,5 +1,6 @@
 """One episode of `evaluate`, and one step of training, on a GPU. The images are noise in memory, of 84 pixels."""
 
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -71,13 +72,16 @@ def test_training_step(device, open_row, compiled, sized, tmp_path, batches, amp
     options = {"device": device, "val_episodes": 1, "amp": amp, "checkpoint_every": 10**6}
     teachers = [um.train(domain, tmp_path / domain.name, steps=1, batch_size=4, **options) for domain in domains]
 
-    def ours(steps):
+    def ours(steps, compile=False):
         out, given = tmp_path / str(next(runs)), options | {"steps": steps, "validate_every": steps, "config": config}
+        given |= {"compile": compile}
         return um.distill(domains, teachers, out, **given) if len(domains) > 1 else um.train(domains, out, **given)
 
     work = f"Training step, {'URL' if len(domains) > 1 else 'a teacher'}, batch {sum(batches)}" + ", amp" * amp
     bare = f"the bare network, {'compiled' if compiled else 'eager'}"
-    benchmarks = open_row(work, ["ours", bare], baselines=[bare])
+    benchmarks = open_row(work, ["ours", *["ours, compiled"] * compiled, bare], baselines=[bare])
     repeats = sized(50 if len(domains) > 1 else 200)
     time_each_further(benchmarks["ours"], ours, repeats, device)
+    if compiled:
+        time_each_further(benchmarks["ours, compiled"], partial(ours, compile=True), repeats, device)
     time_each_further(benchmarks[bare], bare_step(sized(sum(batches)), amp, device, compiled), repeats, device)

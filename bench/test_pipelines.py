@@ -13,6 +13,7 @@ from url_models.data.preprocessing import Preprocessing
 from url_models.devices import place
 from url_models.methods.learned_state import start_state
 from url_models.methods.meta.objectives import Classification
+from url_models.training.augmentation import as_input
 from url_models.training.batches import Batches
 from url_models.training.choices import Choices
 from url_models.training.optimisation import Optimisation
@@ -64,9 +65,10 @@ def test_training(device, compare, real_data, network, size, batch):
     optimisation = Optimisation(place(student, device).train())
     batches = Batches([domain], method, settings, [backbone]).from_step(0)
     fixed, sgd = next(batches), next(iter(optimisation.rates))
+    images = as_input(fixed.pixels, None)
 
     def bare():
-        functional.cross_entropy(student.classifiers[0](student.backbone(fixed.images)), fixed.labels[0]).backward()
+        functional.cross_entropy(student.classifiers[0](student.backbone(images)), fixed.labels[0]).backward()
         sgd.step()
         sgd.zero_grad()
 

@@ -46,11 +46,11 @@ _IN_STUDENT = {
     "vgg_flower": InStudent(batch_size=64, weight=1, anneal=1),
 }
 _SEVERAL = AsTeacher(batch_size=0, lr=0.03, steps=240_000, restart=48_000)  # the batches are `_IN_STUDENT`'s
-_TEST_DOMAINS = (*TRAINING_DOMAINS, "traffic_sign", "mscoco", "mnist", "cifar10", "cifar100")
+TEST_DOMAINS = (*TRAINING_DOMAINS, "traffic_sign", "mscoco", "mnist", "cifar10", "cifar100")
 IMAGENET = "ilsvrc_2012"
 
 
-def require_known(preset: str, domain: str, known: Any = _TEST_DOMAINS) -> None:
+def require_known(preset: str, domain: str, known: Any = TEST_DOMAINS) -> None:
     require_choice("preset", preset, PRESETS)
     require_choice(f"domain for the {preset} preset (name it with --data name=path):", domain, known)
 

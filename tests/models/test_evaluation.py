@@ -10,7 +10,7 @@ import torch
 from sklearn import neighbors
 
 import url_models as um
-from url_models.evaluation import retrieval, summary
+from url_models.evaluation import retrieval, sizes, summary
 from url_models.evaluation.results import merged
 
 
@@ -20,7 +20,9 @@ def test_results_equal_fitting_each_episode_by_hand(folders, teachers, tmp_path,
     methods = ["ncc", "pa", "mokd:gamma=1:search=both", "whitened"]
     um.evaluate(backbone, counted, ",".join(methods), episodes=6, out=tmp_path / "results.json")
     results, episodes = json.loads((tmp_path / "results.json").read_text()), um.sample_episodes(domain, 6)
-    assert sorted(reads) == sorted({number for episode in episodes for number in (*episode.support, *episode.query)})
+    assert sorted(reads[sizes.SAMPLE :]) == sorted(
+        {number for episode in episodes for number in (*episode.support, *episode.query)}
+    )
     for method in methods:
         expected = []
         for episode in episodes:

@@ -131,7 +131,7 @@ def test_what_a_method_cannot_use_is_refused_before_any_work(folders, teachers, 
             lambda: um.fit_head(torch.eye(128), [0, 1] * 64, name := "protonet-euclidean", trained=learned(name)),
             "needs images",
         ),
-        (lambda: um.retrieve(learned("urt"), folders), "one backbone"),
+        (lambda: train(method="protonet", compile=True), "Leave out --compile"),
     ]:
         with pytest.raises(um.UserError, match=message):
             call()

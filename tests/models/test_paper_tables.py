@@ -61,7 +61,7 @@ def test_latex_has_the_best_in_bold(seeds):
 def test_markdown_shows_names_as_they_are(seeds):
     tokens = MarkdownIt("commonmark").enable("table").parse(um.report(seeds[0], "t.md").read_text())
     cells = [token.children for token in tokens if token.type == "inline"]
-    assert {child.type for children in cells for child in children} == {"text"}
+    assert {child.type for children in cells for child in children} == {"text", "strong_open", "strong_close"}
     assert [children[0].content for children in cells[1:4]] == ["Domain", "ncc", ODD]
 
 

@@ -30,7 +30,7 @@ def transform(*steps):
 def published(monkeypatch):
     """Stands in for timm's download. Its input is 16 pixels, with ImageNet's colours."""
 
-    def build(name=TIMM, weights=None):
+    def build(name=TIMM, weights=None, size=None):
         torch.manual_seed(1)
         network = timm.create_model(name.removeprefix("timm/"), num_classes=0)
         network.pretrained_cfg |= {

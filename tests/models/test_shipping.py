@@ -163,7 +163,7 @@ def test_a_graph_that_disagrees_with_predict_is_not_written(support, tmp_path):
 
 def test_a_timm_backbone_inside_the_file(support, tmp_path, monkeypatch):
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))  # random
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **options: create(name, **options))
     model = um.FewShotClassifier("timm/test_resnet", image_size=32).fit(support)
     model.save(tmp_path / "a.pt", with_backbone=True)
     um.FewShotClassifier.load(tmp_path / "a.pt").save(tmp_path / "b.pt")

@@ -20,7 +20,7 @@ from url_models.methods.auto import Auto
 from url_models.methods.registry import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-QUICK = {"tsa": "tsa:steps=2", "finetune": "finetune:steps=2", "copa-tsa": "copa-tsa:steps=2"}
+QUICK = {name: f"{name}:steps=2" for name in ("tsa", "finetune", "copa-tsa")} | {"lora": "lora:steps=2:amp=false"}
 EVERY_METHOD = [pytest.param(name, marks=[pytest.mark.slow] * (name in LEARNED)) for name in METHODS]
 
 
@@ -32,8 +32,11 @@ def gpu(monkeypatch):
 
 
 @pytest.fixture
-def backbone(teachers, learned, name):
+def backbone(folders, teachers, learned, name, tmp_path):
     """One that the method can use, trained on the CPU."""
+    if name == "lora":
+        um.train(folders[0], tmp_path / "vit", **SMALL | {"backbone": "timm/test_vit", "image_size": 32, "steps": 1})
+        return tmp_path / "vit"
     return learned(name) if name in LEARNED else learned("urt") if name == "sur" else teachers[0]
 
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from PIL import Image
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from url_models.storage.reader import PathLike, user_path
 
 BackboneLike = PathLike | nn.Module
 Transform = Callable[[Image.Image], Tensor]
+# What `train` has taught the caller's own modules, so that `evaluate` knows their training classes.
+TRAINED_IN_PLACE: WeakKeyDictionary[nn.Module, dict[str, Sequence[str]]] = WeakKeyDictionary()
 _CHECKPOINT_NAMES = ("best.pt", "model_best.pth.tar")
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt")
 
@@ -64,6 +67,10 @@ def listed(sources: BackboneLike | Iterable[BackboneLike]) -> list[BackboneLike]
     return [sources] if isinstance(sources, str | os.PathLike | nn.Module) else list(sources)
 
 
+def name_of(source: BackboneLike) -> str:
+    return type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source)
+
+
 def as_backbones(
     sources: BackboneLike | Iterable[BackboneLike],
     transform: Transform | None = None,
@@ -89,7 +96,11 @@ def as_backbone(source: BackboneLike, transform: Transform | None = None, device
     elif isinstance(source, Backbone):
         backbone = source
     else:
-        backbone = Backbone(source, PillowTransform(transform) if transform else timm_transform(source))
+        backbone = Backbone(
+            source,
+            PillowTransform(transform) if transform else timm_transform(source),
+            trained_on=TRAINED_IN_PLACE.get(source),
+        )
     if transform:
         backbone = Backbone(backbone.network, PillowTransform(transform), **backbone.history())
     if device is not None and backbone.device != choose_device(device):

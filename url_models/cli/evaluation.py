@@ -9,14 +9,15 @@ import url_models as um
 from url_models.cli import shared
 from url_models.progress import is_first_process, note
 
+Backbones = Annotated[list[str], Option(help=f"{shared.BACKBONE_HELP} Repeat it for several teachers.")]
 _METHODS_HELP = f"Comma-separated, each with any options, as in mokd:gamma=1. {shared.METHODS_HELP}"
 
 
 def evaluate(
-    backbone: Annotated[list[str], Option(help=f"{shared.BACKBONE_HELP} Repeat it for several teachers.")],
+    backbone: Backbones,
     data: shared.Data,
     methods: Annotated[list[str] | None, Option(help=_METHODS_HELP, show_default="ncc,pa,mokd")] = None,
-    out: Annotated[Path, Option(help="Where the results go.")] = Path("results.json"),
+    out: Annotated[Path, Option(help="Where the results go. Another run's are kept beside it.")] = Path("results.json"),
     episodes: Annotated[int, Option(help="For each domain and seed.")] = 600,
     protocol: Annotated[str, Option(help="standard, 5shot or 1shot.")] = "standard",
     split: shared.Split = None,
@@ -29,6 +30,9 @@ def evaluate(
     curves: Annotated[bool, Option("--curves", help="Record the accuracy after each step.")] = False,
     batch_size: Annotated[int, Option(help="Images embedded at once.")] = 64,
     amp: shared.Amp = False,
+    image_size: shared.ImageSize = None,
+    enlarge: shared.Enlarge = False,
+    seen: shared.Seen = None,
     device: shared.Device = None,
     skip_unreadable: shared.SkipUnreadable = False,
     bit_depth: shared.BitDepth = None,
@@ -52,6 +56,9 @@ def evaluate(
         curves=curves,
         batch_size=batch_size,
         amp=amp,
+        image_size=image_size,
+        enlarge=enlarge,
+        seen=seen or (),
         device=device,
         skip_unreadable=skip_unreadable,
         bit_depth=bit_depth,
@@ -61,37 +68,45 @@ def evaluate(
 
 
 def retrieve(
-    backbone: Annotated[str, Option(help=shared.BACKBONE_HELP)],
+    backbone: Backbones,
     data: shared.Data,
     ks: Annotated[list[int] | None, Option("--k", help="Repeatable.", show_default="1, 2, 4 and 8")] = None,
     split: shared.Split = None,
-    out: Annotated[Path | None, Option(help="A JSON file for the recalls.")] = None,
+    teachers: Annotated[
+        str, Option(help="Several teachers' features are joined by concat, or added by sum.")
+    ] = "concat",
+    out: Annotated[Path | None, Option(help="A JSON file for the recalls, which report takes.")] = None,
     picture: Annotated[Path | None, Option(help="A PNG file for a few queries and their neighbours.")] = None,
+    image_size: shared.ImageSize = None,
+    enlarge: shared.Enlarge = False,
+    seen: shared.Seen = None,
     device: shared.Device = None,
     skip_unreadable: shared.SkipUnreadable = False,
     bit_depth: shared.BitDepth = None,
 ) -> None:
     """Recall@k over a whole split."""
-    from url_models.evaluation.tables import Table
-
-    ks = sorted(set(ks or [1, 2, 4, 8]))
     found = um.retrieve(
         backbone=backbone,
         data=data,
-        ks=ks,
+        ks=ks or [1, 2, 4, 8],
+        teachers=teachers,
         split=split,
         out=out,
         picture=picture,
+        image_size=image_size,
+        enlarge=enlarge,
+        seen=seen or (),
         device=device,
         skip_unreadable=skip_unreadable,
         bit_depth=bit_depth,
-    )["domains"]
-    rows = [[name, *(f"{recall:.1f}" for recall in entry["recall"].values())] for name, entry in found.items()]
-    print(Table("Recall in percent", ["Domain", *(f"Recall@{k}" for k in ks)], rows, []).markdown())
+    )
+    print(um.format_results(found))
 
 
 def report(
-    results: Annotated[list[Path], Argument(help="Files from evaluate. Give training seeds one name, as NAME=PATH.")],
+    results: Annotated[
+        list[Path], Argument(help="From evaluate or retrieve. Name training seeds alike, as NAME=PATH.")
+    ],
     out: Annotated[Path, Option(help="A page, or tables as .tex, .csv or .md.")] = Path("report.html"),
     published: Annotated[bool, Option("--published", help="Add the papers' figures, labelled as such.")] = False,
 ) -> None:

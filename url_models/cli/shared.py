@@ -18,5 +18,10 @@ Split = Annotated[str | None, Option(help="train, val, test or all.", show_defau
 Ways = Annotated[int | None, Option(help="Fix the classes in an episode.")]
 Shots = Annotated[int | None, Option(help="Fix the support images per class.")]
 Queries = Annotated[int | None, Option(help="Fix the query images per class.")]
+ImageSize = Annotated[
+    int | None, Option(help="Squash each whole image into this square.", show_default="the backbone's own")
+]
+Enlarge = Annotated[bool, Option("--enlarge", help="Allow a store that shrank its images below the backbone's size.")]
+Seen = Annotated[list[str] | None, Option(help="A domain that a pretrained backbone was trained on. Repeatable.")]
 BACKBONE_HELP = "A checkpoint or run folder, timm/NAME, or a Hugging Face vision model."
 METHODS_HELP = f"From {', '.join(METHODS)}, or your own as module:name."

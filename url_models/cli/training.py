@@ -9,13 +9,14 @@ from typer import Option
 
 import url_models as um
 from url_models.backbones import ARCHITECTURES
-from url_models.cli.shared import BACKBONE_HELP, BitDepth, Config, Data, Device, Preset, SkipUnreadable
+from url_models.cli.shared import BACKBONE_HELP, BitDepth, Config, Data, Device, Enlarge, Preset, SkipUnreadable
 from url_models.methods.registry import TRAINABLE
 from url_models.progress import note
 from url_models.training.settings import DomainSettings, Settings, setting_types
 
 Out = Annotated[Path, Option(help="The run's folder, for best.pt and last.pt. The same command resumes it.")]
 CheckpointEvery = Annotated[int, Option(help="Steps between writes of last.pt.")]
+Compile = Annotated[bool, Option("--compile", help="Compile each step, with CUDA graphs on a GPU.")]
 _NETWORK_HELP = f"{', '.join(ARCHITECTURES)} or timm/NAME, or one to start from: a run or a Hugging Face model."
 _TEACHERS_HELP = f"{BACKBONE_HELP} One for each --data, in order. For several on one, write DOMAIN=TEACHER."
 _OF_EPISODES = ("method", "ways", "shots", "queries", "max_ways", "max_support", "max_queries")
@@ -55,6 +56,8 @@ def train(
     preset: Preset = None,
     config: Config = None,
     checkpoint_every: CheckpointEvery = 500,
+    compile: Compile = False,
+    enlarge: Enlarge = False,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     bit_depth: BitDepth = None,
@@ -62,6 +65,7 @@ def train(
 ) -> None:
     """Train a teacher on one domain (SDL), one backbone on several (MDL), or a --method, with its own defaults."""
     settings |= {"preset": preset, "config": config, "checkpoint_every": checkpoint_every, "device": device}
+    settings |= {"compile": compile, "enlarge": enlarge}
     um.train(
         data, out, method=method, backbone=backbone, skip_unreadable=skip_unreadable, bit_depth=bit_depth, **settings
     )
@@ -77,6 +81,8 @@ def distill(
     preset: Preset = None,
     config: Config = None,
     checkpoint_every: CheckpointEvery = 500,
+    compile: Compile = False,
+    enlarge: Enlarge = False,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     bit_depth: BitDepth = None,
@@ -84,5 +90,6 @@ def distill(
 ) -> None:
     """Distil teachers into one backbone (URL)."""
     settings |= {"preset": preset, "config": config, "checkpoint_every": checkpoint_every, "device": device}
+    settings |= {"compile": compile, "enlarge": enlarge}
     um.distill(data, teachers, out, backbone=backbone, skip_unreadable=skip_unreadable, bit_depth=bit_depth, **settings)
     note(f"The best checkpoint is {out / 'best.pt'}")

@@ -1,4 +1,4 @@
-"""Folders, records and torchvision's data sets into stores."""
+"""Folders, records and published data sets into stores."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from url_models.data.domain import Domain, Pixels
 from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, load_domain, name_and_path, open_domain
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
+from url_models.data.published_sets import PUBLISHED_SETS, open_published
 from url_models.data.specification import SPECIFICATION, read_specification
 from url_models.data.store_writer import write_store
 from url_models.data.torchvision_sets import load_torchvision
@@ -49,8 +50,9 @@ def prepare(
     """Decode images once, into a store that is read quickly. Run it again to carry on, or to repair it.
 
     Args:
-        source: An image folder, one data set's Meta-Dataset records, `torchvision:NAME`, or a whole records folder,
-            which gives one store for each data set inside `out`.
+        source: An image folder, `torchvision:NAME`, or a download as `NAME:FOLDER`, for `ilsvrc_2012`, `cu_birds`,
+            `quickdraw`, `fungi` or `mscoco`. Or Meta-Dataset's records: one data set's, or the whole folder, which
+            gives one store for each inside `out`.
         out: The store's folder.
         split: `"train"`, `"val"`, `"test"` or `"all"`.
         max_per_class: Keep at most this many images of a class, at random.
@@ -59,7 +61,7 @@ def prepare(
         invert: Swap black and white, as Meta-Dataset's Omniglot has.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
-        download_to: Where torchvision keeps its files.
+        download_to: Where torchvision's files and Meta-Dataset's lists of classes are kept.
 
     Returns:
         The stores' paths.
@@ -73,7 +75,7 @@ def prepare(
     require_at_least(1, max_per_class=max_per_class, image_size=image_size)
     require_choice("resize method", resize, RESIZE_METHODS)
     preprocessing, reader = Preprocessing(image_size, resize), ImageReader(bit_depth, skip_unreadable)
-    found = _sources(source, claim_folder(out, "store"), reader, user_path(download_to))
+    found = _sources(source, claim_folder(out, "store"), split, reader, user_path(download_to))
     found = [entry for entry in found if entry[1].class_numbers(split)]
     if not found:
         raise UserError(f"{source} has no classes in the {split} split. Choose another --split.")
@@ -85,10 +87,16 @@ def prepare(
 
 
 def _sources(
-    source: DomainLike, out: Path, reader: ImageReader, download_to: Path
+    source: DomainLike, out: Path, split: str, reader: ImageReader, download_to: Path
 ) -> list[tuple[Path, Domain, _ClassReader]]:
-    if isinstance(source, str) and source.startswith("torchvision:"):
-        source = load_torchvision(source.removeprefix("torchvision:"), download_to)
+    kind, colon, rest = (
+        source.partition(":") if isinstance(source, str) and not os.path.exists(source) else ("", "", "")
+    )
+    if colon and kind.isidentifier():
+        require_choice("data set", kind, ["torchvision", *PUBLISHED_SETS])
+        if kind != "torchvision":
+            return [(out, *_from_published(kind, user_path(rest), split, download_to))]
+        source = load_torchvision(rest, download_to)
     if isinstance(source, str | os.PathLike):
         name, path = name_and_path(source)
         if (path / SPECIFICATION).exists():
@@ -105,6 +113,14 @@ def _sources(
         return zlib.crc32(image_checksums(domain, numbers(number, wanted)).tobytes()) if is_cheap else None
 
     return [(out, domain, _ClassReader(lambda *which: domain.read(numbers(*which)), checksum))]
+
+
+def _from_published(name: str, folder: Path, split: str, download_to: Path) -> tuple[Domain, _ClassReader]:
+    domain, find = open_published(name, folder, split, download_to)
+    return domain, _ClassReader(
+        lambda number, wanted: find(domain.classes[number].name).pixels(wanted),
+        lambda number, _: find(domain.classes[number].name).checksum(),
+    )
 
 
 def _from_records(folder: Path, name: str | None) -> tuple[Domain, _ClassReader]:
@@ -133,9 +149,18 @@ def _write(
         size = classes[position]["size"]
         return numbers[position], np.random.default_rng(numbers[position]).permutation(size) < (cap or size)
 
+    has_shrunk: dict[int, bool] = {}  # for each class that this run has read
+
+    def findings() -> dict[str, Any]:
+        sides = [domain.shrunk_to, preprocessing.size if any(has_shrunk.values()) else None]
+        is_known = any(sides) or len(has_shrunk) == len(classes)
+        return {"shrunk_to": min(filter(None, sides), default=None)} if is_known else {}
+
     def images_of(position: int) -> Iterator[Pixels]:
+        has_shrunk[position] = False
         for image in read_class.pixels(*wanted(position)):
             if image.shape[0] * image.shape[1] > preprocessing.size**2:
+                has_shrunk[position] = True
                 image = preprocessing.resized([image])[0].round().byte().permute(1, 2, 0).numpy()
             yield 255 - image if invert else image
 
@@ -151,4 +176,4 @@ def _write(
         "classes": classes,
         "sources": [read_class.checksum(*wanted(place)) for place in progress(range(len(classes)), "checking sources")],
     }
-    write_store(path, plan, images_of)
+    write_store(path, plan, images_of, findings)

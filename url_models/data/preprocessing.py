@@ -48,7 +48,10 @@ class Preprocessing:
         """Map a batch from [-1, 1] to what the network expects."""
         if self.colours is None:
             return batch
-        table = to_device(torch.tensor(self.colours, dtype=batch.dtype), batch.device)
+        if torch.compiler.is_compiling():  # a constant of the graph, since a CUDA graph can't copy from the host
+            table = torch.tensor(self.colours, dtype=batch.dtype, device=batch.device)
+        else:
+            table = to_device(torch.tensor(self.colours, dtype=batch.dtype), batch.device)
         # As a 1 × 1 convolution, this would take a tenth as long as all of ResNet-18 on a CPU.
         mixed = (table[:, :3] @ batch.flatten(2) + table[:, 3:]).view_as(batch)
         return torch.empty_like(batch).copy_(mixed)  # in the batch's own memory layout

@@ -23,6 +23,7 @@ from url_models.storage.writer import STORE_FILES, folder_kind
 MANIFEST, PIXELS, INDEX, CHECKSUMS, PLAN, JOURNAL = STORE_FILES
 HEADER_BYTES = 128  # NumPy pads the header so that it stays this long as the first dimension grows
 ROW_BYTES, CHECKSUM_BYTES = 4 * 8, 4
+_SAMPLE = 100
 
 
 def is_store(path: Path) -> bool:
@@ -56,7 +57,16 @@ def load_store(path: Path) -> Domain:
         manifest.declared_splits,
         manifest.max_per_class,
         [str(path / name) for name in (MANIFEST, *sizes)],
+        shrunk_to=manifest.shrunk_to if "shrunk_to" in manifest.model_fields_set else _shrunk_to(path, manifest, count),
     )
+
+
+def _shrunk_to(path: Path, manifest: Manifest, count: int) -> int | None:
+    """A store that doesn't say has shrunk its images if any of a sample of them is the very square that it makes."""
+    if not count or (size := manifest.preprocessing.get("image_size")) is None:
+        return None
+    index = np.memmap(path / INDEX, "<i8", "r", HEADER_BYTES, (count, 4))
+    return int(size) if (index[:: max(1, count // _SAMPLE), 1:3] == size).all(1).any() else None
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,16 @@ from url_models.storage.writer import locked, write_json
 _PAIR_BYTES = 16  # the journal has one pair for each finished class: the images and the bytes so far
 
 
-def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Iterable[Pixels]]) -> None:
-    """Write the plan's classes in turn, carrying on after the last one that an earlier run finished."""
+def write_store(
+    path: Path,
+    plan: dict[str, Any],
+    images_of: Callable[[int], Iterable[Pixels]],
+    findings: Callable[[], dict[str, Any]],
+) -> None:
+    """Write the plan's classes in turn, carrying on after the last one that an earlier run finished.
+
+    `findings` gives any more of the manifest, once the images have been read.
+    """
     plan = json.loads(json.dumps(StorePlan.header() | plan))
     earlier = _earlier_plan(path, plan)
     earlier_sources = dict(enumerate(earlier.get("sources", [])))  # by class. Older stores have none
@@ -94,7 +102,7 @@ def write_store(path: Path, plan: dict[str, Any], images_of: Callable[[int], Ite
         arrays.finish()
         sizes = np.diff([images for images, _ in totals]).tolist()
         classes = [{**entry, "size": size} for entry, size in zip(plan["classes"], sizes, strict=True)]
-        write_json(path / MANIFEST, with_checksum({**plan, "classes": classes, "bytes": arrays.end}))
+        write_json(path / MANIFEST, with_checksum({**plan, **findings(), "classes": classes, "bytes": arrays.end}))
         (path / JOURNAL).unlink()
         (path / PLAN).unlink()
 

@@ -1,24 +1,25 @@
 """Few-shot accuracy of several methods on the same episodes: plan, embed, score, summarise."""
 
-import os
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.checks import require_finite
-from url_models.backbones.loading import BackboneLike, Transform, as_backbones, listed
+from url_models.backbones.loading import BackboneLike, Transform, as_backbones, listed, name_of
 from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, process_group, rank
+from url_models.evaluation.classes import declared_seen
 from url_models.evaluation.diagnostics import Diagnostics
+from url_models.evaluation.earlier import write_results
 from url_models.evaluation.planning import MethodsLike, Plan, Request, describe, named_methods, plan_for
 from url_models.evaluation.results import score_entry
 from url_models.evaluation.scoring import EvaluationSet, Scores, score
+from url_models.evaluation.sizes import require_detail, size_entries
 from url_models.evaluation.summary import summarise
 from url_models.evaluation.unfinished import Unfinished, describe_backbone, reuse_key
 from url_models.limits import require_at_least
@@ -30,7 +31,7 @@ from url_models.options import ConfigLike, config_files, read_config
 from url_models.progress import note
 from url_models.storage.formats import ResultsFile
 from url_models.storage.reader import PathLike, with_checksum
-from url_models.storage.writer import claim, write_json
+from url_models.storage.writer import claim
 
 _DIAGNOSTIC_ROWS, _DIAGNOSTIC_SHOTS = 48, 5
 
@@ -51,6 +52,9 @@ def evaluate(
     config: ConfigLike = None,
     curves: bool = False,
     transform: Transform | None = None,
+    image_size: int | None = None,
+    enlarge: bool = False,
+    seen: str | Iterable[str] = (),
     batch_size: int = 64,
     amp: bool = False,
     device: DeviceLike = None,
@@ -68,7 +72,8 @@ def evaluate(
             of (features, labels) that return anything with a `predict`. A dict gives them names of your choice.
         episodes: For each domain and seed.
         protocol: `"standard"` is Meta-Dataset's, with varying ways and shots. The others are `"5shot"` and `"1shot"`.
-        split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's.
+        split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's,
+            without any that the backbone was trained on.
         seed: Decides the episodes. Several seeds' episodes are pooled.
         ways: Fixes the classes in an episode.
         shots: Fixes the support images of each class.
@@ -77,12 +82,16 @@ def evaluate(
         config: A TOML file or a dict with a table of options for each method, for all domains or for each.
         curves: Also record the accuracy after each step.
         transform: Makes your own module's input from a Pillow image.
+        image_size: Run the backbone on each whole image, squashed into a square of this side.
+        enlarge: Allow a store that shrank its images below the backbone's size.
+        seen: Domains whose training classes the backbone has seen, if it keeps no record of that.
         batch_size: Images embedded at once.
         amp: Embed in bfloat16. The heads, and methods that tune the backbone, stay in float32.
         device: By default the best one present.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
         out: A JSON file for the results. The same call after an interruption then keeps the finished domains.
+            Another run's results there are first copied to `NAME.1.json`.
 
     Returns:
         The content of results.json. `["domains"][domain][method]` has `mean`, `ci95` and `episodes`, in percent.
@@ -108,16 +117,20 @@ def evaluate(
     require_at_least(1, batch_size=batch_size)
     domains = load_domains(data, ImageReader(bit_depth, skip_unreadable))
     general, by_domain = read_config(config, [domain.name for domain in domains])
-    backbones = as_backbones(sources, transform, device)
+    backbones = as_backbones(sources, transform, device, image_size)
+    seen = declared_seen(seen, domains)
+    for domain in () if enlarge else domains:
+        require_detail(domain, backbones)
     inputs = [*files_of(domains), *config_files(config), *(file for backbone in backbones for file in backbone.files)]
     out = None if out is None else claim(out, "results", inputs)
     unfinished = Unfinished(out, inputs)
     plans = [
-        plan_for(domain, backbones, chosen, request, [general, by_domain[domain.name]], curves) for domain in domains
+        plan_for(domain, backbones, seen, chosen, request, [general, by_domain[domain.name]], curves)
+        for domain in domains
     ]
 
-    names = [type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
-    settings = {"backbone": names, **asdict(request)} | ({"amp": True} if amp else {})
+    extras = {name: value for name, value in {"amp": amp, "image_size": image_size, "seen": seen}.items() if value}
+    settings = {"backbone": list(map(name_of, sources)), **asdict(request), **extras}
     results: dict[str, Any] = {"format": ResultsFile.NEWEST, "settings": settings, "domains": {}, "tasks": {}}
     described = [None if transform else describe_backbone(backbone) for backbone in backbones if unfinished.path]
     with process_group(backbones[0].device):
@@ -136,7 +149,7 @@ def evaluate(
         # Summarise.
         results = with_checksum(results | {"summary": summarise(results)})
         if out is not None and rank() == 0:
-            write_json(out, results)
+            write_results(out, results)
         unfinished.remove()
     return results
 
@@ -146,10 +159,10 @@ def _embed_and_score(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The domain's entry for each method, and its `task` with their times and any diagnostics."""
     domain, test_set = plan.domain, EvaluationSet.of(plan.domain, plan.episodes)
-    which = "all its classes" if plan.split == "all" else f"the {plan.split} split"
     capped = f", capped at {domain.max_per_class} per class" if domain.max_per_class else ""
     sizes = f"{task['classes']} classes, {len(test_set.numbers)} images{capped}"
-    note(f"{domain.name}: {len(test_set.episodes)} episodes on {which} ({sizes})")
+    note(f"{domain.name}: {len(test_set.episodes)} episodes on {plan.tested.in_words()} ({sizes})")
+    task |= size_entries(domain, test_set.numbers, backbones)
 
     tallies = {name: _Tally(ready_for(method, backbones)) for name, method in plan.methods.items()}
     methods = [tally.method for tally in tallies.values()]
@@ -204,9 +217,8 @@ def _diagnostics(test_set: EvaluationSet, methods: list[Method]) -> dict[str, An
     mokd = next((method for method in methods if isinstance(method, Mokd)), None)
     if mokd is None:
         return {}
-    episode = max(
-        test_set.episodes, key=lambda episode: min(len(episode.support) / len(episode.classes), _DIAGNOSTIC_SHOTS)
-    )
+    shots = [min(len(episode.support) / len(episode.classes), _DIAGNOSTIC_SHOTS) for episode in test_set.episodes]
+    episode = test_set.episodes[number := int(np.argmax(shots))]
     if not mokd.can_learn(task := test_set.task(episode, mokd)):
         return {}
-    return {"diagnostics": Diagnostics(**mokd.diagnostics(task, _DIAGNOSTIC_ROWS)).as_json()}
+    return {"diagnostics": Diagnostics(**mokd.diagnostics(task, _DIAGNOSTIC_ROWS)).as_json() | {"episode": number}}

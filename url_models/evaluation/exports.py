@@ -5,10 +5,12 @@ import io
 import re
 
 from url_models.errors import printable
+from url_models.evaluation import caveats
 from url_models.evaluation import published as papers
-from url_models.evaluation.results import Results
+from url_models.evaluation.results import merged
+from url_models.evaluation.runs import Runs
 from url_models.evaluation.summary import spread_of
-from url_models.evaluation.tables import Table, accuracy_table, difference_tables, published_figures
+from url_models.evaluation.tables import Table, difference_tables, main_tables, published_figures, winner_tables
 from url_models.storage.writer import as_text
 
 _LATEX = {
@@ -29,9 +31,12 @@ def _in_latex(text: str) -> str:
     return printable(text).translate(str.maketrans(_LATEX))
 
 
-def as_latex(results: Results, published: bool) -> str:
-    """Write one `table` of the accuracies, for a document that uses the package booktabs. Each row's best is bold."""
-    table = accuracy_table(results, published)
+def as_latex(runs: Runs, published: bool) -> str:
+    """Write the accuracies and the recalls, for a document that uses the package booktabs. Each row's best is bold."""
+    return "\n".join(map(_latex_table, main_tables(runs, published)))
+
+
+def _latex_table(table: Table) -> str:
     lines = []
     for number, row in enumerate([*table.rows, *table.footer]):
         cells = [
@@ -59,28 +64,37 @@ def _in_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)  # an underscore within a word is safe
 
 
-def as_markdown(results: Results, published: bool) -> str:
-    """The accuracies, and every table of paired differences."""
-    texts = []
-    for table in (accuracy_table(results, published), *difference_tables(results)):
+def as_markdown(runs: Runs, published: bool) -> str:
+    """Write every table. Each row's best is bold."""
+    texts, results = [], merged(runs.accuracies)
+    for table in (*main_tables(runs, published), *winner_tables(results), *difference_tables(results)):
         header, *rows = ([_in_markdown(cell) for cell in row] for row in (table.header, *table.rows, *table.footer))
+        for row, column in table.best:
+            rows[row][column] = f"**{rows[row][column]}**"
         texts.append(
             Table(_in_markdown(table.title), header, rows, [], tuple(map(_in_markdown, table.notes))).markdown()
         )
     return "\n\n".join(texts) + "\n"
 
 
-def as_csv(results: Results, published: bool) -> str:
-    """Write one line for each domain and method, with unrounded numbers."""
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["domain", "method", "mean", "ci95", "training_seeds", "seed_sd", "source"])
+def as_csv(runs: Runs, published: bool) -> str:
+    """Write one line for each domain and method, or k, with unrounded numbers."""
+    writer, results = csv.writer(text := io.StringIO(), lineterminator="\n"), merged(runs.accuracies)
+    writer.writerow(["domain", "method", "mean", "ci95", "training_seeds", "seed_sd", "source", "caveats"])
     figures = published_figures(results) if published else {}
     for domain, entries in results["domains"].items():
         for name, entry in entries.items():
             numbers = entry["mean"], entry["ci95"], len(entry.get("training_means", [0])), spread_of(entry)
-            writer.writerow([as_text(domain), as_text(name), *numbers, "measured"])
+            writer.writerow([as_text(domain), as_text(name), *numbers, "measured", caveats.of_one(entry["task"])])
         for name, mean in figures.get(domain, {}).items():
-            writer.writerow([domain, name, mean, None, None, None, papers.SOURCE])
+            writer.writerow([domain, name, mean, None, None, None, papers.SOURCE, None])
+    for run, recalls in runs.recalls.items():
+        for domain, entry in recalls["domains"].items():
+            for k, recall in entry["recall"].items():
+                numbers = recall, None, entry.get("training_seeds", 1), None
+                writer.writerow(
+                    [as_text(domain), as_text(f"{run}: Recall@{k}"), *numbers, "measured", caveats.of_one(entry)]
+                )
     return text.getvalue()
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from url_models.backbones.backbone import Backbone
 from url_models.data.domain import Domain
-from url_models.data.episodes import PROTOCOLS, Episode, sample_episodes
-from url_models.errors import UserError, require_choice, some_of, warn
+from url_models.data.episodes import MIN_WAYS, PROTOCOLS, Episode, sample_episodes
+from url_models.errors import UserError, require_choice
+from url_models.evaluation.classes import Tested, tested_classes
 from url_models.methods.base import EvaluationSetting, Method
 from url_models.methods.learned_state import ready_for
 from url_models.methods.parsing import MethodLike, as_method
@@ -54,32 +55,32 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    domain: Domain
-    split: str
-    seen: bool
+    tested: Tested
     episodes: list[Episode]
     methods: Methods
+
+    @property
+    def domain(self) -> Domain:
+        return self.tested.domain
 
 
 def plan_for(
     domain: Domain,
     backbones: list[Backbone],
+    declared_seen: list[str],
     methods: Methods,
     request: Request,
     configs: list[dict[str, Any]],
     curves: bool,
 ) -> Plan:
-    split = request.split or domain.evaluation_split()
-    seen, setting = any(domain.name in backbone.trained_on for backbone in backbones), None
+    tested, setting = tested_classes(domain, request.split, backbones, declared_seen, request.ways or MIN_WAYS), None
     if request.preset:
         require_known(request.preset, domain.name)
-        setting = EvaluationSetting(domain.name, seen, request.shots or PROTOCOLS[request.protocol][1])
+        setting = EvaluationSetting(domain.name, tested.seen, request.shots or PROTOCOLS[request.protocol][1])
     resolved = _resolved(methods, setting, configs, curves)
     for method in resolved.values():
         ready_for(method, backbones)  # only to refuse it now: a copy of a state for each domain would add up
-    episodes = request.drawn(domain, split)
-    _warn_of_overlap(domain, split, backbones)
-    return Plan(domain, split, seen, episodes, resolved)
+    return Plan(tested, request.drawn(tested.domain, tested.split), resolved)
 
 
 def named_methods(methods: MethodsLike) -> Methods:
@@ -118,23 +119,6 @@ def _resolved(
     }
 
 
-def _warn_of_overlap(domain: Domain, split: str, backbones: list[Backbone]) -> None:
-    everything = set(domain.class_names("all"))
-    held_out = {
-        image_class.name
-        for image_class in domain.classes
-        if image_class.split != "train" and split in (image_class.split, "all")
-    }
-    shared = held_out & set(domain.class_names("train"))
-    for backbone in backbones:
-        for name, classes in backbone.trained_on.items():
-            if name == domain.name or set(classes) <= everything:  # the second finds a renamed domain
-                shared |= set(classes) & set(domain.class_names(split))
-    if shared:
-        message = f"{domain.name}: {len(shared)} evaluated classes are also training classes, which inflates accuracy"
-        warn(f"{message}: {some_of(sorted(shared))}.")
-
-
 def describe(plan: Plan) -> dict[str, Any]:
     """Return a plan's entry under `tasks` in results.json."""
     digest = hashlib.sha256()
@@ -144,10 +128,7 @@ def describe(plan: Plan) -> dict[str, Any]:
             starts = plan.domain.starts
             digest.update(repr((numbers - starts[starts.searchsorted(numbers, "right") - 1]).tolist()).encode())
     return {
-        "split": plan.split,
-        "classes": len(plan.domain.class_names(plan.split)),
-        "seen": plan.seen,
-        "max_per_class": plan.domain.max_per_class,
+        **plan.tested.entries(),
         "fingerprint": digest.hexdigest()[:16],
         "ways": [len(episode.classes) for episode in plan.episodes],
         "support": [len(episode.support) for episode in plan.episodes],

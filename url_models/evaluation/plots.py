@@ -1,6 +1,8 @@
 """The report's plots. Names are drawn as they are written, never as mathematics."""
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,11 +22,11 @@ def _style(results: Results, method: str) -> dict[str, Any]:
     return {"color": colormaps["tab10"](number % 10), "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4}
 
 
-def _finish(figure: Figure, results: Results, names: list[str]) -> Figure:
+def _finish(figure: Figure, results: Results, names: list[str], labels: Mapping[str, str] | None = None) -> Figure:
     handles = [figure.axes[0].plot([], [], **_style(results, name))[0] for name in names]
     legend = figure.legend(handles, ["name"] * len(names), loc="outside right upper", frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):  # a leading underscore would hide an entry
-        text.set(text=printable(name), parse_math=False)
+        text.set(text=printable(labels[name] if labels else name), parse_math=False)
     return figure
 
 
@@ -44,7 +46,11 @@ def by_domain(results: Results) -> Figure:
 
 
 def _panels(
-    results: Results, has: Callable[[str, str], bool], draw: Callable[[Any, str, str], None], label: str
+    results: Results,
+    has: Callable[[str, str], bool],
+    draw: Callable[[Any, str, str], None],
+    label: str,
+    labels: Mapping[str, str] | None = None,
 ) -> Figure | None:
     """Draw one panel for each domain with a method that `has` something to draw."""
     found = {domain: [name for name in entries if has(domain, name)] for domain, entries in results["domains"].items()}
@@ -61,7 +67,7 @@ def _panels(
         axes.set_title(printable(domain), parse_math=False)
         axes.set(xlabel=label, ylabel="Accuracy (%)")
         axes.grid(alpha=0.4)
-    return _finish(figure, results, list(dict.fromkeys(name for names in found.values() for name in names)))
+    return _finish(figure, results, list(dict.fromkeys(name for names in found.values() for name in names)), labels)
 
 
 def by_shots(results: Results) -> Figure | None:
@@ -84,3 +90,30 @@ def by_step(results: Results) -> Figure | None:
         axes.plot(results["domains"][domain][name]["curve"], markevery=0.2, **_style(results, name))
 
     return _panels(results, lambda domain, name: bool(results["domains"][domain][name].get("curve")), draw, "Step")
+
+
+def by_gamma(results: Results) -> Figure | None:
+    """Draw a line through the columns of `mokd` that differ only in γ."""
+    sweeps = {domain: _gamma_sweeps(results, domain) for domain in results["domains"]}
+
+    def draw(axes: Any, domain: str, name: str) -> None:
+        points = sorted((entry["options"]["gamma"], entry["mean"], entry["ci95"]) for entry in sweeps[domain][name])
+        axes.errorbar(*zip(*points, strict=True), capsize=2, linewidth=1, **_style(results, name))
+
+    labels = {name: re.sub(r":gamma=[^:]*", "", name) for name in columns(results)}
+    return _panels(results, lambda domain, name: name in sweeps[domain], draw, "γ", labels)
+
+
+def _gamma_sweeps(results: Results, domain: str) -> dict[str, list[Any]]:
+    """Return each sweep's entries, under the name of its first column."""
+    groups = defaultdict(list)
+    for name, entry in results["domains"][domain].items():
+        options, task = dict(entry.get("options", {})), task_of(results, domain, name)
+        if "search" in options and isinstance(options.pop("gamma", None), int | float):  # which ssl-hsic lacks
+            rest = task.get("settings", {}).get("backbone"), task.get("input_sizes"), task.get("fingerprint"), options
+            groups[repr(rest)].append((name, entry))
+    return {
+        group[0][0]: [entry for _, entry in group]
+        for group in groups.values()
+        if len({entry["options"]["gamma"] for _, entry in group}) > 1
+    }

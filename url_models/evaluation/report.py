@@ -2,15 +2,16 @@
 
 import base64
 import io
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from url_models.errors import UserError
+from url_models.errors import UserError, printable
 from url_models.evaluation import exports
 from url_models.evaluation.diagnostics import Diagnostics
-from url_models.evaluation.results import Results, merged
-from url_models.evaluation.runs import RunsLike, named_results, results_files
-from url_models.evaluation.tables import accuracy_table, difference_tables
+from url_models.evaluation.results import merged
+from url_models.evaluation.runs import Runs, RunsLike, named_results, results_files
+from url_models.evaluation.tables import difference_tables, main_tables, winner_tables
 from url_models.storage.pages import rendered
 from url_models.storage.reader import PathLike
 from url_models.storage.writer import claim, write_text
@@ -26,10 +27,11 @@ def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path
     """Write tables, ranks, paired differences and plots, and return the file's path.
 
     Args:
-        results: What `evaluate` returned or wrote, a list of those, or a dict that names them. A list under one name,
-            or one name given twice as `name=path`, holds training seeds, which are pooled into one column.
+        results: What `evaluate` or `retrieve` returned or wrote, a list of those, or a dict that names them. A list
+            under one name, or one name given twice as `name=path`, holds training seeds, which are pooled into one
+            column.
         out: A name that ends in `.tex`, `.csv` or `.md` gets the tables alone. Any other gets an HTML page.
-        published: Adds the papers' figures for those of Meta-Dataset's domains that are there.
+        published: Adds the papers' figures beside standard episodes of Meta-Dataset's domains.
 
     Examples:
         >>> import url_models as um
@@ -42,30 +44,45 @@ def report(results: RunsLike, out: PathLike, *, published: bool = False) -> Path
     if path.suffix.lower() == ".json":
         raise UserError(f"{path} names results. Give an --out that ends in .html, .tex, .csv or .md.")
     export = exports.BY_SUFFIX.get(path.suffix.lower())
-    write_text(path, export(merged(runs), published) if export else _page(runs, published))
+    write_text(path, export(runs, published) if export else _page(runs, published))
     return path
 
 
-def _page(runs: dict[str, Results], published: bool) -> str:
+def _page(runs: Runs, published: bool) -> str:
     from url_models.evaluation import plots
 
-    table = merged(runs)
-    figures = {
-        "Accuracy by domain": plots.by_domain(table),
-        "Accuracy by shots": plots.by_shots(table),
-        "Accuracy after each step": plots.by_step(table),
+    tables, results = main_tables(runs, published), merged(runs.accuracies)
+    drawings = {
+        "Accuracy by domain": plots.by_domain,
+        "Accuracy by shots": plots.by_shots,
+        "Accuracy after each step": plots.by_step,
+        "MOKD's accuracy against γ": plots.by_gamma,
     }
-    diagnostics = {
-        f"{run}: {domain}" if len(runs) > 1 else domain: _embedded(Diagnostics(**task["diagnostics"]).plot())
-        for run, run_results in runs.items()
-        for domain, task in run_results.get("tasks", {}).items()
+    figures = {title: draw(results) for title, draw in drawings.items() if runs.accuracies}
+    diagnostics = dict(
+        _diagnosed(f"{run}: {domain}" if len(runs.accuracies) > 1 else domain, task)
+        for run, own in runs.accuracies.items()
+        for domain, task in own.get("tasks", {}).items()
         if task.get("diagnostics")
-    }
+    )
     return rendered(
         "evaluation/report.html",
-        runs=runs,
-        accuracy=accuracy_table(table, published),
-        differences=difference_tables(table),
+        runs=[*runs.accuracies.items(), *runs.recalls.items()],
+        tables=[*winner_tables(results), *tables],
+        differences=difference_tables(results),
         figures={title: _embedded(figure) for title, figure in figures.items() if figure},
         diagnostics=diagnostics,
     )
+
+
+def _diagnosed(name: str, task: dict[str, Any]) -> tuple[str, str]:
+    """Return the title and the picture of MOKD's diagnostics. Older results don't say which episode they show."""
+    matrices = {field.name: task["diagnostics"][field.name] for field in fields(Diagnostics)}
+    title, number = f"{name}, one episode", task["diagnostics"].get("episode")
+    if number is not None and number < len(task.get("support", ())):
+        shown, support = len(matrices["before"]), task["support"][number]
+        images = f"{support} support images" if shown == support else f"{shown} of its {support} support images"
+        title = f"{name}, episode {number} (counting from 0): {task['ways'][number]} classes, {images}"
+    figure = Diagnostics(**matrices).plot()
+    figure.suptitle(printable(title), parse_math=False)
+    return title, _embedded(figure)

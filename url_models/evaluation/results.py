@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from url_models.storage.formats import ResultsFile
+from url_models.storage.formats import ResultsFile, RetrievalFile
 from url_models.storage.reader import PathLike, user_path
+from url_models.storage.writer import file_kind
 
 Results = dict[str, Any]
 ResultsLike = PathLike | Results
@@ -29,9 +30,12 @@ def score_entry(table: np.ndarray, seeds: int) -> dict[str, Any]:
 
 
 def load_results(source: ResultsLike) -> Results:
+    """Read what `evaluate` or `retrieve` wrote."""
     if isinstance(source, dict):
         return source
-    content = ResultsFile.checked_json(user_path(source))
+    if file_kind(path := user_path(source)) == RetrievalFile.KIND:
+        return RetrievalFile.checked_json(path)
+    content = ResultsFile.checked_json(path)
     if not content["domains"] or not all(content["domains"].values()):
         raise ResultsFile.damaged(source, "it holds no accuracies")
     for domain, task in content.get("tasks", {}).items():
@@ -42,11 +46,12 @@ def load_results(source: ResultsLike) -> Results:
 
 
 def merged(runs: Mapping[str, Results]) -> Results:
-    """Make one table with a column for each run's methods. An entry's `task` describes its own episodes."""
+    """Make one table with a column for each run's methods. An entry's `task` describes its own episodes and run."""
     domains: dict[str, Any] = {}
     for run, results in runs.items():
         for domain, methods in results["domains"].items():
             task = results.get("tasks", {}).get(domain) or {"fingerprint": f"{run} alone"}
+            task = task | {"settings": results.get("settings", {})}
             for method, entry in methods.items():
                 domains.setdefault(domain, {})[f"{run}: {method}" if len(runs) > 1 else method] = {"task": task} | entry
     return {"format": ResultsFile.NEWEST, "domains": domains}

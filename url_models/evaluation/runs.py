@@ -4,19 +4,34 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from url_models.data.loading import name_and_path
 from url_models.errors import UserError
 from url_models.evaluation.results import Results, ResultsLike, load_results
-from url_models.evaluation.seeds import pooled
+from url_models.evaluation.seeds import pooled, pooled_recalls
+from url_models.storage.formats import RetrievalFile
 
 RunsLike = ResultsLike | Sequence[ResultsLike] | Mapping[str, ResultsLike | Sequence[ResultsLike]]
 
 
-def named_results(sources: RunsLike) -> dict[str, Results]:
-    """Load results by name. Those that share a name are training seeds of one run, and are pooled."""
-    return {name: pooled(name, list(map(load_results, group))) for name, group in _grouped(sources).items()}
+class Runs(NamedTuple):
+    """Results by their runs' names."""
+
+    accuracies: dict[str, Results]
+    recalls: dict[str, Results]
+
+
+def named_results(sources: RunsLike) -> Runs:
+    """Load results by name. Those of a kind that share a name are training seeds of one run, and are pooled."""
+    runs = Runs({}, {})
+    for name, group in _grouped(sources).items():
+        loaded = list(map(load_results, group))
+        if accuracies := [own for own in loaded if own.get("kind") != RetrievalFile.KIND]:
+            runs.accuracies[name] = pooled(name, accuracies)
+        if recalls := [own for own in loaded if own.get("kind") == RetrievalFile.KIND]:
+            runs.recalls[name] = pooled_recalls(name, recalls)
+    return runs
 
 
 def results_files(sources: RunsLike) -> list[Any]:

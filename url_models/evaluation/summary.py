@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from url_models.data.episodes import PROTOCOLS
 from url_models.evaluation.results import Results, interval
 
 Entry = Mapping[str, Any]
+STANDARD = "standard"
 
 
 def columns(results: Results) -> list[str]:
@@ -19,6 +21,51 @@ def columns(results: Results) -> list[str]:
 def task_of(results: Results, domain: str, method: str) -> Entry:
     task: Entry = results["domains"][domain][method].get("task") or results.get("tasks", {}).get(domain, {})
     return task
+
+
+def tasks_by_domain(results: Results) -> dict[str, dict[str, Entry]]:
+    return {
+        domain: {name: task_of(results, domain, name) for name in entries}
+        for domain, entries in results["domains"].items()
+    }
+
+
+def is_enlarged(task: Entry) -> bool:
+    return bool(task.get("shrunk_to") and max(task.get("input_sizes") or [0]) > task["shrunk_to"])
+
+
+def protocol_of(task: Entry) -> str:
+    """Describe a merged task's episodes, as in "5-way 1-shot", or return "" if its results don't say."""
+    settings = task.get("settings", {})
+    if (protocol := settings.get("protocol")) is None:
+        return ""
+    ways, shots = PROTOCOLS.get(str(protocol), (None, None))
+    ways, shots, queries = settings.get("ways") or ways, settings.get("shots") or shots, settings.get("queries")
+    if not (ways or shots or queries):
+        return STANDARD
+    return f"{ways or 'varying'}-way {shots or 'varying'}-shot" + (f" {queries}-query" if queries else "")
+
+
+def are_alike(tasks: Sequence[Entry]) -> bool:
+    """Say whether these tasks are equally hard, as far as their results say: the same protocol on the same classes."""
+    facts = [(protocol_of(task), task.get("split"), task.get("classes"), task.get("images")) for task in tasks]
+    caps = {task.get("max_per_class") for task in tasks if "split" in task}
+    return len(caps) < 2 and all(len(set(filter(None, values))) < 2 for values in zip(*facts, strict=True))
+
+
+def is_comparable(results: Results, domain: str) -> bool:
+    return are_alike([task_of(results, domain, name) for name in results["domains"][domain]])
+
+
+def are_paired(results: Results, domain: str, *names: str) -> bool:
+    """Say whether these columns ran the very same episodes."""
+    entries = results["domains"][domain]
+    if not all(name in entries and entries[name]["episodes"] for name in names):
+        return False
+    return (
+        len({(task_of(results, domain, name).get("fingerprint"), len(entries[name]["episodes"])) for name in names})
+        == 1
+    )
 
 
 def mean_of(entries: Sequence[Entry]) -> dict[str, float]:
@@ -54,11 +101,8 @@ def paired_difference(results: Results, method: str, baseline: str) -> dict[str,
     """Return `method` minus `baseline`, on each domain where both ran the same episodes, and the mean over those."""
     found = {}
     for domain, entries in results["domains"].items():
-        if method in entries and baseline in entries:
-            ours, theirs = entries[method]["episodes"], entries[baseline]["episodes"]
-            prints = {task_of(results, domain, name).get("fingerprint") for name in (method, baseline)}
-            if len(prints) == 1 and len(ours) == len(theirs) > 0:
-                found[domain] = interval(np.subtract(ours, theirs))
+        if are_paired(results, domain, method, baseline):
+            found[domain] = interval(np.subtract(entries[method]["episodes"], entries[baseline]["episodes"]))
     if not found:
         return None
     return {"method": method, "baseline": baseline, "domains": found, **mean_of(list(found.values()))}
@@ -76,7 +120,7 @@ def summarise(results: Results) -> dict[str, Any]:
     }
     if len(groups["seen"]) + len(groups["unseen"]) < len(shared):
         groups = {"all": groups["all"]}
-    by_domain = [ranks(entries) for entries in shared.values()]
+    by_domain = [ranks(entries) for domain, entries in shared.items() if is_comparable(results, domain)]
     differences = (paired_difference(results, later, earlier) for earlier, later in combinations(names, 2))
     return {
         "means": {

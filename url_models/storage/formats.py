@@ -238,6 +238,8 @@ class Manifest(StorePlan):
     declared_splits: bool
     max_per_class: Size | None = None
     bytes: Count
+    preprocessing: Table = {}
+    shrunk_to: Size | None = None  # absent where that is not known
 
 
 # Results.
@@ -250,6 +252,7 @@ class Accuracies(Record):
     curve: list[Percent] = []
     without_steps: Count = 0  # episodes in which the method took no step
     transductive: bool = False
+    options: Table = {}
 
 
 class StoredDiagnostics(Record):
@@ -257,11 +260,19 @@ class StoredDiagnostics(Record):
     after: list[list[Number]]
     scales: list[Annotated[Number, Field(ge=0)]]
     power: list[Number]
+    episode: Count | None = None  # its place in the lists of episodes
 
 
-class EpisodeSummary(Record):
+class TestedImages(Record):
+    split: str = "test"
     seen: bool = False
+    training_classes: Count = 0  # of the backbone, among those tested
     max_per_class: Size | None = None
+    shrunk_to: Size | None = None
+    input_sizes: list[Size] = []
+
+
+class EpisodeSummary(TestedImages):
     fingerprint: str = ""
     ways: list[Size] = []
     support: list[Size] = []
@@ -273,3 +284,14 @@ class ResultsFile(File):
     settings: Table = {}
     domains: dict[str, dict[str, Accuracies]]
     tasks: dict[str, EpisodeSummary] = {}
+
+
+class Recalls(TestedImages):
+    images: Size
+    recall: dict[Annotated[str, Field(pattern=r"^[1-9][0-9]{0,9}$")], Percent]  # by k
+
+
+class RetrievalFile(File):
+    KIND, NEWEST, REMEDY = "retrieval", 1, "Copy it again, or run retrieve again."
+    settings: Table = {}
+    domains: dict[str, Recalls]

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from url_models.data.preprocessing import Preprocessing
+
 SHIFT = 8 / 84  # of the image's side
 CONTRAST = SATURATION = 0.2
 HUE = 0.03
@@ -14,6 +16,12 @@ BRIGHTNESS = 0.125  # on the 0..255 scale, as in the released code
 def draw_parameters(rng: np.random.Generator, count: int) -> np.ndarray:
     """Draw (count, 6) values in [−1, 1): the shifts down and across, brightness, contrast, hue and saturation."""
     return 2 * rng.random((count, 6), np.float32) - 1
+
+
+def as_input(pixels: Tensor, parameters: Tensor | None) -> Tensor:
+    """Turn uint8 (n, 3, size, size) into a network's batch in [−1, 1], augmented if there are parameters."""
+    images = pixels.float() if parameters is None else augment(pixels.float(), parameters)
+    return Preprocessing.normalise(images).contiguous(memory_format=torch.channels_last)
 
 
 def augment(images: Tensor, parameters: Tensor) -> Tensor:

@@ -18,14 +18,15 @@ from url_models.methods.fitting import combined
 from url_models.methods.task import Lesson
 from url_models.methods.training import trains_on_features
 from url_models.progress import progress
-from url_models.training.augmentation import augment, draw_parameters
+from url_models.training.augmentation import as_input, draw_parameters
 from url_models.training.settings import Settings
 
 CACHE_BYTES = 2 << 30  # shared among the domains. One that fits is decoded once and kept on the device
 
 
 class Batch(NamedTuple):
-    images: Tensor  # this process's share of each domain in turn, in [−1, 1]
+    pixels: Tensor  # uint8: this process's share of each domain in turn
+    augmentation: Tensor | None  # its parameters. It is applied within the step, and so is compiled with it
     labels: list[Tensor]  # of that share or, for episodes, of the whole one
     rank_sizes: list[list[int]]  # [process][domain]
     episodes: list[Episode]
@@ -112,16 +113,16 @@ class Steps:
     def from_step(self, first: int) -> Iterator[Any]:
         for source in self.sources:
             source.cache(CACHE_BYTES // len(self.sources), self.device)
-        return prefetched(self.load, range(first, self.settings.steps), self.device)
+        steps = range(first, self.settings.steps)
+        if all(source.cached for source in self.sources):  # with nothing to read, threads would only hold up the step
+            return map(self.load, steps)
+        return prefetched(self.load, steps, self.device)
 
     def load(self, step: int) -> Any:
         raise NotImplementedError
 
-    def _prepared(self, pixels: Tensor, parameters: np.ndarray) -> Tensor:
-        images = pixels.float()
-        if self.settings.augment:
-            images = augment(images, to_device(parameters, self.device))
-        return Preprocessing.normalise(images).contiguous(memory_format=torch.channels_last)
+    def _augmentation(self, parameters: np.ndarray) -> Tensor | None:
+        return to_device(parameters, self.device) if self.settings.augment else None
 
 
 class Batches(Steps):
@@ -144,8 +145,8 @@ class Batches(Steps):
             labels.append(to_device(classes if episode else classes[own], self.device))
             parameters.append(draw_parameters(rng, len(numbers))[own])
             shares.append(list(map(len, rows)))
-        images = self._prepared(torch.cat(parts), np.concatenate(parameters))
-        return Batch(images, labels, np.transpose(shares).tolist(), episodes)
+        augmentation = self._augmentation(np.concatenate(parameters))
+        return Batch(torch.cat(parts), augmentation, labels, np.transpose(shares).tolist(), episodes)
 
 
 class Lessons(Steps):
@@ -165,7 +166,7 @@ class Lessons(Steps):
         rows, preprocess = source.read(numbers, self.device), self.backbones[0].preprocess
         if not self.gives_features:
             assert isinstance(preprocess, Preprocessing)
-            rows = preprocess.recoloured(self._prepared(rows, draw_parameters(rng, len(numbers))))
+            rows = preprocess.recoloured(as_input(rows, self._augmentation(draw_parameters(rng, len(numbers)))))
         cut, on_device = len(episode.support if episode else numbers), to_device(labels, self.device)
         classes = len(episode.classes if episode else source.domain.class_numbers("train"))
         chance = float(self.chances[place]) if self.settings.tasks else 1 / self.count

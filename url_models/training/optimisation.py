@@ -51,8 +51,12 @@ class Optimisation:
         ]
         groups = [group for group in groups if group["params"]]
         if settings.optimiser == "sgd":
-            return torch.optim.SGD(groups, settings.lr, settings.momentum, foreach=True)
-        return _ADAMS[settings.optimiser](groups, settings.lr, foreach=True)
+            sgd = torch.optim.SGD(groups, settings.lr, settings.momentum, fused=True)
+            for weight in (weight for weight in weights if weight.requires_grad and settings.momentum):
+                # Zero gives the same first step. The fused kernel fails if only some weights have had a gradient.
+                sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            return sgd
+        return _ADAMS[settings.optimiser](groups, settings.lr, fused=True)
 
     def rate(self, step: int) -> float:
         """Return the first optimiser's learning rate."""

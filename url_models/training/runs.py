@@ -13,7 +13,7 @@ from torch import nn
 from url_models.backbones.backbone import Backbone, fingerprint
 from url_models.backbones.checkpoints import preprocessing_of
 from url_models.backbones.checks import probe_image, require_gradient, require_input_size
-from url_models.backbones.loading import BackboneLike, listed
+from url_models.backbones.loading import TRAINED_IN_PLACE, BackboneLike, listed
 from url_models.backbones.networks import build_network, with_synchronised_batch_norm
 from url_models.backbones.sizes import at_size
 from url_models.data.domain import Domain
@@ -21,10 +21,11 @@ from url_models.data.images import ImageReader
 from url_models.data.loading import DomainLike, files_of, load_domains
 from url_models.devices import DeviceLike, choose_device, place, process_group, world_size
 from url_models.errors import UserError
+from url_models.evaluation.sizes import require_detail
 from url_models.limits import require_at_least
 from url_models.methods.base import Method
 from url_models.methods.learned_state import start_state
-from url_models.methods.meta.objectives import Objective
+from url_models.methods.meta.objectives import Classification, Objective
 from url_models.methods.training import trains_on_features
 from url_models.options import ConfigLike, config_files
 from url_models.progress import note
@@ -70,6 +71,8 @@ def train(data: DomainLike | Iterable[DomainLike], out: PathLike, **options: Any
         device: By default the best one present.
         checkpoint_every: Steps between writes of last.pt.
         log_every: Steps between entries in the log.
+        compile: Compile each step, with CUDA graphs on a GPU. A run may be resumed with or without it.
+        enlarge: Allow a store that shrank its images below `image_size`.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
 
@@ -106,6 +109,8 @@ def distill(data: DomainLike | Iterable[DomainLike], teachers: TeachersLike, out
         device: By default the best one present.
         checkpoint_every: Steps between writes of last.pt.
         log_every: Steps between entries in the log.
+        compile: Compile each step, with CUDA graphs on a GPU. A run may be resumed with or without it.
+        enlarge: Allow a store that shrank its images below `image_size`.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
 
@@ -133,6 +138,8 @@ def _run(
     device: DeviceLike = None,
     checkpoint_every: int = 500,
     log_every: int = 20,
+    compile: bool = False,
+    enlarge: bool = False,
     skip_unreadable: bool = False,
     bit_depth: int | None = None,
     **given: Any,
@@ -147,6 +154,8 @@ def _run(
         teachers = [] if sources is None else load_teachers(sources, domains, device)
         choices = Choices(names, distilling, preset, config, given)
         method, defaults = choices.method, _like(teachers)
+        if compile and not isinstance(method, Classification):
+            raise UserError(f"{method.name} can't be compiled, as its steps differ in shape. Leave out --compile.")
         networks = starting_networks(starts, method, chosen := choices.merged(defaults))
         is_own = bool(starts) and isinstance(starts[0], nn.Module)
         # A student that the caller built takes the run's size and optimiser, unless it is a published model.
@@ -163,18 +172,24 @@ def _run(
         trained = [domain for domain in domains if domain.name in settings.trained_domains]
         torch.default_generator.manual_seed(settings.seed)
         backbones = _backbones(networks, method, settings, trained, device, chosen.get("image_size"))
+        folder = RunFolder(out, record)
+        if not enlarge and not folder.last.exists():  # a run that has begun carries on as it began
+            for domain in domains:
+                require_detail(domain, backbones)
         validation = Validation(
             [domain for domain in domains if settings.domains[domain.name].validate], settings.val_episodes
         )
         start_state(method, backbones, {domain.name: len(domain.training_classes()) for domain in trained})
         if isinstance(method, Objective):
             steps: Steps = Batches(trained, method, settings, backbones)
-            learner: Learner = Student(backbones[0], method, settings, teachers, feature_loss)
+            learner: Learner = Student(backbones[0], method, settings, teachers, feature_loss, compile)
         else:
             steps, learner = Lessons(trained, method, settings, backbones), Learner(backbones, method, settings)
         place(learner, device)
-        with (folder := RunFolder(out, record)).held():
+        with folder.held():
             loop.run(learner, DataCheck(domains, steps), validation, folder, checkpoint_every, log_every)
+    if method.trains_backbone:
+        TRAINED_IN_PLACE[learner.backbone.network] = learner.backbone.trained_on
     return learner.backbone.eval()
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,12 +15,14 @@ from url_models.backbones.backbone import Backbone
 from url_models.backbones.networks import CLASSIFIERS
 from url_models.data.episodes import Episode
 from url_models.data.preprocessing import Preprocessing
-from url_models.devices import rank, world_size
+from url_models.devices import rank, to_device, world_size
 from url_models.errors import UserError
 from url_models.methods.base import Scheduled
 from url_models.methods.meta.objectives import Objective, Share
 from url_models.progress import note
+from url_models.training.augmentation import as_input
 from url_models.training.batches import Batch
+from url_models.training.compiling import compiled
 from url_models.training.learner import Learner
 from url_models.training.optimisation import schedule
 from url_models.training.settings import Settings
@@ -42,6 +45,7 @@ class Student(Learner):
         settings: Settings,
         teachers: Sequence[Teacher] = (),
         feature_loss: FeatureLoss | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__([backbone], method, settings)
         self.teachers, width = list(teachers), backbone.width()
@@ -50,6 +54,7 @@ class Student(Learner):
             backbone.classifiers = {name: build(width, count) for name, count in method.domains.items() if count}
         self.classifiers = nn.ModuleList(backbone.classifiers.values())
         self.url = self._url_loss(width, feature_loss) if teachers else None
+        self._step = compiled(Student._loss_terms, backbone.device) if compile else Student._loss_terms
 
     def _url_loss(self, width: int, own_loss: FeatureLoss | None) -> URLLoss:
         """Build URL's loss, with one place for each teacher."""
@@ -86,7 +91,7 @@ class Student(Learner):
     def own_optimisers(self) -> list[Scheduled]:
         if self.url is None:
             return super().own_optimisers()
-        adam = torch.optim.Adam(self.url.parameters(), weight_decay=self.settings.adaptor_weight_decay, foreach=True)
+        adam = torch.optim.Adam(self.url.parameters(), weight_decay=self.settings.adaptor_weight_decay, fused=True)
         return [Scheduled(adam, lambda step: self.settings.adaptor_lr * schedule(self.settings, step))]
 
     @cached_property
@@ -95,14 +100,22 @@ class Student(Learner):
         return nn.parallel.DistributedDataParallel(self, devices)
 
     def backward(self, batch: Any, step: int) -> Tensor:
-        terms: Tensor = (self._on_all_processes if world_size() > 1 else self)(batch, step)
+        annealing = self.url.annealing(step) if self.url else []
+        weights = to_device(np.array(annealing, np.float32), self.backbone.device) if annealing else None
+        is_teaching = tuple(w > 0 for w in annealing)
+        terms: Tensor = (self._on_all_processes if world_size() > 1 else self)(batch, weights, is_teaching)
         terms.sum().backward()
-        return terms.detach()
+        return terms.detach().clone()  # a CUDA graph writes over its output in the next step
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: Batch, weights: Tensor | None, is_teaching: tuple[bool, ...]) -> Tensor:
         """Return the loss as (domains, terms). Its mean over the processes is the whole batch's."""
+        return self._step(self, batch, weights, is_teaching)
+
+    def _loss_terms(self, batch: Batch, weights: Any, is_teaching: tuple[bool, ...]) -> Tensor:
+        """The step comes in only through tensors, so a compiled graph lasts until a teacher's weight reaches 0."""
         assert isinstance(self.backbone.preprocess, Preprocessing)
-        images = self.backbone.preprocess.recoloured(batch.images)
+        seen = as_input(batch.pixels, batch.augmentation)
+        images = self.backbone.preprocess.recoloured(seen)
         with self.autocast():
             # A network may change its input in place, and the teachers have yet to see it.
             rows = self.backbone(images.clone() if self.teachers else images)
@@ -111,27 +124,34 @@ class Student(Learner):
         if self.url:
             logits = [classifier and classifier(part) for classifier, part in zip(classifiers, features, strict=True)]
             matched = rows.bfloat16().split(batch.rank_sizes[rank()]) if self.settings.amp else features
-            return self._distillation_terms(self.url, matched, logits, batch, step)
+            annealing = [weights[number] if teaches else None for number, teaches in enumerate(is_teaching)]
+            return self._distillation_terms(self.url, seen, matched, logits, batch, annealing)
         sizes = map(list, zip(*batch.rank_sizes, strict=True))
         episodes: Iterable[Episode | None] = batch.episodes or repeat(None)
         shares = map(Share, features, batch.labels, sizes, classifiers, episodes)
         return torch.stack([self.method.share_loss(share) for share in shares])[:, None]
 
     def _distillation_terms(
-        self, url: URLLoss, features: Sequence[Tensor], logits: list[Any], batch: Batch, step: int
+        self,
+        url: URLLoss,
+        seen: Tensor,
+        features: Sequence[Tensor],
+        logits: list[Any],
+        batch: Batch,
+        annealing: list[Any],
     ) -> Tensor:
-        images, places = batch.images.split(batch.rank_sizes[rank()]), [teacher.domain for teacher in self.teachers]
+        images, places = seen.split(batch.rank_sizes[rank()]), [teacher.domain for teacher in self.teachers]
         with self.autocast():
             taught = [
-                teacher(images[teacher.domain]) if w else (None, None)
-                for teacher, w in zip(self.teachers, url.annealing(step), strict=True)
+                teacher(images[teacher.domain]) if w is not None else (None, None)
+                for teacher, w in zip(self.teachers, annealing, strict=True)
             ]
         targets, scores = zip(*taught, strict=True)
         # A domain's cross-entropy counts once, with its first teacher.
         labels = [batch.labels[place] if places.index(place) == number else None for number, place in enumerate(places)]
         sizes = [[row[place] for place in places] for row in batch.rank_sizes]
         ours = [features[place] for place in places], [logits[place] for place in places]
-        by_teacher = url.terms(*ours, labels, targets, scores, step, sizes)
+        by_teacher = url._terms(*ours, labels, targets, scores, annealing, sizes)
         return torch.stack(
             [part.sum(0) for part in by_teacher.split([places.count(domain) for domain in range(len(images))])]
         )

@@ -1,7 +1,6 @@
 """Frozen teachers, each checked against its domain."""
 
 import copy
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from torch.nn import functional
 
 from url_models.backbones.backbone import Backbone
 from url_models.backbones.inputs import as_preprocessing
-from url_models.backbones.loading import BackboneLike, as_backbone, listed, load_backbone
+from url_models.backbones.loading import BackboneLike, as_backbone, listed, load_backbone, name_of
 from url_models.data.domain import Domain
 from url_models.data.loading import name_and_path
 from url_models.data.preprocessing import RESIZE_METHODS, Preprocessing
@@ -50,7 +49,7 @@ def load_teachers(sources: TeachersLike, domains: Sequence[Domain], device: torc
     names, teachers, loaded = [domain.name for domain in domains], [], {}
     for number, (domain, own) in enumerate(zip(domains, _by_domain(sources, names), strict=True)):
         for source in own:
-            name = type(source).__name__ if isinstance(source, nn.Module) else os.fspath(source)
+            name = name_of(source)
             if source not in loaded:
                 loaded[source] = _loaded(source, name)
             teacher = Teacher(name, number, module := loaded[source])

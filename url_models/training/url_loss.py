@@ -112,29 +112,43 @@ class URLLoss(nn.Module):
         Returns:
             (domains, 3): the weighted cross-entropy, KL and feature terms.
         """
+        inputs = features, logits, labels, teacher_features, teacher_logits
+        return self._terms(*inputs, [w or None for w in self.annealing(step)], rank_sizes)
+
+    def _terms(
+        self,
+        features: Sequence[Tensor],
+        logits: Sequence[Any],
+        labels: Sequence[Any],
+        teacher_features: Sequence[Any],
+        teacher_logits: Sequence[Any],
+        annealing: Sequence[Any],
+        rank_sizes: Sequence[Sequence[int]] | None,
+    ) -> Tensor:
+        """Each w is None once it is 0. As a tensor, it can change without a compiled graph being built again."""
         for values in (features, logits, labels, teacher_features, teacher_logits):
             self._each("Each input", list(values))
-        sizes, annealing = [len(rows) for rows in features], self.annealing(step)
+        sizes = [len(rows) for rows in features]
         if self.group is not None and rank_sizes is None:
             rank_sizes = [sizes] * dist.get_world_size(self.group)
             dist.all_gather_object(rank_sizes, sizes, self.group)
         shares = rank_shares(sizes, rank_sizes)
-        active = [number for number, w in enumerate(annealing) if w * self.feature_weights[number]]
+        active = [number for number, w in enumerate(annealing) if w is not None and self.feature_weights[number]]
         with torch.autocast(features[0].device.type, enabled=False):
             matched = self._feature_terms(active, features, teacher_features, shares, rank_sizes)
             rows = []
             for number, (w, share, adaptor) in enumerate(zip(annealing, shares, self.adaptors, strict=True)):
                 scores = None if logits[number] is None else widened(logits[number])
-                entropy = zero = widened(features[number].new_zeros(()))
+                entropy = kl = widened(features[number].new_zeros(()))
                 if scores is not None and labels[number] is not None:
                     entropy = share * functional.cross_entropy(scores, labels[number])
-                weight = w * self.kl_weights[number]
-                kl = (
-                    share * weight * self._kl(scores, teacher_logits[number]) if weight and scores is not None else zero
-                )
-                # An adaptor out of use still gets a gradient, of zero, which DistributedDataParallel waits for.
-                feature = matched[number] if number in matched else 0 * adaptor.get_parameter("weight")[0, 0]
-                rows.append(torch.stack([entropy, kl, w * self.feature_weights[number] * feature]))
+                if scores is not None and w is not None and self.kl_weights[number]:
+                    kl = share * (w * self.kl_weights[number]) * self._kl(scores, teacher_logits[number])
+                if number in matched:
+                    feature = w * self.feature_weights[number] * matched[number]
+                else:  # an adaptor out of use still gets a gradient, of zero, which DistributedDataParallel waits for
+                    feature = 0 * next(adaptor.parameters())[0, 0]
+                rows.append(torch.stack([entropy, kl, feature]))
         return torch.stack(rows)
 
     def _kl(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
