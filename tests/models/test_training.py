@@ -135,7 +135,7 @@ class Reads(TorchFunctionMode):
 
 @pytest.mark.parametrize("planted", [None, "tolist", "cpu", "numpy", "item"])
 def test_a_step_never_reads_the_device(folders, teachers, tmp_path, monkeypatch, planted):
-    step, terms, reads = Optimisation.step, um.URLLoss.terms, Reads()
+    step, terms, reads = Optimisation.step, um.URLLoss._terms, Reads()
 
     def watched(*arguments):
         with reads:
@@ -147,7 +147,7 @@ def test_a_step_never_reads_the_device(folders, teachers, tmp_path, monkeypatch,
 
     monkeypatch.setattr(Optimisation, "step", watched)
     if planted:
-        monkeypatch.setattr(um.URLLoss, "terms", reading)
+        monkeypatch.setattr(um.URLLoss, "_terms", reading)
     um.distill(folders, teachers, tmp_path, **{**SMALL, "steps": 1, "validate": False})
     assert reads.names == [planted] * bool(planted)
 
