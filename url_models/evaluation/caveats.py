@@ -36,7 +36,8 @@ def of_protocols(tasks: Tasks) -> Iterator[str]:
     by_column = {name: protocol_of(task) for own in tasks.values() for name, task in own.items()}
     for protocol in dict.fromkeys(filter(None, by_column.values())):
         names = [name for name, own in by_column.items() if own == protocol]
-        yield f"Episodes are {protocol}{'' if len(names) == len(by_column) else f' for {some_of(names, 20)}'}."
+        kind = "follow Meta-Dataset's standard protocol" if protocol == STANDARD else f"are {protocol}"
+        yield f"Episodes {kind}{'' if len(names) == len(by_column) else f' for {some_of(names, 20)}'}."
 
 
 def of_images(tasks: Tasks) -> Iterator[str]:
