@@ -208,3 +208,22 @@ def test_classifiers_of_format_7_with_their_kin(monkeypatch):
         assert_close(model.familiarity(queries), expected[name]["familiarity"], 1e-3)
         assert model.estimate_.untested == ["c"]
     assert len(found["texts"][0]._fit.examples.overruled) == 1
+
+
+def linear_network():
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 6))
+    for weight in network.parameters():
+        weight.data = (torch.arange(weight.numel()) * 7 % 11 / 8 - 0.625).view(weight.shape)
+    return network
+
+
+def test_a_classifier_of_format_7_with_adapters():
+    later = STORED.with_name("7")
+    model = um.FewShotClassifier.load(later / "classifier-lora.pt", linear_network())
+    assert_close(model.predict_proba(images()), json.loads((later / "expected.json").read_text())["lora"], 1e-4)
+
+
+def test_recalls():
+    recall = json.loads((STORED / "retrieval.json").read_text())["domains"]["tiny"]["recall"]
+    last_row = um.format_results(STORED / "retrieval.json").splitlines()[-1]
+    assert [cell.strip() for cell in last_row.split("|")[2:-1]] == [f"{value:.1f}" for value in recall.values()]
