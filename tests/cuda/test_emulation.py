@@ -20,6 +20,7 @@ PLANTED_CHECK = "every_order_of_threads and kept"
 
 
 @pytest.mark.parametrize("target", ["emulated-cuda", "emulated-library"], indirect=True)
+@pytest.mark.parametrize("tiles", ["kept", pytest.param("recomputed", marks=pytest.mark.slow)], indirect=True)
 def test_every_order_of_threads_gives_the_same_bits(target, tiles, monkeypatch):
     x, y = related(150, 70, 5)
     runs = []

@@ -62,7 +62,9 @@ def beyond(value_bound, gradient_bound, operations, kernel, dtype, features):
 
 
 @pytest.mark.parametrize("dtype", FORMATS.values(), ids=FORMATS)
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(
+    "kernel", [name if name in ("rbf", "linear") else pytest.param(name, marks=pytest.mark.slow) for name in KERNELS]
+)
 def test_every_operation_keeps_the_bounds(target, kernel, dtype):
     assert not beyond(1e-4, 1e-4 if dtype == torch.float32 else 1e-2, OPERATIONS, kernel, dtype, FEATURES)
 

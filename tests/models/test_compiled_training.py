@@ -50,6 +50,7 @@ def test_a_step_is_one_graph_through_validation_and_saving(folders, tmp_path, gr
     assert_same_runs(tmp_path / "eager", tmp_path / "compiled", 1e-5)
 
 
+@pytest.mark.slow
 def test_distillation_compiles_again_only_when_a_teacher_has_faded(folders, teachers, tmp_path, graphs):
     options = OPTIONS | {"config": {"domains": {"beta": {"anneal": 0.5}}}}
     for name in ("eager", "compiled"):

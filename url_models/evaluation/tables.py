@@ -59,12 +59,12 @@ def _cell(entry: Mapping[str, Any] | None, sign: str = "") -> str:
 
 
 def _marked(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> frozenset[tuple[int, int]]:
-    """Return the places of each row's greatest scores."""
+    """Return the places of each row's greatest scores, unless all are equal."""
     return frozenset(
         (row, 1 + names.index(name))
         for row, found in enumerate(rows)
         for name, score in found.items()
-        if len(found) > 1 and score == max(found.values())
+        if min(found.values()) < score == max(found.values())
     )
 
 
