@@ -122,3 +122,29 @@ def test_the_fused_optimiser_takes_the_steps_of_the_plain_one(folders, tmp_path,
     um.train(folders[0], tmp_path / "plain", **OPTIONS | {"backbone": network})
     for ours, theirs in zip(trained_tensors(tmp_path / "fused"), trained_tensors(tmp_path / "plain"), strict=True):
         assert (ours - theirs).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adam"])
+@pytest.mark.parametrize("layout", [lambda weight: weight.repeat(1, 2)[:, :24], lambda weight: weight.T.contiguous().T])
+def test_a_weight_may_be_a_slice_or_a_transpose_with_an_old_gradient(layout, optimiser, folders, tmp_path):
+    dense = nn.Sequential(smooth_network(), nn.Linear(24, 24))
+    strided = copy.deepcopy(dense)
+    strided[1].weight = nn.Parameter(layout(dense[1].weight.detach()))
+    strided[1].weight.grad = torch.ones(24, 24)
+    for name, network in {"dense": dense, "strided": strided}.items():
+        um.train(folders[0], tmp_path / name, **OPTIONS | {"backbone": network, "optimiser": optimiser})
+    assert (dense[1].weight - strided[1].weight).abs().max() < 1e-5
+
+
+class Filtering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.Parameter(torch.ones(13, dtype=torch.complex64))
+
+    def forward(self, features):
+        return torch.fft.irfft(self.gains * torch.fft.rfft(features))
+
+
+def test_a_weight_may_be_complex(folders, tmp_path):
+    um.train(folders[0], tmp_path, **OPTIONS | {"backbone": nn.Sequential(smooth_network(), last := Filtering())})
+    assert last.gains.imag.abs().max() > 0

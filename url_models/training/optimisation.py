@@ -45,18 +45,24 @@ class Optimisation:
 
     def _optimiser(self, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
         settings, decays = self.learner.settings, self.learner.method.decays
+        for weight in weights:
+            # A fused kernel reads memory in order. So a weight may have no gaps, nor an old gradient in another layout.
+            weight.grad = None
+            if weight.stride() != torch.empty_like(weight).stride():
+                weight.data = weight.data.clone()
+        can_fuse = not any(weight.is_complex() for weight in weights)
         groups = [
             {"params": [weight for weight in weights if decays(weight)], "weight_decay": settings.weight_decay},
             {"params": [weight for weight in weights if not decays(weight)], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]]
         if settings.optimiser == "sgd":
-            sgd = torch.optim.SGD(groups, settings.lr, settings.momentum, fused=True)
+            sgd = torch.optim.SGD(groups, settings.lr, settings.momentum, fused=can_fuse)
             for weight in (weight for weight in weights if weight.requires_grad and settings.momentum):
                 # Zero gives the same first step. The fused kernel fails if only some weights have had a gradient.
                 sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
             return sgd
-        return _ADAMS[settings.optimiser](groups, settings.lr, fused=True)
+        return _ADAMS[settings.optimiser](groups, settings.lr, fused=can_fuse)
 
     def rate(self, step: int) -> float:
         """Return the first optimiser's learning rate."""
