@@ -79,7 +79,7 @@ def test_training_step(device, open_row, compiled, sized, tmp_path, batches, amp
 
     work = f"Training step, {'URL' if len(domains) > 1 else 'a teacher'}, batch {sum(batches)}" + ", amp" * amp
     bare = f"the bare network, {'compiled' if compiled else 'eager'}"
-    benchmarks = open_row(work, ["ours", *["ours, compiled"] * compiled, bare], baselines=[bare])
+    benchmarks = open_row(work, ["ours", *["ours, compiled"] * bool(compiled), bare], baselines=[bare])
     repeats = sized(50 if len(domains) > 1 else 200)
     time_each_further(benchmarks["ours"], ours, repeats, device)
     if compiled:
