@@ -73,7 +73,7 @@ def test_images_that_were_small_already_may_be_enlarged(folders, teachers):
 
 
 @pytest.mark.parametrize("given", ["run", "renamed", "module", "declared"])
-def test_no_training_class_is_tested_by_default(given, monkeypatch):
+def test_no_training_or_validation_class_is_tested_by_default(given, monkeypatch):
     write_classes(Path("flat"), {f"c{number}": 4 for number in range(20)})
     network, read = smooth_network(), []
     trained = um.train("flat", "run", **SMALL | {"steps": 1} | ({"backbone": network} if given == "module" else {}))
@@ -83,10 +83,11 @@ def test_no_training_class_is_tested_by_default(given, monkeypatch):
     monkeypatch.setattr(
         "url_models.data.images.read_image", lambda path, _: read.append(path) or np.ones((12, 12, 3), np.uint8)
     )
-    results, recalls = um.evaluate(backbone, data, **FEW, **options), um.retrieve(backbone, data, **options)
-    assert {Path(path).parent.name for path in read} == {f"c{number}" for number in range(20)} - {
-        *trained.trained_on["flat"]
-    }
+    with pytest.raises(um.UserError, match=r"validated on all but 3 of \w+'s 20 classes.*--ways 3"):
+        um.evaluate(backbone, data, **FEW, **options)
+    results, recalls = um.evaluate(backbone, data, ways=3, **FEW, **options), um.retrieve(backbone, data, **options)
+    used = {*trained.trained_on["flat"], *um.load_domain("flat").class_names("val")}
+    assert {Path(path).parent.name for path in read} == {f"c{number}" for number in range(20)} - used
     assert in_every_table(results, "held-out classes") and in_every_table(recalls, "held-out classes")
     with pytest.warns(UserWarning, match="14 evaluated classes are also training classes"):
         assert in_every_table(um.evaluate(backbone, data, split="all", **FEW, **options), "tested on training classes")

@@ -46,8 +46,6 @@ def of_images(tasks: Tasks) -> Iterator[str]:
             yield f"On {domain}, {who} tested on training classes, which inflates the figures."
         if not are_alike(list(own.values())):
             yield f"On {domain}, the columns differ in their classes or protocol, so they are not ranked or compared."
-    if any(task.get("split") == "held-out" for own in tasks.values() for task in own.values()):
-        yield "Held-out classes are those that the backbone was not trained on, and may include its validation classes."
 
 
 def _columns_where(tasks: Mapping[str, Entry], holds: Callable[[Entry], bool]) -> str:

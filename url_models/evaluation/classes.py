@@ -1,4 +1,4 @@
-"""Which of a domain's classes are tested. By default, none that a backbone was trained on."""
+"""Which of a domain's classes are tested. By default, none that a backbone was trained or validated on."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ class Tested(NamedTuple):
 
     domain: Domain
     split: str
-    called: str  # in results: the split, or "held-out" for what is left of it without the training classes
+    called: str  # in results: the split, or "held-out" for what is left of it without the classes that training used
     seen: bool
     training_classes: int
 
@@ -59,17 +59,20 @@ def tested_classes(
     chosen = split or domain.evaluation_split()
     names = set(domain.class_names(chosen))
     if split is None and names & trained:
-        return Tested(_with_test_classes(domain, names - trained, chosen, least), "test", "held-out", seen, 0)
+        unused = names - trained - set(domain.class_names("val"))  # which chose the run's best step
+        return Tested(_with_test_classes(domain, unused, chosen, least), "test", "held-out", seen, 0)
     _warn_of_overlap(domain, chosen, names & trained)
     return Tested(domain, chosen, chosen, seen, len(names & trained))
 
 
 def _with_test_classes(domain: Domain, names: set[str], split: str, least: int) -> Domain:
     if len(names) < least:
+        classes_in_split = f"{len(domain.class_names(split))} {'' if split == 'all' else 'test '}classes"
+        fewer_ways = f"--ways {len(names)}, " if len(names) > 1 else ""
         raise UserError(
-            f"The backbone was trained on all but {len(names)} of {domain.name}'s {len(domain.class_names(split))} "
-            f"{'' if split == 'all' else 'test '}classes, and {least} are needed. Give data with other classes, or "
-            f"--split {split} to test on training classes, which inflates accuracy."
+            f"The backbone was trained or validated on all but {len(names)} of {domain.name}'s {classes_in_split}, and "
+            f"{least} are needed. Give {fewer_ways}data with other classes, or --split {split} to test on training "
+            "classes, which inflates accuracy."
         )
     classes = [
         replace(own, split="test" if own.name in names and split in (own.split, "all") else "train")
