@@ -250,5 +250,5 @@ class TextClassifier(Classifier[TextsLike, str]):
             tuned = None
             if file.adapters:
                 merge_stored(tuned := encoder.copy_to_tune(), file.adapters)
-            row = encoder.embed(["a"])[0].final
+            row = found[:1].to(encoder.device)
             return encoder, saving.restored_fit(file, method, encoder.device, lambda _: row, tuned)

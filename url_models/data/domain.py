@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from url_models.errors import UserError, require_choice
+from url_models.errors import require_choice
 
 SPLITS = ("train", "val", "test")
 Pixels = np.ndarray  # uint8, (height, width, 3)
@@ -83,15 +83,6 @@ class Domain:
     def training_classes(self) -> list[str]:
         """The name of each training label."""
         return [self.classes[number].name for number in self.class_numbers("train") if self.labelled]
-
-    def require_detail(self, size: int) -> None:
-        """Refuse to give a network this size of input, if the images have been shrunk below it."""
-        if self.shrunk_to and size > self.shrunk_to:
-            raise UserError(
-                f"{self.name}'s store shrank its images to {self.shrunk_to} pixels, and the backbone takes {size}. "
-                f"Enlarging them loses accuracy. Prepare it again with --image-size {size} --resize antialias, or give "
-                f"--image-size {self.shrunk_to}, or --enlarge to go on as it is."
-            )
 
     def evaluation_split(self) -> str:
         """The test split, or all classes where an undeclared test split would have under five."""

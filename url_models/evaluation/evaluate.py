@@ -73,7 +73,7 @@ def evaluate(
         episodes: For each domain and seed.
         protocol: `"standard"` is Meta-Dataset's, with varying ways and shots. The others are `"5shot"` and `"1shot"`.
         split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's,
-            without any that the backbone was trained on.
+            without any that the backbone was trained or validated on.
         seed: Decides the episodes. Several seeds' episodes are pooled.
         ways: Fixes the classes in an episode.
         shots: Fixes the support images of each class.
@@ -86,7 +86,7 @@ def evaluate(
         enlarge: Allow a store that shrank its images below the backbone's size.
         seen: Domains whose training classes the backbone has seen, if it keeps no record of that.
         batch_size: Images embedded at once.
-        amp: Embed in bfloat16. The heads, and methods that tune the backbone, stay in float32.
+        amp: Embed in bfloat16. It does not affect the heads, or methods that tune the backbone.
         device: By default the best one present.
         skip_unreadable: Count and leave out the images that don't decode.
         bit_depth: How many bits of 16-bit files are in use.
@@ -119,8 +119,8 @@ def evaluate(
     general, by_domain = read_config(config, [domain.name for domain in domains])
     backbones = as_backbones(sources, transform, device, image_size)
     seen = declared_seen(seen, domains)
-    for domain in () if enlarge else domains:
-        require_detail(domain, backbones)
+    if not enlarge:
+        require_detail(domains, backbones)
     inputs = [*files_of(domains), *config_files(config), *(file for backbone in backbones for file in backbone.files)]
     out = None if out is None else claim(out, "results", inputs)
     unfinished = Unfinished(out, inputs)

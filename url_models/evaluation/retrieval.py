@@ -61,7 +61,7 @@ def retrieve(
         data: Image folders, stores or `Domain`s.
         ks: The values of k.
         split: `"train"`, `"val"`, `"test"` or `"all"`. By default the test classes, or all of a small domain's,
-            without any that the backbone was trained on.
+            without any that the backbone was trained or validated on.
         teachers: Several teachers' unit features are joined by `"concat"`, or added by `"sum"`.
         transform: Makes your own module's input from a Pillow image.
         image_size: Run the backbone on each whole image, squashed into a square of this side.
@@ -98,8 +98,8 @@ def retrieve(
             raise UserError(
                 f"{tested.domain.name} has {len(images)} images in {tested.in_words()}. Choose another --split."
             )
-        if not enlarge:
-            require_detail(tested.domain, networks)
+    if not enlarge:
+        require_detail(domains, networks)
     inputs = [*files_of(domains), *(file for network in networks for file in network.files)]
     outputs = [
         claim(path, kind, inputs) for kind, path in (("retrieval", out), ("picture", picture)) if path is not None

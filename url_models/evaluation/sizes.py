@@ -1,21 +1,27 @@
 """The size of a domain's images, and of what each backbone makes of them."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from url_models.backbones.backbone import Backbone
 from url_models.data.domain import Domain, Pixels
+from url_models.errors import UserError
 
 SAMPLE = 9  # images whose sizes stand for their domain's
 
 
-def require_detail(domain: Domain, backbones: Sequence[Backbone]) -> None:
+def require_detail(domains: Sequence[Domain], backbones: Sequence[Backbone]) -> None:
     """Refuse a store that shrank its images below a backbone's input."""
-    if domain.shrunk_to:
-        for backbone in backbones:
-            domain.require_detail(_input_size(backbone, np.zeros((domain.shrunk_to, domain.shrunk_to, 3), np.uint8)))
+    for domain, backbone in product(domains, backbones):
+        if (side := domain.shrunk_to) and (size := _input_size(backbone, np.zeros((side, side, 3), np.uint8))) > side:
+            raise UserError(
+                f"{domain.name}'s store shrank its images to {side} pixels, and the backbone takes {size}. "
+                f"Enlarging them loses accuracy. Prepare it again with --image-size {size} --resize antialias, or give "
+                f"--image-size {side}, or --enlarge to go on as it is."
+            )
 
 
 def size_entries(domain: Domain, numbers: np.ndarray, backbones: Sequence[Backbone]) -> dict[str, Any]:

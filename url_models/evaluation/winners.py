@@ -1,10 +1,11 @@
 """Which column did best on a domain, by how much, and whether that could be chance."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from url_models.evaluation.results import Results
+from url_models.evaluation.results import Results, interval
 from url_models.evaluation.summary import are_paired, is_comparable
 
 LEVEL = 0.05
@@ -35,7 +36,7 @@ def _lead(results: Results, domain: str, method: str, other: str) -> tuple[dict[
     if are_paired(results, domain, method, other):
         samples = [np.subtract(*samples)]
     mean, freedom = ours["mean"] - theirs["mean"], min(map(len, samples)) - 1
-    lead = {"mean": mean, "ci95": 1.96 * sum(np.var(own) / len(own) for own in samples if len(own)) ** 0.5}
+    lead = {"mean": mean, "ci95": math.hypot(*(interval(own)["ci95"] for own in samples if len(own)))}
     if freedom < 1 or mean <= 0:
         return lead, 1.0
     error = sum(np.var(own, ddof=1) / len(own) for own in samples) ** 0.5

@@ -174,8 +174,7 @@ def _run(
         backbones = _backbones(networks, method, settings, trained, device, chosen.get("image_size"))
         folder = RunFolder(out, record)
         if not enlarge and not folder.last.exists():  # a run that has begun carries on as it began
-            for domain in domains:
-                require_detail(domain, backbones)
+            require_detail(domains, backbones)
         validation = Validation(
             [domain for domain in domains if settings.domains[domain.name].validate], settings.val_episodes
         )

@@ -136,8 +136,11 @@ def pickled(kind: type[FitFile], entries: dict[str, Any], method: Method, fitted
 
 def _private_path(classifier: Path) -> Path:
     """It lies beside the file itself, and not beside a link to it."""
-    real = Path(os.path.realpath(classifier)) if classifier.is_symlink() else classifier
-    return real.with_name(f"{real.name[:200]}.private")
+    return _beside(Path(os.path.realpath(classifier)) if classifier.is_symlink() else classifier)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{path.name[:200]}.private")
 
 
 def _require_storable(fitted: Fitted) -> None:
@@ -209,7 +212,7 @@ def with_previews(fitted: Fitted, path: Path) -> Fitted:
     """
     if (examples := fitted.examples) is None or all(examples.previews.names):
         return fitted
-    for private in (_private_path(path), path.with_name(f"{path.name[:200]}.private")):
+    for private in dict.fromkeys([_private_path(path), _beside(path)]):  # up to format 6, it lay beside a link
         with suppress(OSError, ValueError, RuntimeError):
             file, places = PreviewsFile.read(private), defaultdict(list)
             if theirs := _checked_previews(file.previews, len(file.keys)):

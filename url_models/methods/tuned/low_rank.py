@@ -1,4 +1,4 @@
-"""Low-rank adapters (Hu et al. 2022): each linear layer's W becomes W + B·A.
+"""Low-rank adapters (Hu et al. 2021): each linear layer's W becomes W + B·A.
 
 They also reach a layer whose weight is read without calling it, as in timm's BEiT, which wrapping the layer would miss.
 """
