@@ -22,7 +22,8 @@ NETWORK = {"backbone": "conv4", "image_size": 28}
 ON_FROZEN_MDL = ("cnaps", "cnaps:generator=autoregressive", "cnaps:norm=task", "simple-cnaps", "tri-m")
 FROM_SCRATCH = ("protonet-euclidean", "proto-maml", "alfa", "flute", "finetune-linear")
 ON_TEACHERS = ("urt", "sur")
-WITHOUT_TRAINING = [name for name in METHODS if name not in (*TRAINABLE, *ON_TEACHERS, "auto")]
+LEFT_OUT = ("auto", "lora")  # conv4 has no linear layer for lora to adapt
+WITHOUT_TRAINING = [name for name in METHODS if name not in (*TRAINABLE, *ON_TEACHERS, *LEFT_OUT)]
 BASELINE = "MDL: ncc"
 
 
