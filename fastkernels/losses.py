@@ -147,7 +147,10 @@ class _DependenceLoss(HasGroup, nn.Module):
             require_lasting_classes(x, y)
             x, y = with_shared_classes(x, y, self.group)
         if sizes is not None or self.batched:
-            raise ValueError("sizes and batched split plain rows, so they go with neither a pool, lists nor a memory")
+            raise ValueError(
+                "sizes and batched split plain rows, so they go with neither a pool, lists nor a memory. The third "
+                "argument is sizes, so give a mask by name, as mask="
+            )
         pairs = sequences.layer_pairs(x, y, self.pairs)
         runs = sequences.paired_sequences(pairs, mask, self.pool, self.skip_first, self.outliers)
         rows, soundness = tokens.rows_of(runs, self.pool)
