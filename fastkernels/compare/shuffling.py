@@ -29,7 +29,8 @@ def glimpse(values: Tensor, mask: Tensor | None, has_tokens: bool) -> Glimpse:
         return Glimpse(values.new_zeros(len(values), _COLUMNS, dtype=torch.float32), 0)
     columns = values.reshape(*values.shape[: 1 + has_tokens], -1)
     width = columns.shape[-1]
-    rows = columns[..., torch.arange(_COLUMNS, device=values.device) * width // _COLUMNS]
+    places = torch.arange(_COLUMNS, device=values.device) * width // _COLUMNS
+    rows = columns.gather(-1, places.expand(*columns.shape[:-1], -1))  # several times as fast as indexing
     if has_tokens:
         rows = rows.mean(1) if mask is None else reference.token_means(rows, mask.to(rows.device))
     return Glimpse(rows, width)

@@ -203,9 +203,9 @@ def _with_far_rows_outermost(scores: Tensor, rows: Tensor, m: int) -> Tensor:
     """
 
     def quantile(values: Tensor, share: float) -> Tensor:
-        return values.kthvalue(1 + int(share * (len(values) - 1))).values
+        return values.kthvalue(1 + int(share * (len(values) - 1)), 0).values
 
-    centre = rows[:: max(1, len(rows) // 256)].median(0).values
+    centre = quantile(rows[:: max(1, len(rows) // 256)], 0.5)
     radii = torch.cat([(reference.widened(part) - centre).norm(dim=1) for part in rows.split(1024)])
     fence = 3 * quantile(radii, 0.95) - 2 * quantile(radii, 0.5)
     x_fence, y_fence = (fence.maximum(quantile(others, 0.99)) for others in (radii[m:], radii[:m]))
