@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 
 import url_models as um
 from url_models.backbones.embedder import Embedder
-from url_models.backbones.inputs import framed
+from url_models.backbones.sizes import framed
 from url_models.classifier.fit.familiarity import Familiarity
 from url_models.data.preprocessing import batched
 from url_models.evaluation.results import interval

@@ -27,7 +27,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 import url_models as um
 from url_models.backbones.embedder import Embedder
-from url_models.backbones.inputs import framed
+from url_models.backbones.sizes import framed
 from url_models.backbones.text_side import read_names
 from url_models.classifier import DEFAULT_BACKBONE, DEFAULT_NAMES_BACKBONE
 from url_models.classifier.fit.familiarity import Familiarity

@@ -1,14 +1,22 @@
-"""The scripts that train networks for the manual's tables still run to the end, here on a few made-up images."""
+"""The scripts behind the manual's tables load, and those that train networks run to the end on made-up images."""
 
 import importlib
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.models.helpers import write_classes
 from url_models.methods.registry import METHODS
 
-pytestmark = pytest.mark.slow
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize("name", sorted({path.stem for path in SCRIPTS.glob("*.py")} - {"site_hooks"}))
+def test_all_that_a_script_imports_exists(name, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)  # as when it is run
+    assert importlib.import_module(f"scripts.{name}").__doc__
 
 
 @pytest.fixture
@@ -28,12 +36,14 @@ def run_script(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_table_of_methods_has_a_row_for_each(run_script):
     script, printed = run_script("methods")
     rows = {line.split("|")[1].strip() for line in printed.splitlines() if line.startswith("|")}
     assert set(METHODS) - set(script.LEFT_OUT) <= rows
 
 
+@pytest.mark.slow
 def test_the_study_has_a_column_for_each_loss(run_script):
     script, printed = run_script("study")
     header = next(line for line in printed.splitlines() if line.startswith("| Domain"))
