@@ -68,10 +68,13 @@ def in_bfloat16(device: torch.device, enabled: bool) -> AbstractContextManager[A
 
 
 def is_bfloat16_fast(device: torch.device) -> bool:
-    """Say whether the device multiplies matrices faster in bfloat16: a GPU from Ampere on, or a CPU with AMX."""
+    """Say whether the device multiplies matrices faster in bfloat16: a GPU from Ampere on, or a CPU with AVX-512 BF16.
+
+    Every CPU with AMX has those instructions too.
+    """
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
+    return device.type == "cpu" and bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
