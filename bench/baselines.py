@@ -74,6 +74,18 @@ def linear_cka(x, y):
     return (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm())
 
 
+def cheaper_linear_cka(x, y):
+    """By the Gram matrices where the rows are few."""
+    if len(x) > 2 * x.shape[1]:
+        return linear_cka(x, y)
+    k, l = ((rows @ rows.T).flatten() for rows in (x - x.mean(0), y - y.mean(0)))
+    return dot(k, l) / (dot(k, k) * dot(l, l)).sqrt()
+
+
+def linear_hsic(x, y):
+    return (x.T @ (y - y.mean(0))).square().sum() / (len(x) - 1) ** 2
+
+
 def hollow(kernel):
     return kernel - torch.diag(kernel.diagonal())
 
@@ -83,16 +95,44 @@ def hsic_from_sums(entries, a, b):
     return (entries + a.sum() * b.sum() / ((n - 1) * (n - 2)) - 2 * (a @ b) / (n - 2)) / (n * (n - 3))
 
 
+def unbiased_hsic(k, l):
+    return hsic_from_sums(dot(k.flatten(), l.flatten()), k.sum(1), l.sum(1))
+
+
+def hsic(x, y):
+    return unbiased_hsic(hollow(rbf(x)), hollow(rbf(y)))
+
+
+def batchwise_cka(xs, ys):
+    sums = 0
+    for x, y in zip(xs, ys, strict=True):
+        kernels = torch.stack([rbf(x).fill_diagonal_(0), rbf(y).fill_diagonal_(0)])
+        n, entries, rows = len(x), kernels.flatten(1), kernels.sum(2)
+        totals = rows.sum(1)
+        products = entries @ entries.T + totals[:, None] * totals / ((n - 1) * (n - 2)) - 2 * rows @ rows.T / (n - 2)
+        sums = sums + products / (n * (n - 3))
+    return sums[0, 1] / (sums[0, 0] * sums[1, 1]).sqrt()
+
+
 def label_kernel(same, scale):
     return hollow(same + (1 - same) * torch.as_tensor(-0.5 / scale).exp())
 
 
-def power(k, l):
+def value_and_variance(k, l):
     n, a, b, p = len(k), k.sum(1), l.sum(1), (k * l).sum(1)
     value = hsic_from_sums(p.sum(), a, b)
     h = (n - 2) ** 2 * p + (n - 2) * (p.sum() - k @ b - l @ a) - n * a * b + b.sum() * a + a.sum() * b - a @ b
     g = h / (2 * (n - 1) * (n - 2) * (n - 3))
-    return value / (16 / n * (g - value).square().mean() + 1e-5).sqrt()
+    return value, 16 / n * (g - value).square().mean()
+
+
+def hsic_variance(x, y):
+    return value_and_variance(hollow(rbf(x)), hollow(rbf(y)))[1]
+
+
+def power(k, l):
+    value, variance = value_and_variance(k, l)
+    return value / (variance + 1e-5).sqrt()
 
 
 def search(z, labels):
@@ -105,10 +145,14 @@ def search(z, labels):
     )
 
 
-def mokd_loss(weight, x, l, l_sums, scale):
-    k = hollow(rbf(functional.normalize(x @ weight.T), scale))
+def mokd_objective(z, l, l_sums, scale):
+    k = hollow(rbf(z, scale))
     a, flat = k.sum(1), k.flatten()
-    return len(x) * (3 * hsic_from_sums(flat @ flat, a, a) - hsic_from_sums(flat @ l.flatten(), a, l_sums))
+    return len(z) * (3 * hsic_from_sums(flat @ flat, a, a) - hsic_from_sums(flat @ l.flatten(), a, l_sums))
+
+
+def mokd_loss(weight, x, l, l_sums, scale):
+    return mokd_objective(functional.normalize(x @ weight.T), l, l_sums, scale)
 
 
 def pa_loss(weight, x, labels, averaging):
@@ -228,6 +272,24 @@ def precision_recall(real, generated, k=5):
 def kid(x, y):
     xx, yy, xy = ((a @ b.T / x.shape[1] + 1) ** 3 for a, b in ((x, x), (y, y), (x, y)))
     return sum((k.sum() - k.trace()) / (len(k) * (len(k) - 1)) for k in (xx, yy)) - 2 * xy.mean()
+
+
+def cmmd(x, y):
+    x, y = functional.normalize(x), functional.normalize(y)
+    xx, yy, xy = (((a @ b.T - 1) / 100).exp().mean() for a, b in ((x, x), (y, y), (x, y)))
+    return 1000 * (xx + yy - 2 * xy)
+
+
+def witness(x, y):
+    members = torch.block_diag(x.new_ones(len(x), 1), y.new_ones(len(y), 1))
+    means = rbf(torch.cat([x, y])).fill_diagonal_(0) @ members / (members.sum(0) - members)
+    return means[:, 1] - means[:, 0]
+
+
+def mutual_knn(x, y, k=10):
+    units = functional.normalize(x), functional.normalize(y)
+    ours, theirs = ((rows @ rows.T).fill_diagonal_(-2).topk(k).indices for rows in units)
+    return (ours[:, :, None] == theirs[:, None]).sum() / ours.numel()
 
 
 def permutation_test(x, y, permutations):
