@@ -129,10 +129,10 @@ def compare(device, open_row):
         benchmarks = open_row(work, contenders, **facts)
         for name, benchmark in benchmarks.items():
             if exact is not None and name in ("ours", "literal", *BASELINES):
-                error = benchmark.extra_info["error"] = float(
-                    (contenders[name]() - exact).norm() / (exact - start).norm()
-                )
-                assert error < bounds[name != "ours"], name
+                error = (contenders[name]() - exact).norm() / (exact - start).norm()
+                # Under autocast a baseline may give NaN. Its bound is then infinite, and ours never is.
+                benchmark.extra_info["error"] = float(error.nan_to_num(math.inf, math.inf))
+                assert benchmark.extra_info["error"] <= bounds[name != "ours"], name
         warm = [name for name, benchmark in benchmarks.items() if "error" in benchmark.extra_info]
         timing.take_turns(benchmarks, contenders, device, budget, warm)
         for name in contenders.keys() & {"ours", "eager", "batched", "widened"} if memory else ():
