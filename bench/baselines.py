@@ -51,9 +51,13 @@ def fits(n, device):
     return device.type != "cuda" or 32 * n * n < torch.cuda.get_device_properties(device).total_memory
 
 
-def cka(x, y, sigma=None):
-    k, l = centred(rbf(x, sigma=sigma)).flatten(), centred(rbf(y, sigma=sigma)).flatten()
+def alignment(k, l):
+    k, l = k.flatten(), l.flatten()
     return dot(k, l) / (dot(k, k) * dot(l, l)).sqrt()
+
+
+def cka(x, y, sigma=None):
+    return alignment(centred(rbf(x, sigma=sigma)), centred(rbf(y, sigma=sigma)))
 
 
 def batched_exponents(x):
@@ -71,15 +75,9 @@ def batched_cka(x, y):
 
 def linear_cka(x, y):
     x, y = x - x.mean(0), y - y.mean(0)
+    if len(x) <= 2 * x.shape[1]:  # on few rows, the Gram matrices cost less
+        return alignment(x @ x.T, y @ y.T)
     return (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm())
-
-
-def cheaper_linear_cka(x, y):
-    """By the Gram matrices where the rows are few."""
-    if len(x) > 2 * x.shape[1]:
-        return linear_cka(x, y)
-    k, l = ((rows @ rows.T).flatten() for rows in (x - x.mean(0), y - y.mean(0)))
-    return dot(k, l) / (dot(k, k) * dot(l, l)).sqrt()
 
 
 def linear_hsic(x, y):
@@ -95,12 +93,9 @@ def hsic_from_sums(entries, a, b):
     return (entries + a.sum() * b.sum() / ((n - 1) * (n - 2)) - 2 * (a @ b) / (n - 2)) / (n * (n - 3))
 
 
-def unbiased_hsic(k, l):
-    return hsic_from_sums(dot(k.flatten(), l.flatten()), k.sum(1), l.sum(1))
-
-
 def hsic(x, y):
-    return unbiased_hsic(hollow(rbf(x)), hollow(rbf(y)))
+    k, l = hollow(rbf(x)), hollow(rbf(y))
+    return hsic_from_sums(dot(k.flatten(), l.flatten()), k.sum(1), l.sum(1))
 
 
 def batchwise_cka(xs, ys):

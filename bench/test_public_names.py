@@ -71,10 +71,11 @@ OPS = {
     "hsic_with_variance": Op(
         lambda x, y: fk.hsic_with_variance(x, y, median_grad=False)[1], baselines.hsic_variance, True
     ),
-    "cka, linear": Op(partial(fk.cka, kernel="linear", **PAPERS), baselines.cheaper_linear_cka, True),
+    "cka, linear": Op(partial(fk.cka, kernel="linear", **PAPERS), baselines.linear_cka, True),
     "hsic, linear": Op(partial(fk.hsic, kernel="linear", **PAPERS), baselines.linear_hsic, True),
     "mmd": Op(fk.mmd, lambda x, y: baselines.mmd(torch.cat([x, y]), len(x), [1.0]), True),
     "mmd, linear": Op(partial(fk.mmd, kernel="linear"), baselines.linear_mmd, True),
+    "HSICLoss": Op(fk.HSICLoss(median_grad=False), baselines.hsic, True),
     "MMDLoss": Op(
         fk.MMDLoss(scales=(0.5, 1, 2)), lambda x, y: baselines.mmd(torch.cat([x, y]), len(x), (0.5, 1, 2)), True
     ),
